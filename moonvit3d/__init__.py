@@ -1,0 +1,53 @@
+"""MoonViT-3D, the vision encoder of Kimi K2.5."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moonvit3d.config import MoonViT3DConfig
+    from moonvit3d.embedding import Embedding
+    from moonvit3d.encoder import Encoder
+    from moonvit3d.errors import CheckpointError, MediaError
+    from moonvit3d.media import Clip, read_frames
+    from moonvit3d.model import MoonViT3D
+    from moonvit3d.planning import plan
+    from moonvit3d.preprocess import pack
+    from moonvit3d.sampling import Sampling
+
+# Imported on first use, so that `moonvit3d --help` does not wait for torch.
+_MODULES = {
+    "CheckpointError": "errors",
+    "Clip": "media",
+    "Embedding": "embedding",
+    "Encoder": "encoder",
+    "MediaError": "errors",
+    "MoonViT3D": "model",
+    "MoonViT3DConfig": "config",
+    "Sampling": "sampling",
+    "pack": "preprocess",
+    "plan": "planning",
+    "read_frames": "media",
+}
+__all__ = [
+    "CheckpointError",
+    "Clip",
+    "Embedding",
+    "Encoder",
+    "MediaError",
+    "MoonViT3D",
+    "MoonViT3DConfig",
+    "Sampling",
+    "pack",
+    "plan",
+    "read_frames",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'moonvit3d' has no attribute {name!r}")
+    return getattr(import_module(f"moonvit3d.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

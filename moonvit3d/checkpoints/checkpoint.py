@@ -1,0 +1,98 @@
+"""Tells which family a checkpoint is, converts it, and checks it strictly."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from einops import EinopsError
+
+from moonvit3d.checkpoints import moonshot, native
+from moonvit3d.checkpoints.files import CheckpointFiles, Json
+from moonvit3d.checkpoints.inflated import SIGLIP, SMOLVLM
+from moonvit3d.checkpoints.renaming import Family, Tensors
+from moonvit3d.checkpoints.shards import find_index, read_tensors
+from moonvit3d.checkpoints.text_side import TextSide
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import CheckpointError
+from moonvit3d.storage import StrPath, check_format_version
+
+_INFLATED = {"siglip": SIGLIP, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
+_REMEDY = "Check that config.json belongs to these weights, or download the checkpoint again."
+
+
+class Checkpoint:
+    """Opening one reads its config. Only `read` touches the weights."""
+
+    def __init__(self, files: CheckpointFiles) -> None:
+        self.files = files
+        self.raw_config = raw = files.read_json(files.require("config.json"))
+        with self._explaining_failures():
+            self.family = self._identify(raw)
+            preprocessor = None if self.family is native.NATIVE else files.find("preprocessor_config.json")
+            self.config = self.family.read_config(raw, files.read_json(preprocessor) if preprocessor else {})
+        self.text_side = None
+        if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
+            self.text_side = TextSide(files, raw.get("text_config") or {}, in_subfolder=self.family is native.NATIVE)
+
+    def read(self) -> tuple[MoonViT3DConfig, Tensors]:
+        """The tensors under our names, and the config as far as they correct it."""
+        theirs = read_tensors(self.files, self.family.is_vision)
+        with self._explaining_failures():
+            if not theirs:
+                raise ValueError("it holds no vision tensors")
+            config, tensors = self.family.convert(self.config, theirs)
+        lacks_projector = config.projector != "none" and not any(name.startswith("projector.") for name in tensors)
+        if lacks_projector and self.family is moonshot.MOONSHOT and find_index(self.files) is None:
+            warnings.warn(
+                f"{self.files.source} holds a tower and no projector, so its tokens are merged tower features.",
+                stacklevel=2,
+            )
+            config = replace(config, projector="none")
+        return config, tensors
+
+    def check(self, tensors: Tensors, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Raise unless the tensors are exactly those that the model has."""
+        with self._explaining_failures():
+            for problem, names in (("missing", shapes.keys() - tensors), ("unexpected", tensors.keys() - shapes)):
+                if names:
+                    listed = ", ".join(sorted(map(self.family.their_name, names))[:3])
+                    raise ValueError(f"{problem} vision tensors ({len(names)} in all): {listed}")
+            for name, tensor in tensors.items():
+                if tensor.shape != shapes[name]:
+                    found, wanted = tuple(tensor.shape), tuple(shapes[name])
+                    raise ValueError(
+                        f"{self.family.their_name(name)} has shape {found}, where the config needs {wanted}"
+                    )
+                if not tensor.is_floating_point() or tensor.element_size() < 2:
+                    raise ValueError(f"{self.family.their_name(name)} is {tensor.dtype}; quantized weights cannot load")
+
+    def _identify(self, raw: Json) -> Family:
+        if native.recognises(raw):
+            check_format_version(raw["format_version"], native.FORMAT_VERSION, self.files.source, CheckpointError)
+            return native.NATIVE
+        if raw.get("model_type") in _INFLATED:
+            return _INFLATED[raw["model_type"]]
+        if moonshot.recognises(raw):
+            return moonshot.MOONSHOT
+        raise CheckpointError(
+            f"{self.files.source}: the model type {raw.get('model_type')!r} is unknown. Use a checkpoint of Kimi K2.5, "
+            "Kimi K3, Kimi-VL, MoonViT, SigLIP or SmolVLM, or a folder from save_pretrained."
+        )
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        """The converters are pure and know no file name. A config of the wrong structure can raise any of these."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError, EinopsError) as error:
+            cause = str(error).rstrip(".") if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+            raise CheckpointError(f"{self.files.source}: {cause}. {_REMEDY}") from error
+
+
+def open_checkpoint(source: StrPath, **hub_options: Any) -> Checkpoint:
+    """`hub_options` are those of `CheckpointFiles`."""
+    return Checkpoint(CheckpointFiles(source, **hub_options))

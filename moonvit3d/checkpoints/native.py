@@ -1,0 +1,57 @@
+"""The folder that `save_pretrained` writes."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from moonvit3d.checkpoints.files import CheckpointFiles, Json
+from moonvit3d.checkpoints.renaming import Family
+from moonvit3d.checkpoints.text_side import TextSide
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import CheckpointError
+from moonvit3d.storage import StrPath, atomic_folder
+from moonvit3d.tensor_files import save_tensors
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "moonvit3d"
+
+NATIVE = Family(
+    read_config=lambda raw, _: MoonViT3DConfig.from_dict(raw["config"]),
+    is_vision=lambda name: name.startswith(("tower.", "projector.", "vector_head.")),
+    convert=lambda config, tensors: (config, tensors),
+    their_name=lambda name: name,
+)
+
+
+def recognises(raw: Json) -> bool:
+    return raw.get("model_type") == MODEL_TYPE and "format_version" in raw  # extracts may use the same model_type
+
+
+def check_save_folder(folder: StrPath) -> None:
+    """A folder may be new, hold other things, or hold an earlier save. It may not hold someone else's model."""
+    folder = Path(folder)
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
+    config = folder / "config.json"
+    taken = config.exists() or (folder / "model.safetensors.index.json").exists()
+    if taken and not (config.exists() and recognises(CheckpointFiles(folder).read_json(config))):
+        raise CheckpointError(f"{folder}: holds another model, which saving would overwrite. Choose a new folder.")
+
+
+def save_checkpoint(
+    folder: StrPath, config: MoonViT3DConfig, tensors: Mapping[str, Tensor], text_side: TextSide | None
+) -> None:
+    check_save_folder(folder)
+    description = {
+        "model_type": MODEL_TYPE,
+        "format_version": FORMAT_VERSION,
+        "config": config.to_dict(),
+        "text_config": None if text_side is None else text_side.config,
+    }
+    with atomic_folder(folder) as staged:
+        (staged / "config.json").write_text(json.dumps(description, indent=2) + "\n")
+        save_tensors(staged / "model.safetensors", tensors)
+        if text_side:
+            text_side.save(staged)

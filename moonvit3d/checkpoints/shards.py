@@ -1,0 +1,58 @@
+"""Reads chosen tensors, touching only the safetensors files that hold them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moonvit3d.checkpoints.files import CheckpointFiles
+from moonvit3d.errors import CheckpointError
+
+_MAX_UNINDEXED_DOWNLOADS = 4  # an extract has one or two files; more would be a whole language model
+
+
+def find_index(files: CheckpointFiles) -> Path | None:
+    return files.find("model.safetensors.index.json", unknown_is_absent=True)
+
+
+def _shard_names(files: CheckpointFiles, wanted: Callable[[str], bool]) -> list[str]:
+    if index := find_index(files):
+        weight_map = files.read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+            raise CheckpointError(f"{index}: has no weight_map of file names. Download it again.")
+        return sorted({shard for name, shard in weight_map.items() if wanted(name)})
+    names = files.top_level_names()
+    shards = [name for name in names if name.endswith(".safetensors")]
+    if not shards and any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
+        raise CheckpointError(
+            f"{files.source}: has only pickle weights, which can run code when loaded. Convert them to safetensors."
+        )
+    if not shards:
+        files.require("model.safetensors")  # says whether it is absent or out of reach
+    if files.on_hub and len(shards) > _MAX_UNINDEXED_DOWNLOADS:
+        raise CheckpointError(
+            f"{files.source}: has {len(shards)} weight files and no index to say which are needed. "
+            "Download the vision files and config.json to a folder, and pass that."
+        )
+    return shards
+
+
+def read_shard(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, framework="pt") as shard:
+            return {name: shard.get_tensor(name) for name in shard.keys() if wanted(name)}  # noqa: SIM118
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{path}: is truncated or is not safetensors ({error}). Delete it and download it again."
+        ) from error
+
+
+def read_tensors(files: CheckpointFiles, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in [files.require(name) for name in _shard_names(files, wanted)]:
+        shard = read_shard(path, wanted)
+        if twice := shard.keys() & tensors.keys():
+            raise CheckpointError(f"{path}: holds {min(twice)}, and so does another file. Remove the stale one.")
+        tensors |= shard
+    return tensors

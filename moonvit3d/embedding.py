@@ -1,0 +1,77 @@
+"""What encoding gives, and its file format."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moonvit3d.model.identity import ModelIdentity
+from moonvit3d.sampling import Sampling
+from moonvit3d.storage import StrPath, check_format_version
+from moonvit3d.tensor_files import save_tensors
+
+FORMAT = "moonvit3d.embedding"
+FORMAT_VERSION = 1
+_PER_GROUP = ("vectors", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Embedding:
+    """One input, or one group of it, encoded. The tensors are on the CPU."""
+
+    tokens: Tensor | None  # (tokens, width) in the model's dtype; None with tokens=False
+    vectors: Tensor  # float32 (groups, hidden), unit length
+    start_seconds: Tensor  # float64 (groups,); an image has 0 and 0
+    end_seconds: Tensor
+    grid_thw: Tensor  # (groups, 3): frames, patch rows, patch columns
+    tokens_per_group: Tensor  # (groups,), for tokens.split(tokens_per_group.tolist())
+    model: ModelIdentity
+    sampling: Sampling
+
+    @property
+    def vector(self) -> Tensor:
+        """(hidden,): the mean of `vectors`, weighted by duration, at unit length."""
+        seconds = self.end_seconds - self.start_seconds
+        weights = seconds if seconds.sum() > 0 else seconds + 1
+        return F.normalize(weights @ self.vectors.double(), dim=0).float()
+
+    def save(self, path: StrPath) -> None:
+        """Write a safetensors file, which appears whole or not at all."""
+        tensors = {name: getattr(self, name) for name in ("tokens", "vector", *_PER_GROUP)}
+        metadata = {
+            "format": FORMAT,
+            "format_version": str(FORMAT_VERSION),
+            "model": json.dumps(asdict(self.model)),
+            "sampling": json.dumps(self.sampling.to_dict()),
+        }
+        save_tensors(path, {name: tensor for name, tensor in tensors.items() if tensor is not None}, metadata)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        if not Path(path).is_file():
+            raise ValueError(f"{path}: no such file. Check the path.")
+        try:
+            with safe_open(path, framework="pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
+                    raise ValueError(f"{path}: is not an embedding. Make one with Embedding.save or `moonvit3d embed`.")
+                check_format_version(metadata.get("format_version"), FORMAT_VERSION, path)
+                return cls(
+                    tokens=file.get_tensor("tokens") if "tokens" in file.keys() else None,  # noqa: SIM118
+                    **{name: file.get_tensor(name) for name in _PER_GROUP},
+                    model=ModelIdentity(**json.loads(metadata["model"])),
+                    sampling=Sampling(**json.loads(metadata["sampling"])),
+                )
+        except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(
+                f"{path}: is truncated or is not an embedding ({error}). Encode the input again."
+            ) from error
+
+    def __repr__(self) -> str:
+        tokens = None if self.tokens is None else tuple(self.tokens.shape)
+        seconds = f"{self.start_seconds[0]:g}..{self.end_seconds[-1]:g}"
+        return f"Embedding(tokens={tokens}, vectors={tuple(self.vectors.shape)}, seconds={seconds})"

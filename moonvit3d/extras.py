@@ -1,0 +1,19 @@
+"""Optional dependencies."""
+
+from importlib.util import find_spec
+
+_PACKAGES = {
+    "transformers": ("transformers", "sentencepiece", "num2words"),
+    "index": ("pyarrow",),
+    "dask": ("distributed",),
+    "plot": ("matplotlib",),
+    "heif": ("pillow_heif",),
+    "decord": ("decord",),
+}
+
+
+def require_extra(extra: str, purpose: str, error: type[Exception] = ImportError) -> None:
+    """Raise `error` with the install line unless the extra is installed."""
+    for package in _PACKAGES[extra]:
+        if find_spec(package) is None:
+            raise error(f"{purpose} needs {package}. In the moonvit3d folder, run: pip install '.[{extra}]'")

@@ -1,0 +1,23 @@
+"""Bytes to timed RGB frames, as a player would show them."""
+
+from moonvit3d.media.clip import Clip
+from moonvit3d.media.opening import DECODERS, Media, can_reopen, open_media
+from moonvit3d.media.reading import Frame, read_frames, sample_frames
+from moonvit3d.media.schedule import Schedule, make_schedule
+from moonvit3d.media.source import Pixels, Source, over_white
+
+__all__ = [
+    "DECODERS",
+    "Clip",
+    "Frame",
+    "Media",
+    "Pixels",
+    "Schedule",
+    "Source",
+    "can_reopen",
+    "make_schedule",
+    "open_media",
+    "over_white",
+    "read_frames",
+    "sample_frames",
+]

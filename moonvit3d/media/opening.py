@@ -1,0 +1,93 @@
+"""Tells what an input is, by its type and content, and opens it."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+from PIL import Image
+
+from moonvit3d.errors import MediaError, require_choice
+from moonvit3d.media.clip import Clip, ClipSource, array_pixels
+from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord
+from moonvit3d.media.images import ImageSource, open_image
+from moonvit3d.media.source import Source
+
+# A path, bytes, a binary file, a PIL image, a uint8 (H, W, 3) array or tensor, a Clip or a decord.VideoReader.
+Media: TypeAlias = Any
+DECODERS = ("pyav", "decord")
+_PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|(<\?xml[^>]*>\s*)?<MPD)")
+
+
+@contextmanager
+def open_media(media: Media, decoder: str = "pyav") -> Iterator[Source]:
+    require_choice("decoder", decoder, DECODERS)
+    with ExitStack() as stack:
+        if isinstance(media, Clip):
+            yield ClipSource(media)
+        elif isinstance(media, Image.Image) or hasattr(media, "shape"):
+            name = getattr(media, "filename", None) or ("PIL image" if isinstance(media, Image.Image) else "array")
+            yield ImageSource(name, array_pixels(name, media))
+        elif is_video_reader(media):
+            yield DecordSource("VideoReader", media)
+        else:
+            yield _open_content(*_as_file(media, stack), decoder)
+
+
+def can_reopen(media: Media) -> bool:
+    """False for a pipe and for a Clip of unknown length, which opening uses up."""
+    if isinstance(media, Clip):
+        return hasattr(media.frames, "__len__") and not isinstance(media.frames, Iterator)
+    return not hasattr(media, "read") or (hasattr(media, "seekable") and media.seekable())
+
+
+def _as_file(media: Media, stack: ExitStack) -> tuple[str, BinaryIO]:
+    if isinstance(media, str | os.PathLike):
+        return os.fsdecode(media), stack.enter_context(_open_path(os.fsdecode(media)))
+    if isinstance(media, bytes | bytearray | memoryview):
+        return "bytes", io.BytesIO(media)
+    if isinstance(media, io.TextIOBase):
+        raise MediaError(f"{getattr(media, 'name', 'file')}: is open as text. Open it with mode 'rb'.")
+    if not hasattr(media, "read"):
+        raise MediaError(
+            f"A {type(media).__name__} is not an image or a video. "
+            "Pass a path, bytes, a binary file, a PIL image, a uint8 array or Clip(frames, fps)."
+        )
+    name = str(getattr(media, "name", "file"))
+    if can_reopen(media):
+        return name, media
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (containers must be read out of order)
+    shutil.copyfileobj(media, copy)
+    return name, copy
+
+
+def _open_path(name: str) -> BinaryIO:
+    if re.match(r"[A-Za-z][\w+.-]+://", name):
+        raise MediaError(f"{name}: is a URL, and only local files are read. Download it first.")
+    try:
+        path = Path(name).expanduser()
+        if path.exists() and not path.is_file():
+            raise MediaError(f"{name}: is a folder, pipe or device. Pass an image or video file.")
+        return path.open("rb")
+    except OSError as error:
+        raise MediaError(f"{name}: cannot be opened ({error.strerror}). Check the path.") from error
+
+
+def _open_content(name: str, file: BinaryIO, decoder: str) -> Source:
+    file.seek(0)
+    head = file.read(256)
+    if not head:
+        raise MediaError(f"{name}: is empty (0 bytes). Get a whole copy.")
+    if _PLAYLIST.match(head):
+        raise MediaError(f"{name}: is a playlist, and only the file given is read. Join its parts into one file.")
+    if image := open_image(name, file, head):
+        return image
+    from moonvit3d.media.video import VideoSource  # only video files need av
+
+    video = VideoSource(name, file)
+    return open_with_decord(video, file) if decoder == "decord" else video

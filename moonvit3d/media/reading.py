@@ -1,0 +1,45 @@
+"""Sampled frames with their times."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import tee
+
+import numpy as np
+
+from moonvit3d.errors import MediaError
+from moonvit3d.media.opening import Media, open_media
+from moonvit3d.media.schedule import Schedule, make_schedule
+from moonvit3d.media.source import Pixels, Source, over_white
+from moonvit3d.sampling import Sampling, sampling_or_default
+
+_DEFAULT_FPS = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    pixels: Pixels  # uint8 (H, W, 3)
+    seconds: float
+
+    def __repr__(self) -> str:
+        return f"Frame(pixels={self.pixels.shape}, seconds={self.seconds:g})"
+
+
+def sample_frames(source: Source, schedule: Schedule, samples: Iterable[int]) -> Iterator[tuple[int, Pixels]]:
+    """Each of these samples with its frame, which may still have transparency."""
+    numbers, to_look_up = tee(samples)
+    pixels = None
+    for pixels in source.frames_at(map(schedule.seconds, to_look_up), schedule.tolerance):
+        yield next(numbers), pixels
+    if pixels is None:
+        raise MediaError(f"{source.name}: ended before start_seconds ({schedule.start:g}). Start earlier.")
+
+
+def read_frames(media: Media, sampling: Sampling | None = None, *, decoder: str = "pyav") -> Iterator[Frame]:
+    """Lazily yield the sampled frames, upright and in sRGB, at their own size. The default is 2 per second.
+
+    Of the sampling, only `fps`, `num_frames`, `start_seconds` and `end_seconds` apply: the rest concern a model.
+    """
+    with open_media(media, decoder) as source:
+        schedule = make_schedule(source, sampling_or_default(sampling), _DEFAULT_FPS)
+        for sample, pixels in sample_frames(source, schedule, schedule.indices()):
+            yield Frame(np.array(over_white(pixels), order="C"), schedule.seconds(sample))  # a copy the caller owns

@@ -1,0 +1,73 @@
+"""When an input is sampled. `plan` and the encoder share this, which is why they agree."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from moonvit3d.errors import MediaError
+from moonvit3d.media.source import MAX_SAMPLES, Source
+from moonvit3d.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Sample k stands for the time from `seconds(k)` to `seconds(k + 1)`."""
+
+    samples: int | None  # None for an iterable of unknown length
+    span: float | None  # the length of the sampled range, in seconds
+    tolerance: float
+    fps: float | None = None  # by the clock, from `start`...
+    start: float = 0.0
+    edges: tuple[float, ...] = ()  # ...or at the times of chosen frames, followed by the end of the range
+
+    def seconds(self, sample: int) -> float:
+        return self.edges[sample] if self.fps is None else self.start + sample / self.fps
+
+    def indices(self) -> Iterator[int]:
+        return count() if self.samples is None else iter(range(self.samples))
+
+
+def make_schedule(source: Source, sampling: Sampling, default_fps: float) -> Schedule:
+    if source.is_image:
+        return Schedule(samples=1, span=0.0, tolerance=0.0, edges=(0.0, 0.0))
+    start, duration = sampling.start_seconds or 0.0, source.duration
+    if duration is not None and start > 0 and start >= duration - source.tolerance:
+        raise MediaError(f"{source.name}: start_seconds is {start:g}, but it ends at {duration:.3f} s. Start earlier.")
+    if sampling.num_frames is not None:
+        require_length(source, "num_frames")
+        return _by_index(source, start, sampling.end_seconds or math.inf, sampling.num_frames)
+
+    fps = sampling.fps or source.own_fps or default_fps
+    end = min(math.inf if duration is None else duration, sampling.end_seconds or math.inf)
+    if end == math.inf:
+        return Schedule(samples=None, span=None, tolerance=source.tolerance, fps=fps, start=start)
+    samples = (end - start - source.tolerance) * fps
+    if samples > MAX_SAMPLES:
+        raise MediaError(
+            f"{source.name}: {end - start:,.0f} s at {fps:g} fps is over the limit of {MAX_SAMPLES:,} sampled frames. "
+            "Lower fps, or set end_seconds. If it is not really that long, its timestamps are damaged: re-encode it."
+        )
+    return Schedule(max(1, math.ceil(samples)), end - start, source.tolerance, fps, start)
+
+
+def require_length(source: Source, purpose: str) -> None:
+    if source.duration is None:
+        raise MediaError(f"{source.name}: {purpose} needs its length, and an iterable has none. Pass a list or array.")
+
+
+def _by_index(source: Source, start: float, end: float, wanted: int) -> Schedule:
+    """Evenly from the first frame of the range to its last, rounding halves to even as Moonshot does."""
+    assert source.duration is not None
+    times, end = source.frame_times(), min(end, source.duration)
+    first = max(0, bisect_right(times, start + source.tolerance) - 1)
+    last = max(first, bisect_left(times, end - source.tolerance) - 1)
+    samples = min(wanted, last - first + 1)
+    if samples > MAX_SAMPLES:
+        raise MediaError(f"{source.name}: {samples:,} frames is over the limit of {MAX_SAMPLES:,}. Lower num_frames.")
+    chosen = first + np.linspace(0, last - first, samples).round().astype(int)
+    edges = (*(float(times[index]) for index in chosen), end)
+    return Schedule(samples, end - start, tolerance=1e-7, edges=edges)  # the times are the frames' own

@@ -1,0 +1,59 @@
+"""What every kind of input has in common, and the limits on all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from moonvit3d.errors import MediaError
+
+Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has been blended away
+
+MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
+MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
+
+
+class Source(ABC):
+    """An opened input. Times are seconds from its first frame."""
+
+    name: str
+    width: int
+    height: int
+    is_image = False
+    duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
+    own_fps: float | None = None  # set where every frame is used by default
+    tolerance = 0.002  # a frame counts as on screen this early, because Matroska rounds to milliseconds
+
+    @abstractmethod
+    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
+        """The frame on screen at each of these rising times. Only an input of unknown length may run out first."""
+
+    def frame_times(self) -> Sequence[float]:
+        """When each frame appears, in order."""
+        return [0.0]
+
+
+def check_size(name: str, width: int, height: int) -> None:
+    if width < 1 or height < 1:
+        raise MediaError(f"{name}: the picture is empty ({width}x{height} pixels). Check what produced it.")
+    if width * height > MAX_PIXELS:
+        raise MediaError(f"{name}: {width}x{height} is over the limit of {MAX_PIXELS:,} pixels. Scale it down first.")
+
+
+def over_white(pixels: Pixels) -> Pixels:
+    return over_background(pixels, Image.new("RGB", pixels.shape[1::-1], "white")) if pixels.shape[2] == 4 else pixels
+
+
+def over_background(pixels: Pixels, background: Image.Image) -> Pixels:
+    picture = Image.fromarray(pixels)
+    background.paste(picture, mask=picture)
+    return np.asarray(background)
+
+
+def scale_to(pixels: Pixels, width: int, height: int) -> Pixels:
+    """For inputs whose size changes along the way: every frame gets the size of the first."""
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

@@ -1,0 +1,94 @@
+"""Which back end, device and dtype a model runs with."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from moonvit3d.errors import require_choice
+from moonvit3d.model.backends import Groups, Ops, TritonOps, VarlenOps
+from moonvit3d.model.cpu_ops import CpuOps
+
+BACKENDS = ("auto", "triton", "torch")
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+_SELF_CHECK_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # relative L2 error
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"The device '{device}' cannot be used ({reason}). Try 'cpu' or 'cuda'.") from error
+
+
+def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    """bfloat16 on a GPU that has it. Otherwise float32: a CPU without it is 8 times slower in bfloat16."""
+    if dtype is None:
+        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    name = str(dtype).removeprefix("torch.")
+    require_choice("dtype", name, _DTYPES)
+    return _DTYPES[name]
+
+
+def choose_ops(backend: str, device: torch.device, dtype: torch.dtype, head_size: int) -> Ops:
+    """A back end that is asked for by name runs or fails. Only "auto" chooses."""
+    require_choice("backend", backend, BACKENDS)
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    if backend == "triton":
+        return TritonOps(device, dtype)
+    if backend == "auto" and device.type == "cuda" and dtype in _SELF_CHECK_TOLERANCE:
+        preferred = preferred_gpu_ops(device, dtype, head_size)
+        if passes_self_check(preferred, device, dtype, head_size, torch.is_grad_enabled()):  # type: ignore[arg-type]
+            return preferred(device, dtype)
+    if device.type == "cpu" and dtype == torch.float32 and not torch.is_grad_enabled():
+        return CpuOps()
+    return Ops()
+
+
+def preferred_gpu_ops(device: torch.device, dtype: torch.dtype, head_size: int) -> type[TritonOps]:
+    """Our attention, except at head size 128 in half precision on Hopper, where published figures favour torch's."""
+    hopper = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+    return VarlenOps if hopper and head_size == 128 and dtype != torch.float32 else TritonOps
+
+
+@cache
+def passes_self_check(
+    candidate: type[TritonOps], device: torch.device, dtype: torch.dtype, head_size: int, gradients: bool
+) -> bool:
+    """Compare every op with torch's on a small input, once. Warns if they fail or disagree."""
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch.autocast(device.type, enabled=False):
+            actual = _exercise(candidate(device, dtype), device, dtype, head_size)
+            expected = _exercise(Ops(), device, torch.float32, head_size)
+        error = torch.stack([(a.float() - e).norm() / e.norm() for a, e in zip(actual, expected, strict=True)]).max()
+        if error <= _SELF_CHECK_TOLERANCE[dtype]:  # false for NaN
+            return True
+        problem = f"differs from torch by {error:.1e}"
+    except Exception as failure:  # a compiler or driver that has never met this card can raise anything
+        problem = f"failed ({type(failure).__name__}: {failure})"
+    warnings.warn(f"The {candidate.name} back end {problem} on {device}, so torch's ops are used.", stacklevel=2)
+    return False
+
+
+def _exercise(ops: Ops, device: torch.device, dtype: torch.dtype, head_size: int) -> list[Tensor]:
+    """The ops' outputs and, where enabled, gradient, on groups that end inside a tile and span several."""
+    groups, patches, heads = Groups([(3, 6, 10), (1, 2, 2)]), 184, 2
+    generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
+    qkv = torch.randn(patches, 3, heads, head_size, generator=generator, device="cpu").to(device, dtype)
+    qkv.requires_grad_(torch.is_grad_enabled())
+    angles = torch.randn(patches, head_size // 2, generator=generator, device="cpu").to(device)
+    turned = ops.rope(qkv.clone(), torch.stack([angles.cos(), angles.sin()], dim=-1))
+    attended = ops.attention(turned, groups).flatten(1)
+    outputs = [attended, ops.pool_merge(attended, groups, 2)]
+    for norm in (nn.LayerNorm, nn.RMSNorm):
+        layer = norm(heads * head_size, eps=1e-5, device=device, dtype=dtype)
+        outputs += ops.add_norm(attended, qkv[:, 2].flatten(1), layer)
+    if qkv.requires_grad:
+        outputs += torch.autograd.grad(outputs[1].float().square().sum(), qkv)
+    return [output.detach() for output in outputs]

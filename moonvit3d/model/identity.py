@@ -1,0 +1,50 @@
+"""Which model made an embedding: a fingerprint of config and weights, with where they came from."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from moonvit3d.config import MoonViT3DConfig
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """Two models are the same if their fingerprints are. `source` is None for weights that are saved nowhere."""
+
+    fingerprint: str
+    source: str | None = None
+    revision: str | None = None
+    quantize: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.source or 'an unsaved model'} ({self.fingerprint[:12]})"
+
+
+def _digest(tensor: Tensor) -> str:
+    # As float32, so that widening a bfloat16 checkpoint does not make it another model.
+    return hashlib.sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data).hexdigest()
+
+
+def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
+    """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow."""
+    defaults = MoonViT3DConfig().to_dict()
+    settings = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
+    with ThreadPoolExecutor(4) as pool:
+        digests = dict(zip(tensors, pool.map(_digest, tensors.values()), strict=True))
+    return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
+
+
+def change_stamp(module: nn.Module) -> tuple[object, ...]:
+    """A value that is quick to take, and that changes when the weights do.
+
+    Version counters catch any in-place op. Writes through `.data` pass them by, so some values are compared too.
+    """
+    parameters = list(module.parameters())
+    counters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
+    samples = torch.cat([p.detach().flatten()[:: p.numel() // 61 + 1].float() for p in parameters])
+    return *counters, samples.cpu().numpy().tobytes()

@@ -1,0 +1,74 @@
+"""What encoding an input will take, from the config and the file's metadata. No weights are read."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from moonvit3d import cost
+from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.media import Media, can_reopen, open_media
+from moonvit3d.media.schedule import require_length
+from moonvit3d.preprocess import Layout, make_layout
+from moonvit3d.sampling import Sampling, sampling_or_default
+from moonvit3d.storage import StrPath
+
+_FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    frames: int
+    groups: int
+    tokens: int
+    flops: int
+    memory_bytes: int  # an estimate for `stream` in float32: weights and one pass, without Python and torch
+    output_bytes: int  # what `encode` keeps on top of that, in float32
+    fps: float | None  # None for an image, and with num_frames
+    max_patches: int
+    grid_hw: tuple[int, int]  # patch rows and columns of each frame
+    is_upper_bound: bool  # with skip_unchanged or split_at_cuts, the pixels decide the true figures
+
+
+def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sampling | None = None) -> Plan:
+    """Count frames, groups, tokens, FLOPs and bytes. The model is a hub id, a folder or a config."""
+    sampling = sampling_or_default(sampling)
+    with open_media(media) as source:
+        require_length(source, "plan")
+        config = source_or_config
+        if not isinstance(config, MoonViT3DConfig):
+            config = open_checkpoint(config).config
+        return plan_layout(make_layout(source, config, sampling), config, sampling)
+
+
+def plan_layout(layout: Layout, config: MoonViT3DConfig, sampling: Sampling) -> Plan:
+    frames, (_, _, rows, columns) = layout.schedule.samples or 0, layout.geometry
+    grids = layout.grids()
+    largest = max(map(math.prod, grids))
+    flops = sum(count * cost.group_flops(config, grid) for grid, count in grids.items())
+    if sampling.split_at_cuts:  # every frame may follow a cut; shorter groups cost less, but for their projector
+        grids = Counter({(1, rows, columns): frames})
+        flops += (frames - layout.grids().total()) * cost.projector_flops(config, rows, columns)
+    tokens = grids.total() * config.count_tokens(rows, columns)
+    one_pass = cost.activation_elements(config, max(largest, min(cost.pass_patches("cpu"), frames * rows * columns)))
+    return Plan(
+        frames=frames,
+        groups=grids.total(),
+        tokens=tokens,
+        flops=flops,
+        memory_bytes=_FLOAT32_BYTES * (cost.weight_elements(config) + one_pass),
+        output_bytes=_FLOAT32_BYTES * (tokens * config.token_size + grids.total() * config.hidden_size),
+        fps=layout.schedule.fps,
+        max_patches=layout.max_patches,
+        grid_hw=(rows, columns),
+        is_upper_bound=sampling.content_aware and frames > 1,
+    )
+
+
+def planned_flops(inputs: Iterable[Media], config: MoonViT3DConfig, sampling: Sampling) -> int | None:
+    """The total for a progress bar. None if an input can be read only once, so that planning would use it up."""
+    inputs = list(inputs)
+    if not all(map(can_reopen, inputs)):
+        return None
+    return sum(plan(media, config, sampling).flops for media in inputs)

@@ -1,0 +1,62 @@
+"""Gathers sampled frames into groups, one at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moonvit3d.config import Grid, MoonViT3DConfig
+from moonvit3d.media import Pixels, Source, sample_frames
+from moonvit3d.preprocess.changes import Cells, cell_means, is_cut, shows_the_same
+from moonvit3d.preprocess.layout import Layout
+from moonvit3d.preprocess.patches import cut_patches
+from moonvit3d.sampling import Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    patches: Tensor | None  # uint8 (t * h * w, 3, P, P); None if it shows the same as the last group with patches
+    grid: Grid
+    start_seconds: float
+    end_seconds: float
+
+
+class _Sample(NamedTuple):
+    number: int
+    pixels: Pixels
+    cells: Cells | None
+
+
+def read_groups(
+    source: Source, layout: Layout, config: MoonViT3DConfig, sampling: Sampling, samples: range | None = None
+) -> Iterator[Group]:
+    """`samples` limits the work to a part of the schedule, which must begin where a group does."""
+    schedule, geometry = layout.schedule, layout.geometry
+    frames = sample_frames(source, schedule, schedule.indices() if samples is None else samples)
+    measured = (_Sample(k, pixels, cell_means(pixels) if sampling.content_aware else None) for k, pixels in frames)
+    last_encoded: list[Cells] = []  # not the last seen, or a slow drift would never be noticed
+    for members in _gather(measured, layout.frames_per_group, sampling.split_at_cuts):
+        cells = [member.cells for member in members if member.cells is not None]
+        if sampling.skip_unchanged and last_encoded and shows_the_same(cells, last_encoded):
+            patches = None
+        else:
+            patches, last_encoded = cut_patches([member.pixels for member in members], geometry, config), cells
+        start, end = schedule.seconds(members[0].number), schedule.seconds(members[-1].number + 1)
+        yield Group(patches, (len(members), geometry.rows, geometry.columns), start, end)
+
+
+def _gather(samples: Iterable[_Sample], size: int, split_at_cuts: bool) -> Iterator[list[_Sample]]:
+    """A full group leaves without waiting for the next frame. A short tail stays short."""
+    members: list[_Sample] = []
+    for sample in samples:
+        before = members[-1].cells if members else None
+        if split_at_cuts and before is not None and sample.cells is not None and is_cut(before, sample.cells):
+            yield members
+            members = []
+        members.append(sample)
+        if len(members) == size:
+            yield members
+            members = []
+    if members:
+        yield members

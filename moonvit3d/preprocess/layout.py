@@ -1,0 +1,62 @@
+"""Everything about an input that can be settled before its frames are decoded."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from moonvit3d.config import Grid, MoonViT3DConfig
+from moonvit3d.errors import MediaError
+from moonvit3d.media import Schedule, Source, make_schedule
+from moonvit3d.media.schedule import require_length
+from moonvit3d.preprocess.budget import fit_budget
+from moonvit3d.preprocess.geometry import Geometry, fit_frame
+from moonvit3d.sampling import Sampling
+
+MAX_GROUP_PATCHES = 2**17  # twice K3's largest group
+
+
+@dataclass(frozen=True)
+class Layout:
+    schedule: Schedule
+    geometry: Geometry
+    max_patches: int
+    frames_per_group: int
+
+    def grids(self, samples: int | None = None) -> Counter[Grid]:
+        """How many groups of each shape that many samples make (by default all), when none is skipped or split."""
+        whole, tail = divmod(samples or self.schedule.samples or 0, self.frames_per_group)
+        size = self.geometry.rows, self.geometry.columns
+        return +Counter({(self.frames_per_group, *size): whole, (tail, *size): int(tail > 0)})
+
+
+def make_layout(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> Layout:
+    per_group = sampling.frames_per_group or config.frames_per_group
+    if per_group > 1 and config.frames_per_group == 1:
+        raise ValueError(
+            f"frames_per_group is {per_group}, but this model was trained on single frames. Leave it unset."
+        )
+    max_patches = sampling.max_patches or (config.max_image_patches if source.is_image else config.max_frame_patches)
+    schedule = make_schedule(source, sampling, config.fps)
+
+    if sampling.max_tokens is not None:
+        require_length(source, "max_tokens")
+        span = schedule.span
+        assert schedule.samples is not None and span is not None
+        groups = math.ceil(schedule.samples / per_group)
+        choice = fit_budget(config, source, groups, max_patches, sampling.max_tokens)
+        max_patches = choice.max_patches
+        if choice.groups < groups:
+            samples = choice.groups * per_group
+            if sampling.num_frames:
+                schedule = make_schedule(source, replace(sampling, num_frames=samples), config.fps)
+            else:
+                schedule = replace(schedule, samples=samples, fps=samples / span)
+
+    geometry = fit_frame(config, source.width, source.height, max_patches)
+    patches = min(per_group, schedule.samples or per_group) * geometry.rows * geometry.columns
+    if patches > MAX_GROUP_PATCHES:
+        raise MediaError(
+            f"{source.name}: a group would have {patches:,} patches, over the limit of {MAX_GROUP_PATCHES:,}. "
+            "Lower max_patches."
+        )
+    return Layout(schedule, geometry, max_patches, per_group)

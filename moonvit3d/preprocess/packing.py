@@ -1,0 +1,60 @@
+"""Several inputs as one sequence of patches, ready for `MoonViT3D.forward`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.media import Media, open_media
+from moonvit3d.preprocess.grouping import Group, read_groups
+from moonvit3d.preprocess.layout import make_layout
+from moonvit3d.preprocess.patches import normalise
+from moonvit3d.sampling import Sampling, sampling_or_default
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    pixel_values: Tensor  # float32 (patches, 3, P, P), normalised
+    grid_thw: Tensor  # (groups, 3)
+    groups_per_input: Tensor  # (inputs,)
+    tokens_per_group: Tensor  # (groups,)
+    start_seconds: Tensor  # float64 (groups,)
+    end_seconds: Tensor
+
+    def pin_memory(self) -> Self:
+        """Called by a DataLoader with `pin_memory=True`."""
+        return replace(self, pixel_values=self.pixel_values.pin_memory())
+
+    def __repr__(self) -> str:
+        return f"Packed({', '.join(f'{f.name}={tuple(getattr(self, f.name).shape)}' for f in fields(self))})"
+
+
+def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Sampling | None = None) -> Packed:
+    """Decode, resize and join the inputs, with no padding between them. Needs no weights and starts no thread."""
+    if not isinstance(media_list, list | tuple):
+        raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
+    sampling = sampling_or_default(sampling)
+    groups: list[Group] = []
+    groups_per_input = []
+    for media in media_list:
+        before = len(groups)
+        with open_media(media) as source:
+            for group in read_groups(source, make_layout(source, config, sampling), config, sampling):
+                if group.patches is None:
+                    groups[-1] = replace(groups[-1], end_seconds=group.end_seconds)
+                else:
+                    groups.append(group)
+        groups_per_input.append(len(groups) - before)
+
+    no_patches = torch.empty(0, 3, config.patch_size, config.patch_size, dtype=torch.uint8)
+    return Packed(
+        pixel_values=normalise(torch.cat([no_patches, *(g.patches for g in groups if g.patches is not None)]), config),
+        grid_thw=torch.tensor([group.grid for group in groups], dtype=torch.int64).reshape(-1, 3),
+        groups_per_input=torch.tensor(groups_per_input, dtype=torch.int64),
+        tokens_per_group=torch.tensor([config.count_tokens(*group.grid[1:]) for group in groups], dtype=torch.int64),
+        start_seconds=torch.tensor([group.start_seconds for group in groups], dtype=torch.float64),
+        end_seconds=torch.tensor([group.end_seconds for group in groups], dtype=torch.float64),
+    )

@@ -1,0 +1,57 @@
+"""A progress bar with the time left, on stderr."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[float], None]
+_LOG_INTERVAL_SECONDS = 30
+
+
+@contextmanager
+def progress_bar(description: str, total: float | None, *, show: bool) -> Iterator[Advance]:
+    """Yields a function that takes the amount of work just finished. In a log file, it prints a line now and then."""
+    if not show:
+        yield lambda amount: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("elapsed,"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    )
+    # One step can take minutes, so the speed is averaged over far longer than rich's default.
+    bar = progress.Progress(
+        *columns,
+        console=console,
+        speed_estimate_period=3600,
+        refresh_per_second=2,
+        redirect_stdout=sys.stdout.isatty(),  # printed lines go above the bar, but piped output stays in its pipe
+    )
+    task = bar.add_task(description, total=total)
+    bar.advance(task, 0)  # a first sample, so that there is an estimate after one step
+    last_line = time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal last_line
+        bar.advance(task, amount)
+        if not console.is_terminal and time.monotonic() - last_line > _LOG_INTERVAL_SECONDS:
+            console.print(bar.get_renderable())
+            last_line = time.monotonic()
+
+    bar.start()
+    try:
+        yield advance
+    except BaseException:
+        bar.update(task, visible=False)  # leave the error message alone on the screen
+        bar.live.stop()
+        raise
+    bar.stop()

@@ -1,0 +1,73 @@
+"""Which frames of an input are used, and how large."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from moonvit3d.config import MAX_GROUP_FRAMES
+from moonvit3d.errors import require_choice, require_int, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What is unset comes from the checkpoint. Images use only `max_patches` and `max_tokens`.
+
+    Attributes:
+        fps: Samples per second, by the clock.
+        num_frames: Instead of `fps`, this many frames, evenly spaced from the first to the last.
+        start_seconds: Where to begin, measured from the video's first frame.
+        end_seconds: Where to stop.
+        max_patches: A soft ceiling on patches per frame or image.
+        frames_per_group: How many frames attend to each other and are pooled, 1 to 4.
+        max_tokens: A hard ceiling on tokens per input. Lowers the resolution, then the frame rate.
+        skip_unchanged: Do not encode a group that shows the same as the last encoded one.
+        split_at_cuts: Start a new group at each hard cut.
+    """
+
+    fps: float | None = None
+    num_frames: int | None = None
+    start_seconds: float | None = None
+    end_seconds: float | None = None
+    max_patches: int | None = None
+    frames_per_group: int | None = None
+    max_tokens: int | None = None
+    skip_unchanged: bool = False
+    split_at_cuts: bool = False
+
+    def __post_init__(self) -> None:
+        # Stored as plain Python numbers: NumPy's cannot be written to metadata.
+        for name, value in self.to_dict().items():
+            if name in ("skip_unchanged", "split_at_cuts"):
+                require_choice(name, value, (True, False))
+                value = bool(value)
+            elif name in ("fps", "start_seconds", "end_seconds"):
+                value = require_number(name, value, allow_zero=name == "start_seconds")
+            else:
+                value = require_int(name, value, high=MAX_GROUP_FRAMES if name == "frames_per_group" else None)
+            object.__setattr__(self, name, value)
+        if self.fps is not None and self.num_frames is not None:
+            raise ValueError("Set fps or num_frames, not both.")
+        if self.end_seconds is not None and self.end_seconds <= (self.start_seconds or 0):
+            raise ValueError(
+                f"end_seconds ({self.end_seconds:g}) must be after start_seconds ({self.start_seconds:g})."
+            )
+        if self.max_tokens is not None and self.split_at_cuts:
+            raise ValueError("max_tokens cannot hold with split_at_cuts, since every cut adds a group. Drop one.")
+
+    @property
+    def content_aware(self) -> bool:
+        """Whether the groups depend on the pixels, and so cannot be known in advance."""
+        return self.skip_unchanged or self.split_at_cuts
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options that are set."""
+        defaults = {"skip_unchanged": False, "split_at_cuts": False}
+        return {name: value for name, value in asdict(self).items() if value is not defaults.get(name)}
+
+    def __repr__(self) -> str:
+        return f"Sampling({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+
+def sampling_or_default(sampling: Sampling | None) -> Sampling:
+    if not isinstance(sampling, Sampling | None):
+        raise ValueError(f"sampling must be a Sampling, such as Sampling(fps=2), not {sampling!r}.")
+    return sampling or Sampling()

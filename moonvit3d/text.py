@@ -1,0 +1,40 @@
+"""SigLIP's text tower, through transformers."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moonvit3d.checkpoints import TextSide
+from moonvit3d.extras import require_extra
+from moonvit3d.hosted import load_strictly, quiet_transformers
+
+_BATCH_TEXTS = 64
+
+
+class TextEncoder:
+    def __init__(self, side: TextSide, device: torch.device, dtype: torch.dtype) -> None:
+        require_extra("transformers", "Encoding text")
+        from transformers import AutoTokenizer, SiglipTextConfig, SiglipTextModel
+
+        with quiet_transformers():
+            config = SiglipTextConfig(**side.config)
+            self._tokenizer = AutoTokenizer.from_pretrained(side.tokenizer_files()[0].parent, trust_remote_code=False)
+        self._length = config.max_position_embeddings
+        self._model = load_strictly(
+            SiglipTextModel, side.files.source, None, config=config, state_dict=side.tensors(), dtype=dtype
+        ).to(device)
+
+    @torch.no_grad()
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        """float32 (texts, hidden), unit length."""
+        # SigLIP reads its last position, and was trained on text padded to the full length.
+        ids = self._tokenizer(
+            list(texts), padding="max_length", truncation=True, max_length=self._length, split_special_tokens=True
+        )["input_ids"]
+        if any(row[-2] != self._tokenizer.pad_token_id for row in ids):
+            warnings.warn(f"The text side reads only the first {self._length} tokens of a text.", stacklevel=3)
+        batches = torch.tensor(ids, device=self._model.device).split(_BATCH_TEXTS)
+        return F.normalize(torch.cat([self._model(input_ids=batch).pooler_output for batch in batches]).float()).cpu()
