@@ -1,0 +1,46 @@
+"""What the benchmarks share: interleaved timing, and the results folder."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moonvit3d.benchmark.report import hardware, write_json
+
+RESULTS = Path(__file__).parent / "results"
+SIGLIP = "google/siglip-base-patch16-224"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Seconds per round. The order alternates, so that a machine whose speed drifts favours nobody."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(rounds):
+        for name in list(contenders)[:: -1 if index % 2 else 1]:
+            seconds[name].append(seconds_of(contenders[name]))
+    return seconds
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": round(statistics.median(values), 4), "min": round(min(values), 4), "max": round(max(values), 4)}
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> dict[str, float]:
+    """Taken round by round."""
+    return spread([a / b for a, b in zip(numerators, denominators, strict=True)])
+
+
+def publish(name: str, results: Mapping[str, Any]) -> None:
+    machine = hardware(torch.device("cpu")) | {"transformers": version("transformers")}
+    write_json(RESULTS / f"{name}.json", {"hardware": machine, **results})
+    print((RESULTS / f"{name}.json").read_text(), flush=True)

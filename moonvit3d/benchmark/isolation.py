@@ -1,0 +1,61 @@
+"""Runs a measurement in a fresh process, so that its peak memory is its own and running out is only a result."""
+
+import multiprocessing
+import re
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import torch
+
+Result = TypeVar("Result")
+_WATCH_SECONDS = 0.05
+
+
+def reset_peak_memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_bytes() -> int:
+    """The most resident memory since the last reset."""
+    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def _child(function: Callable[[], object], connection: Connection) -> None:
+    try:
+        connection.send(function())
+    except Exception as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        connection.send(None if exhausted else error)
+
+
+def run_isolated(function: Callable[[], Result], memory_limit_bytes: int) -> Result | None:
+    """The function's result, or None if it ran out of memory or passed the limit. Its exceptions are raised here."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(function, sender))
+    child.start()
+    sender.close()
+    try:
+        # Watched rather than capped by rlimit, which counts address space: torch reserves far more than it uses.
+        while not receiver.poll(_WATCH_SECONDS):
+            with suppress(psutil.NoSuchProcess):
+                if psutil.Process(child.pid).memory_info().rss > memory_limit_bytes:
+                    return None
+        result: Result | Exception | None = receiver.recv()
+    except EOFError:
+        child.join()
+        if child.exitcode == -signal.SIGKILL:  # the kernel's answer to running out
+            return None
+        raise ChildProcessError(f"A measurement's process ended with status {child.exitcode}.") from None
+    finally:
+        child.kill()
+        child.join()
+    if isinstance(result, Exception):
+        raise result
+    return result

@@ -1,0 +1,160 @@
+"""Time and memory against the number of frames."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from moonvit3d.architectures import ARCHITECTURES
+from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
+from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.encoder import Encoder
+from moonvit3d.errors import require_choice
+from moonvit3d.media import Clip
+from moonvit3d.media.source import check_size
+from moonvit3d.model import MoonViT3D
+from moonvit3d.model.dispatch import BACKENDS, resolve_device, resolve_dtype
+from moonvit3d.model.int8 import check_int8
+from moonvit3d.planning import Plan, plan
+from moonvit3d.sampling import Sampling
+
+_REPEAT_SECONDS, _MAX_REPEATS = 3.0, 7  # a point is repeated until it has taken this long
+_STARTUP_SECONDS = 10.0  # importing torch and building the model, per point
+_TYPICAL_EFFICIENCY = 0.8  # of a large matrix product's rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    model: str  # a hub id, a folder, or the name of an architecture to build with random weights
+    width: int
+    height: int
+    device: str | None = None
+    dtype: str | None = None
+    backend: str = "auto"
+    quantize: str | None = None
+    keep_output: bool = False  # `encode` instead of `stream`
+
+    def __post_init__(self) -> None:
+        check_size("--size", self.width, self.height)
+        require_choice("backend", self.backend, BACKENDS)
+        require_choice("quantize", self.quantize, (None, "int8"))
+        if self.quantize:
+            check_int8(*self.placement, self.backend)
+
+    @property
+    def random_weights(self) -> bool:
+        return self.model in ARCHITECTURES
+
+    @property
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        device = resolve_device(self.device or ("cpu" if self.quantize else None))
+        return device, resolve_dtype(self.dtype, device)
+
+    @cached_property
+    def config(self) -> MoonViT3DConfig:
+        return ARCHITECTURES[self.model] if self.random_weights else open_checkpoint(self.model).config
+
+    @property
+    def sampling(self) -> Sampling:
+        """Frames keep the size that was asked for, whatever the checkpoint's own limit."""
+        patch = self.config.patch_size
+        return Sampling(max_patches=max(1, self.width // patch) * max(1, self.height // patch))
+
+    def clip(self, frames: int) -> Clip:
+        """One frame of noise, repeated without copies, so that the input takes no memory."""
+        noise = np.random.default_rng(0).integers(0, 256, (self.height, self.width, 3), dtype=np.uint8)
+        return Clip(np.broadcast_to(noise, (frames, *noise.shape)), fps=2)
+
+    def plan(self, frames: int) -> Plan:
+        return plan(self.clip(frames), self.config, self.sampling)
+
+    def load(self) -> Encoder:
+        device, dtype = self.placement
+        if not self.random_weights:
+            return Encoder.from_pretrained(
+                self.model, device=device, dtype=dtype, backend=self.backend, quantize=self.quantize
+            )
+        model = MoonViT3D(self.config, backend=self.backend).to(device, dtype).eval()
+        if self.quantize:
+            model._quantize()
+        return Encoder(model)
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: list[float]  # one per repeat
+    peak_memory_bytes: int  # resident, after loading; on a GPU, what torch allocated there
+
+
+def time_repeatedly(work: Callable[[], object], device: torch.device) -> Timing:
+    """`work` must end by reading its result back, so that the device has finished."""
+    on_gpu = device.type == "cuda"
+    torch.cuda.reset_peak_memory_stats(device) if on_gpu else reset_peak_memory()
+    seconds: list[float] = []
+    while sum(seconds) < _REPEAT_SECONDS and len(seconds) < _MAX_REPEATS:
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return Timing(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else peak_memory_bytes())
+
+
+def _measure(workload: Workload, frames: int) -> Timing:
+    encoder, sampling = workload.load(), workload.sampling
+
+    def work(clip: Clip) -> None:
+        if workload.keep_output:
+            encoder.encode(clip, sampling)
+        else:
+            for _ in encoder.stream(clip, sampling):
+                pass
+
+    device = encoder.model.device
+    work(workload.clip(1 if device.type == "cpu" else min(frames, 256)))  # a GPU compiles its kernels now
+    return time_repeatedly(partial(work, workload.clip(frames)), device)
+
+
+def describe(planned: Plan, timing: Timing | None) -> dict[str, Any]:
+    """One row of the results."""
+    row = {"frames": planned.frames, "groups": planned.groups, "tokens": planned.tokens, "flops": planned.flops}
+    if timing is None:
+        return row | {"out_of_memory": True}
+    seconds = statistics.median(timing.seconds)
+    return row | {
+        "out_of_memory": False,
+        "seconds": seconds,
+        "all_seconds": timing.seconds,
+        "frames_per_second": planned.frames / seconds,
+        "flops_per_second": planned.flops / seconds,
+        "peak_memory_bytes": timing.peak_memory_bytes,
+    }
+
+
+def measure_points(
+    workload: Workload, frame_counts: Sequence[int], memory_limit_bytes: int
+) -> Iterator[dict[str, Any]]:
+    for frames in frame_counts:
+        yield describe(workload.plan(frames), run_isolated(partial(_measure, workload, frames), memory_limit_bytes))
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of a product of the shape that the MLP has: the practical limit of this hardware."""
+    rows = 1024 if device.type == "cpu" else 16384
+    a, b, out = (torch.ones(shape, device=device, dtype=dtype) for shape in ((rows, 1152), (4304, 1152), (rows, 4304)))
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        torch.mm(a, b.T, out=out)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * rows * 1152 * 4304 / statistics.median(seconds[1:])
+
+
+def expected_seconds(workload: Workload, frame_counts: Sequence[int], rate: float) -> list[float]:
+    """For each point, without downloads."""
+    once = [workload.plan(frames).flops / (_TYPICAL_EFFICIENCY * rate) for frames in frame_counts]
+    return [_STARTUP_SECONDS + max(seconds, min(_REPEAT_SECONDS, _MAX_REPEATS * seconds)) for seconds in once]

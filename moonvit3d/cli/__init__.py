@@ -1,0 +1,36 @@
+"""The command line: it parses, calls and prints. Commands import what they need when they run, not before."""
+
+import sys
+import warnings
+
+import typer
+
+from moonvit3d.cli import benchmarking, encoding
+
+app = typer.Typer(
+    help="Embed images and video with MoonViT-3D.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (encoding.embed, encoding.plan, encoding.extract, benchmarking.benchmark):
+    app.command()(command)
+
+
+def _one_line(label: str, message: object) -> str:
+    return f"{label}: {' '.join(str(message).splitlines())}\n"
+
+
+def main() -> None:
+    """Bad input ends in one line on stderr and status 1, or 2 for a wrong option."""
+    warnings.formatwarning = lambda message, *_, **__: _one_line("warning", message)
+    try:
+        status = app(prog_name="moonvit3d", args=sys.argv[1:] or ["--help"], standalone_mode=False)
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        sys.stderr.write(_one_line("error", str(error) or type(error).__name__))
+        status = 1
+    except typer.TyperException as error:
+        sys.stderr.write(_one_line("error", f"{error.format_message()} See --help."))
+        status = 2
+    sys.exit(status)

@@ -1,0 +1,78 @@
+"""Options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from moonvit3d.sampling import Sampling
+
+if TYPE_CHECKING:
+    from moonvit3d.encoder import Encoder
+
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
+
+Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU, else float32.")]
+Backend = Annotated[str, Option(help="auto, triton or torch.")]
+Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
+
+
+def _sampling(
+    fps: Annotated[float | None, Option(help="Samples per second. Default: the model's.")] = None,
+    num_frames: Annotated[int | None, Option(help="Instead of --fps, this many frames, evenly spaced.")] = None,
+    start_seconds: Annotated[float | None, Option(help="Where in the video to begin.")] = None,
+    end_seconds: Annotated[float | None, Option(help="Where in the video to stop.")] = None,
+    max_patches: Annotated[int | None, Option(help="Soft ceiling on patches per frame or image.")] = None,
+    frames_per_group: Annotated[int | None, Option(help="Frames that are pooled together, 1 to 4.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Fit each input into this many tokens.")] = None,
+    skip_unchanged: Annotated[bool, Option("--skip-unchanged", help="Skip groups that show nothing new.")] = False,
+    split_at_cuts: Annotated[bool, Option("--split-at-cuts", help="Start a new group at each hard cut.")] = False,
+) -> Sampling:
+    return Sampling(**locals())
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How to load an encoder."""
+
+    model: Model = DEFAULT_MODEL
+    device: Device = None
+    dtype: Dtype = None
+    backend: Backend = "auto"
+    quantize: Quantize = None
+    decoder: Annotated[str, Option(help="pyav or decord.")] = "pyav"
+
+    def load(self) -> "Encoder":
+        from moonvit3d.encoder import Encoder
+
+        options = dict(vars(self))
+        return Encoder.from_pretrained(options.pop("model"), **options)
+
+
+_GROUPS: dict[object, Callable[..., object]] = {Sampling: _sampling, Loading: Loading}
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads a parameter of type `Sampling` or `Loading` into its options, and gathers them again for the call."""
+    own = inspect.signature(command).parameters.values()
+    builders = {
+        parameter.name: _GROUPS[parameter.annotation] for parameter in own if parameter.annotation in (*_GROUPS,)
+    }
+    members = {name: inspect.signature(builder).parameters for name, builder in builders.items()}
+
+    @wraps(command)
+    def gathered(**options: Any) -> None:
+        groups = {name: build(**{key: options.pop(key) for key in members[name]}) for name, build in builders.items()}
+        command(**options, **groups)
+
+    spread = [p for p in own if p.name not in builders] + [p for group in members.values() for p in group.values()]
+    keyword_only = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in spread]
+    gathered.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    return gathered
