@@ -1,0 +1,97 @@
+import json
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moonvit3d import MoonViT3DConfig
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+MEDIA = DATA / "media"
+CHECKPOINTS = DATA / "checkpoints"
+K25 = CHECKPOINTS / "kimi-k25-tiny"
+SAMPLE = ROOT / "examples" / "sample.mp4"
+SIGLIP = "google/siglip-base-patch16-224"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton has no wheel for this platform")
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (*shape, 3), dtype=np.uint8)
+
+
+def small_config(**changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return MoonViT3DConfig(**sizes | {"position_table_size": (6, 6), "text_hidden_size": 24} | changes)
+
+
+def random_patches(grids, patch_size=14):
+    grid_thw = torch.tensor(grids)
+    return torch.randn(int(grid_thw.prod(1).sum()), 3, patch_size, patch_size), grid_thw
+
+
+def copy_checkpoint(tmp_path, name="kimi-k25-tiny"):
+    return Path(shutil.copytree(CHECKPOINTS / name, tmp_path / name))
+
+
+def edit_json(path, change):
+    values = json.loads(path.read_text())
+    change(values)
+    path.write_text(json.dumps(values))
+
+
+def run_python(*arguments, check=True, **options):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def run_cli(capsys, *arguments):
+    """The real entry point, in this process. Gives (status, stdout, stderr)."""
+    from moonvit3d.cli import main
+
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.setattr(sys, "argv", ["moonvit3d", *map(str, arguments)])
+        main()
+    return ending.value.code or 0, *capsys.readouterr()
+
+
+def tiny_kimi():
+    """transformers' whole K2.5, small and random. Tokens 90 to 93 are image, video, and the marks around them."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    attention = {"num_key_value_heads": 2, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8}
+    config = transformers.Kimi_K25Config(
+        vision_config=sizes | {"pos_emb_height": 6, "pos_emb_width": 6},
+        text_config=sizes
+        | attention
+        | {"model_type": "deepseek_v3", "vocab_size": 100, "qk_nope_head_dim": 8, "v_head_dim": 16},
+        projection_hidden_size=32,
+        image_token_id=90,
+        video_token_id=91,
+        vision_start_token_id=92,
+        vision_end_token_id=93,
+    )
+    model = transformers.Kimi_K25ForConditionalGeneration(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model

@@ -1,0 +1,122 @@
+"""Fetching through huggingface_hub, from a small hub on 127.0.0.1 that records what it is asked for."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+import pytest
+from huggingface_hub import constants
+
+from helpers import K25, noise
+from moonvit3d import CheckpointError, Encoder, plan
+
+COMMIT = "1" * 40
+WHOLE = {path.name: path.read_bytes() for path in K25.iterdir()} | {"model-00001-of-000003.safetensors": b"595 GB"}
+VISION_SHARDS = {"model-00002-of-000003.safetensors", "model-00003-of-000003.safetensors"}
+REPOSITORIES = {
+    "lab/whole": WHOLE,
+    "lab/extract": {"config.json": WHOLE["config.json"]} | {f"part-{name}": WHOLE[name] for name in VISION_SHARDS},
+    "lab/pickle": {"config.json": WHOLE["config.json"], "pytorch_model.bin": b"never fetched"},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = unquote(urlparse(self.path).path).strip("/").split("/")
+        listing = parts[:2] == ["api", "models"]
+        owner, name, _, revision, *file = parts[2:] if listing else parts
+        files, file = REPOSITORIES.get(f"{owner}/{name}"), "/".join(file)
+        self.server.asked.append(file)
+        if files is None:
+            self.answer(404, error="RepoNotFound")
+        elif revision not in ("main", COMMIT):
+            self.answer(404, error="RevisionNotFound")
+        elif listing:
+            entries = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in files.items()]
+            self.answer(200, json.dumps(entries).encode())
+        elif file in files:
+            self.answer(200, files[file])
+        else:
+            self.answer(404, error="EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", error=""):
+        self.send_response(status)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "X-Error-Code": error}
+        for name, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def use_hub(monkeypatch, port):
+    endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+
+
+def cut_off_the_hub(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as closed_again:
+        use_hub(monkeypatch, closed_again.getsockname()[1])
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client's waits between retries
+
+
+@pytest.fixture
+def asked(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        use_hub(monkeypatch, server.server_port)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        yield server.asked
+        server.shutdown()
+
+
+def test_only_the_vision_shards_are_asked_for(asked, tiny):
+    identity = Encoder.from_pretrained("lab/whole").model.identity
+    assert set(asked) == {"config.json", "preprocessor_config.json", "model.safetensors.index.json", *VISION_SHARDS}
+    assert (identity.source, identity.revision) == ("lab/whole", COMMIT)
+    assert identity.fingerprint == tiny.model.identity.fingerprint
+
+
+def test_plan_asks_for_no_weights(asked):
+    assert plan(noise(61, 100), "lab/whole").tokens == 12
+    assert set(asked) == {"config.json", "preprocessor_config.json"}
+
+
+@pytest.mark.parametrize("repository", ["lab/whole", "lab/extract"])
+def test_the_cache_serves_without_the_hub(asked, monkeypatch, repository):
+    online = Encoder.from_pretrained(repository).model.identity
+    asked.clear()
+    assert Encoder.from_pretrained(repository, local_files_only=True).model.identity == online
+    assert asked == []
+    cut_off_the_hub(monkeypatch)
+    assert Encoder.from_pretrained(repository).model.identity == online
+
+
+def test_an_unreachable_hub_points_to_a_local_folder(asked, monkeypatch):
+    cut_off_the_hub(monkeypatch)
+    with pytest.raises(CheckpointError, match=r"lab/whole.*local folder"):
+        Encoder.from_pretrained("lab/whole")
+
+
+@pytest.mark.parametrize(
+    ("repository", "revision", "message"),
+    [
+        ("lab/absent", None, "no model on the hub"),
+        ("lab/whole", "v9", "no revision 'v9'"),
+        ("lab/pickle", None, "pickle"),
+    ],
+)
+def test_refusals(asked, repository, revision, message):
+    with pytest.raises(CheckpointError, match=message):
+        Encoder.from_pretrained(repository, revision=revision)
+    assert "pytorch_model.bin" not in asked
