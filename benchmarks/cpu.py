@@ -5,6 +5,7 @@ Usage: python benchmarks/cpu.py [tower] [so400m] [decoding]
 
 import copy
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ SO400M = "google/siglip-so400m-patch14-384"
 
 
 def tower() -> dict[str, Any]:
-    """K2.5's full tower, with the same random weights on both sides."""
+    """K2.5's tower, with the same random weights on both sides."""
     config = MoonViT3DConfig(projector="none")
     theirs = transformers.Kimi_K25VisionModel(transformers.Kimi_K25VisionConfig()).eval()
     theirs.set_attn_implementation("sdpa")
@@ -32,7 +33,10 @@ def tower() -> dict[str, Any]:
     a, b, out, products = torch.randn(1024, 1152), torch.randn(4304, 1152), torch.zeros(1024, 4304), 40
 
     results = {}
-    for grid, rounds in (((4, 16, 16), 9), ((4, 32, 32), 3)):
+    # The large group runs a third of the layers, so that rounds stay short enough for a busy machine to treat alike.
+    for grid, layers, rounds in (((4, 16, 16), 27, 9), ((4, 32, 32), 9, 7)):
+        ours.tower.blocks, theirs.layers = ours.tower.blocks[:layers], theirs.layers[:layers]
+        config = replace(config, num_hidden_layers=layers)
         inputs = torch.randn(grid[0] * grid[1] * grid[2], 3, 14, 14), torch.tensor([grid])
         contenders = {
             "transformers": partial(theirs, *inputs),
@@ -48,6 +52,7 @@ def tower() -> dict[str, Any]:
         }
         limit = [products * 2 * a.numel() * len(b) / s for s in seconds["matmul"]]
         results["x".join(map(str, grid))] = {
+            "layers": layers,
             "rounds": rounds,
             "seconds": {name: spread(values) for name, values in seconds.items() if name != "matmul"},
             "speedup": {

@@ -39,14 +39,14 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
         config = source_or_config
         if not isinstance(config, MoonViT3DConfig):
             config = open_checkpoint(config).config
-        return plan_layout(make_layout(source, config, sampling), config, sampling)
+        return _summarise(make_layout(source, config, sampling), config, sampling)
 
 
-def plan_layout(layout: Layout, config: MoonViT3DConfig, sampling: Sampling) -> Plan:
+def _summarise(layout: Layout, config: MoonViT3DConfig, sampling: Sampling) -> Plan:
     frames, (_, _, rows, columns) = layout.schedule.samples or 0, layout.geometry
     grids = layout.grids()
     largest = max(map(math.prod, grids))
-    flops = sum(count * cost.group_flops(config, grid) for grid, count in grids.items())
+    flops = layout.flops(config)
     if sampling.split_at_cuts:  # every frame may follow a cut; shorter groups cost less, but for their projector
         grids = Counter({(1, rows, columns): frames})
         flops += (frames - layout.grids().total()) * cost.projector_flops(config, rows, columns)

@@ -1,5 +1,8 @@
 import json
+import os
+import runpy
 import shutil
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -95,3 +98,50 @@ def tiny_kimi():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     return model
+
+
+def assert_same_rows(folder, expected_folder):
+    """Embeddings can differ in their last bit, with what else shared their pass."""
+    import pandas as pd
+
+    actual, expected = (
+        pd.read_parquet(f).sort_values(["path", "group"], ignore_index=True) for f in (folder, expected_folder)
+    )
+    pd.testing.assert_frame_equal(
+        actual.drop(columns="embedding"), expected.drop(columns="embedding"), check_exact=True
+    )
+    np.testing.assert_allclose(np.stack(actual["embedding"]), np.stack(expected["embedding"]), atol=1e-6, rtol=0)
+
+
+def tiny_language_model(kind="llama", **changes):
+    """A small random causal language model, with SmolLM2's real tokenizer and chat template."""
+    import transformers
+
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    rest = {
+        "num_key_value_heads": 2,
+        "vocab_size": 49152,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "initializer_range": 0.2,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes | rest | changes)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return transformers.AutoModelForCausalLM.from_config(config).eval(), tokenizer
+
+
+def run_example(name, capsys):
+    capsys.readouterr()
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def torchrun(processes, *arguments, **options):
+    """On the loopback interface only."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    where = "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return run_python(
+        "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *where, *arguments, env=environment, **options
+    )

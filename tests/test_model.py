@@ -55,7 +55,7 @@ def test_nonsense_configs_are_refused(changes):
 
 
 def test_inference_in_reused_buffers_equals_the_reference():
-    model, inputs = MoonViT3D(small_config()), random_patches([(4, 18, 18), *GRIDS])  # more rows than one MLP piece
+    model, inputs = MoonViT3D(small_config()), random_patches([(4, 24, 24), *GRIDS])  # more rows than one MLP piece
     before = inputs[0].clone()
     with torch.inference_mode():
         fast = model(*inputs), *model.forward_features(*inputs, layers=[0, -1])
@@ -65,7 +65,7 @@ def test_inference_in_reused_buffers_equals_the_reference():
 
 
 def test_in_place_gelu():
-    x = torch.cat([torch.randn(300_000) * 3, torch.tensor([-1e4, -30, 0, 30, 1e4])])
+    x = torch.cat([torch.randn(600_000) * 3, torch.tensor([-1e4, -30, 0, 30, 1e4])])
     torch.testing.assert_close(gelu_tanh_(x.clone()), F.gelu(x.double(), approximate="tanh").float())
 
 

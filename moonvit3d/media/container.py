@@ -88,7 +88,7 @@ class VideoContainer:
         self.tick: Fraction = self.stream.time_base
         self.usual_duration = max(1, round(1 / ((self.stream.guessed_rate or 25) * self.tick)))
         self.indexed = self.format in ("mov", "matroska")  # where seeking is dependable
-        self._restarts_clock = bool(self._container.format.flags & Flags.ts_discont.value)
+        self._restarts_clock = bool(Flags(self._container.format.flags) & Flags.ts_discont)
 
     def seconds(self, ticks: float) -> float:
         return ticks * self.tick.numerator / self.tick.denominator

@@ -1,10 +1,12 @@
 """Still and animated images, through Pillow."""
 
 import io
+import struct
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -29,7 +31,7 @@ def _explaining_failures(name: str) -> Iterator[None]:
         raise
     except Image.DecompressionBombError as error:
         raise MediaError(f"{name}: is over the limit on pixels ({MAX_PIXELS:,}). Scale it down first.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error) as error:
         raise MediaError(f"{name}: the image is truncated or damaged ({error}). Get a whole copy.") from error
 
 
@@ -59,9 +61,20 @@ def open_image(name: str, file: BinaryIO, head: bytes) -> Source | None:
         if image is None:
             return None
         check_size(name, *image.size)
-        if image.format in _ANIMATED and getattr(image, "is_animated", False):
+        if _is_animation(image):
             return AnimationSource(name, image)
         return ImageSource(name, to_srgb(name, image))
+
+
+def peek_still_size(path: str) -> tuple[int, int] | None:
+    """The stored width and height, from the header alone. None unless the file is a still image."""
+    with Path(path).open("rb") as file, _explaining_failures(path):
+        image = _open(file, _FORMATS)
+        return None if image is None or _is_animation(image) else image.size
+
+
+def _is_animation(image: Image.Image) -> bool:
+    return image.format in _ANIMATED and getattr(image, "is_animated", False)
 
 
 def to_srgb(name: str, image: Image.Image) -> Pixels:

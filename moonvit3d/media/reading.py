@@ -1,6 +1,6 @@
 """Sampled frames with their times."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import tee
 
@@ -34,7 +34,9 @@ def sample_frames(source: Source, schedule: Schedule, samples: Iterable[int]) ->
         raise MediaError(f"{source.name}: ended before start_seconds ({schedule.start:g}). Start earlier.")
 
 
-def read_frames(media: Media, sampling: Sampling | None = None, *, decoder: str = "pyav") -> Iterator[Frame]:
+def read_frames(
+    media: Media, sampling: Sampling | None = None, *, decoder: str = "pyav"
+) -> Generator[Frame, None, None]:
     """Lazily yield the sampled frames, upright and in sRGB, at their own size. The default is 2 per second.
 
     Of the sampling, only `fps`, `num_frames`, `start_seconds` and `end_seconds` apply: the rest concern a model.

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from moonvit3d.model.backends import Norm, Ops
 from moonvit3d.model.int8 import Int8Linear
 
-_MLP_ROWS = 1024  # bounds the widest buffer, and is enough for a product to reach full speed
-_GELU_ELEMENTS = 2**17  # a piece and its temporary stay in the cache between the steps
+_MLP_ROWS = 2048  # bounds the widest buffer, and is enough for a product to reach full speed
+_GELU_ELEMENTS = 2**19  # a piece and its temporary stay in the cache between the steps
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 

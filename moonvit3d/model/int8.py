@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 _ROTATION_SIZE = 16
 _WEIGHT_LEVELS = 64  # not 127: without VNNI, x86 adds two products in 16 bits, and 2 * 255 * 64 is the most that fits
-_PIECE_ELEMENTS = 2**18  # stays in the cache through the steps of quantizing
+_PIECE_ELEMENTS = 2**19  # stays in the cache through the steps of quantizing
 
 
 def _hadamard(size: int) -> Tensor:

@@ -22,6 +22,7 @@ _BLOCK = 4  # thumbnail pixels
 _REACH = 6  # how far a block may have moved between two samples: a fifth of the frame
 _CUT_LEVELS = 13  # mean difference from a block's best match
 _BLANK_LEVELS = 4
+_BLACK_LEVEL = 16
 
 
 def cell_means(pixels: Pixels) -> Cells:
@@ -40,12 +41,17 @@ def is_cut(before: Cells, after: Cells) -> bool:
 
     Samples are far apart in time, so within a shot much can move. Plain differences would take that for a cut.
     """
+    lit = np.maximum(before, after).max(2) > _BLACK_LEVEL
+    if not lit.any():
+        return False
+    rows, columns = (slice(found[0], found[-1] + 1) for found in (np.flatnonzero(lit.any(side)) for side in (1, 0)))
+    before, after = before[rows, columns], after[rows, columns]  # black bars would match across any cut
     a, b = (
         np.asarray(Image.fromarray(cells.astype(np.uint8)).resize(_THUMBNAIL, Image.Resampling.BOX), np.float32)
         for cells in (before, after)
     )
     both = rearrange(np.stack([a, b]), "two (h bh) (w bw) c -> (h w) (two bh bw) c", bh=_BLOCK, bw=_BLOCK)
-    telling = np.ptp(both, axis=1).max(1) > _BLANK_LEVELS  # black bars match across any cut
+    telling = np.ptp(both, axis=1).max(1) > _BLANK_LEVELS  # and so would a plain background
     if telling.mean() < 0.25:
         return False
     return any(np.quantile(_mismatch(x, y)[telling], 0.25) > _CUT_LEVELS for x, y in ((a, b), (b, a)))

@@ -1,6 +1,6 @@
 """Gathers sampled frames into groups, one at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from moonvit3d.preprocess.layout import Layout
 from moonvit3d.preprocess.patches import cut_patches
 from moonvit3d.sampling import Sampling
 
+CutTest = Callable[[Cells, Cells], bool]
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -22,7 +24,7 @@ class Group:
     end_seconds: float
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     number: int
     pixels: Pixels
     cells: Cells | None
@@ -34,24 +36,32 @@ def read_groups(
     """`samples` limits the work to a part of the schedule, which must begin where a group does."""
     schedule, geometry = layout.schedule, layout.geometry
     frames = sample_frames(source, schedule, schedule.indices() if samples is None else samples)
-    measured = (_Sample(k, pixels, cell_means(pixels) if sampling.content_aware else None) for k, pixels in frames)
-    last_encoded: list[Cells] = []  # not the last seen, or a slow drift would never be noticed
-    for members in _gather(measured, layout.frames_per_group, sampling.split_at_cuts):
-        cells = [member.cells for member in members if member.cells is not None]
-        if sampling.skip_unchanged and last_encoded and shows_the_same(cells, last_encoded):
-            patches = None
-        else:
-            patches, last_encoded = cut_patches([member.pixels for member in members], geometry, config), cells
+    measured = (Sample(k, pixels, cell_means(pixels) if sampling.content_aware else None) for k, pixels in frames)
+    for members, unchanged in select_groups(measured, layout.frames_per_group, sampling):
+        patches = None if unchanged else cut_patches([member.pixels for member in members], geometry, config)
         start, end = schedule.seconds(members[0].number), schedule.seconds(members[-1].number + 1)
         yield Group(patches, (len(members), geometry.rows, geometry.columns), start, end)
 
 
-def _gather(samples: Iterable[_Sample], size: int, split_at_cuts: bool) -> Iterator[list[_Sample]]:
+def select_groups(
+    samples: Iterable[Sample], size: int, sampling: Sampling, cut_between: CutTest = is_cut
+) -> Iterator[tuple[list[Sample], bool]]:
+    """Each group, and whether it can be skipped."""
+    last_encoded: list[Cells] = []  # not the last seen, or a slow drift would never be noticed
+    for members in _gather(samples, size, cut_between if sampling.split_at_cuts else None):
+        cells = [member.cells for member in members if member.cells is not None]
+        unchanged = sampling.skip_unchanged and bool(last_encoded) and shows_the_same(cells, last_encoded)
+        if not unchanged:
+            last_encoded = cells
+        yield members, unchanged
+
+
+def _gather(samples: Iterable[Sample], size: int, cut_between: CutTest | None) -> Iterator[list[Sample]]:
     """A full group leaves without waiting for the next frame. A short tail stays short."""
-    members: list[_Sample] = []
+    members: list[Sample] = []
     for sample in samples:
         before = members[-1].cells if members else None
-        if split_at_cuts and before is not None and sample.cells is not None and is_cut(before, sample.cells):
+        if cut_between and before is not None and sample.cells is not None and cut_between(before, sample.cells):
             yield members
             members = []
         members.append(sample)

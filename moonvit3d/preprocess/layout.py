@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from moonvit3d import cost
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.errors import MediaError
 from moonvit3d.media import Schedule, Source, make_schedule
@@ -22,11 +23,14 @@ class Layout:
     max_patches: int
     frames_per_group: int
 
-    def grids(self, samples: int | None = None) -> Counter[Grid]:
-        """How many groups of each shape that many samples make (by default all), when none is skipped or split."""
-        whole, tail = divmod(samples or self.schedule.samples or 0, self.frames_per_group)
+    def grids(self) -> Counter[Grid]:
+        """How many groups of each shape there are, when none is skipped or split."""
+        whole, tail = divmod(self.schedule.samples or 0, self.frames_per_group)
         size = self.geometry.rows, self.geometry.columns
         return +Counter({(self.frames_per_group, *size): whole, (tail, *size): int(tail > 0)})
+
+    def flops(self, config: MoonViT3DConfig) -> int:
+        return sum(count * cost.group_flops(config, grid) for grid, count in self.grids().items())
 
 
 def make_layout(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> Layout:

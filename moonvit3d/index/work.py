@@ -1,0 +1,51 @@
+"""Encoding files for an index, here or on a worker, and what that is expected to cost."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from moonvit3d import cost, pipeline
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.encoder import Encoder
+from moonvit3d.index.parts import Rows
+from moonvit3d.media import open_media
+from moonvit3d.media.images import peek_still_size
+from moonvit3d.preprocess import make_layout
+from moonvit3d.preprocess.geometry import fit_frame
+from moonvit3d.progress import Advance
+from moonvit3d.sampling import Sampling
+
+Outcome = Rows | str  # or the cause of a failure
+
+
+@dataclass(frozen=True)
+class Estimate:
+    flops: int
+    samples: int = 1
+    frames_per_group: int = 1
+
+
+def estimate(path: str, config: MoonViT3DConfig, sampling: Sampling) -> Estimate:
+    """From headers. A bad file costs next to nothing: its failure is recorded when its turn comes."""
+    try:
+        if Path(path).is_file() and (size := peek_still_size(path)):
+            geometry = fit_frame(config, *size, sampling.max_patches or config.max_image_patches)
+            return Estimate(cost.group_flops(config, (1, geometry.rows, geometry.columns)))
+        with open_media(path) as source:
+            layout = make_layout(source, config, sampling)
+    except (ValueError, OSError):
+        return Estimate(1)
+    return Estimate(layout.flops(config), layout.schedule.samples or 1, layout.frames_per_group)
+
+
+def encode_jobs(
+    encoder: Encoder, jobs: Iterable[pipeline.Job], sampling: Sampling, advance: Advance = lambda flops: None
+) -> Generator[Outcome, None, None]:
+    results = pipeline.embed_each(encoder.model, jobs, sampling, encoder.decoder, keep_tokens=False, advance=advance)
+    with closing(results):
+        for result in results:
+            if isinstance(result, Exception):
+                yield str(result)
+            else:
+                yield Rows(result.start_seconds.numpy(), result.end_seconds.numpy(), result.vectors.numpy())
