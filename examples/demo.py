@@ -1,11 +1,16 @@
-"""Embeds the sample video with SmolVLM2's released weights."""
+"""Embeds the sample video with SmolVLM2's released weights, and has its language model describe it."""
 
 from pathlib import Path
 
-from moonvit3d import Encoder, Sampling
+from moonvit3d import Sampling
+from moonvit3d.vlm import VideoLM
 
-video = Path(__file__).with_name("sample.mp4")
-encoder = Encoder.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
-print(encoder)
-for group in encoder.stream(video, Sampling(max_patches=448)):
-    print(f"{group.start_seconds.item():.1f} to {group.end_seconds.item():.1f} s: tokens {tuple(group.tokens.shape)}")
+vlm = VideoLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+print(vlm.encoder)
+
+video = vlm.encoder.encode(Path(__file__).with_name("sample.mp4"), Sampling(max_patches=448), progress=True)
+groups = video.tokens.split(video.tokens_per_group.tolist())
+for start, end, tokens in zip(video.start_seconds, video.end_seconds, groups, strict=True):
+    print(f"{start:.1f} to {end:.1f} s: tokens {tuple(tokens.shape)}")
+
+print(vlm.ask(video, "Describe this video in one sentence.", max_new_tokens=64))

@@ -23,10 +23,10 @@ from moonvit3d.model.dispatch import BACKENDS, resolve_device, resolve_dtype
 from moonvit3d.model.int8 import check_int8
 from moonvit3d.planning import Plan, plan
 from moonvit3d.sampling import Sampling
+from moonvit3d.speed import TYPICAL_EFFICIENCY
 
 _REPEAT_SECONDS, _MAX_REPEATS = 3.0, 7  # a point is repeated until it has taken this long
 _STARTUP_SECONDS = 10.0  # importing torch and building the model, per point
-_TYPICAL_EFFICIENCY = 0.8  # of a large matrix product's rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,19 +142,7 @@ def measure_points(
         yield describe(workload.plan(frames), run_isolated(partial(_measure, workload, frames), memory_limit_bytes))
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a product of the shape that the MLP has: the practical limit of this hardware."""
-    rows = 1024 if device.type == "cpu" else 16384
-    a, b, out = (torch.ones(shape, device=device, dtype=dtype) for shape in ((rows, 1152), (4304, 1152), (rows, 4304)))
-    seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        torch.mm(a, b.T, out=out)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * rows * 1152 * 4304 / statistics.median(seconds[1:])
-
-
 def expected_seconds(workload: Workload, frame_counts: Sequence[int], rate: float) -> list[float]:
     """For each point, without downloads."""
-    once = [workload.plan(frames).flops / (_TYPICAL_EFFICIENCY * rate) for frames in frame_counts]
+    once = [workload.plan(frames).flops / (TYPICAL_EFFICIENCY * rate) for frames in frame_counts]
     return [_STARTUP_SECONDS + max(seconds, min(_REPEAT_SECONDS, _MAX_REPEATS * seconds)) for seconds in once]

@@ -50,6 +50,7 @@ def benchmark(
         check_output_file(plot_path, inputs=[model])
 
     from moonvit3d.benchmark import report, scaling
+    from moonvit3d.speed import matmul_rate
 
     counts = [int(count) for count in frames.split(",")]
     workload = scaling.Workload(
@@ -62,7 +63,7 @@ def benchmark(
         quantize=quantize,
         keep_output=keep_output,
     )
-    rate = scaling.matmul_rate(*workload.placement)
+    rate = matmul_rate(*workload.placement)
     expected, hardware = scaling.expected_seconds(workload, counts, rate), report.hardware(workload.placement[0])
     title = f"{model}{' (random weights)' if workload.random_weights else ''}, {size}, {hardware['device']}"
     print(f"Expect about {timedelta(seconds=round(sum(expected)))}, plus any download.")

@@ -1,0 +1,178 @@
+"""Importing this registers `moonvit3d_so400m` (Kimi K2.5's tower) and `moonvit3d_base_siglip` with timm.
+
+They take normalised images, (B, C, H, W), or clips, (B, C, T, H, W), of any size. A clip is cut into groups of up
+to 4 frames. Patches are not merged, and there is no projector.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from einops import rearrange
+from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
+from timm.models._features import feature_take_indices
+from torch import Tensor, nn
+
+from moonvit3d import architectures
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import require_choice
+from moonvit3d.model import MoonViT3D
+
+__all__: list[str] = []  # timm adds the models' names
+
+
+class MoonViT3DBackbone(nn.Module):
+    def __init__(
+        self,
+        model: MoonViT3D,
+        *,
+        num_classes: int = 0,
+        global_pool: str | None = None,
+        in_chans: int = 3,
+        drop_rate: float = 0.0,
+        img_size: object = None,  # every size works
+    ) -> None:
+        super().__init__()
+        require_choice("in_chans", in_chans, (3,))
+        config = replace(model.config, merge_size=1, projector="none")
+        self.tower, self.attn_pool = model.tower, model.vector_head.attention
+        self.tower.config = config
+        self.num_features = self.head_hidden_size = self.embed_dim = config.hidden_size
+        self.num_prefix_tokens, self.in_chans = 0, in_chans
+        self.feature_info = [
+            {"module": f"tower.blocks.{index}", "num_chs": config.hidden_size, "reduction": config.patch_size}
+            for index in range(config.num_hidden_layers)
+        ]
+        self.global_pool = "avg" if self.attn_pool is None else "map"
+        self.head_drop = nn.Dropout(drop_rate)
+        self.reset_classifier(num_classes, global_pool)
+        self.train()
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool is not None:
+            require_choice("global_pool", global_pool, ("", "avg", "max", *(["map"] if self.attn_pool else [])))
+            self.global_pool = global_pool
+        weight, self.num_classes = self.tower.patch_embed.weight, num_classes
+        self.head: nn.Module = nn.Linear(self.num_features, num_classes).to(weight) if num_classes else nn.Identity()
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.tower.grad_checkpointing = enable
+
+    def no_weight_decay(self) -> set[str]:
+        return {"tower.positions.space", "tower.positions.time", "attn_pool.latent"}
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        blocks = [(r"^tower\.blocks\.(\d+)", None), (r"^tower\.final_norm", (99999,))]
+        return {"stem": r"^tower\.(patch_embed|positions)", "blocks": blocks}
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        """(B, groups * rows * columns, C): the patches after the final norm, pooled over each group's frames."""
+        features: Tensor = self.tower(*self._pack(x))
+        return features.reshape(len(x), -1, self.num_features)
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        if self.global_pool == "map" and self.attn_pool:
+            x = self.attn_pool(x)
+        elif self.global_pool:
+            x = x.mean(1) if self.global_pool == "avg" else x.amax(1)
+        x = self.head_drop(x)
+        output: Tensor = x if pre_logits else self.head(x)
+        return output
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """Block outputs before any pooling. For a clip, "NCHW" gives (B, C, T, rows, columns)."""
+        require_choice("output_fmt", output_fmt, ("NCHW", "NLC"))
+        depth, size = len(self.tower.blocks), self.tower.config.patch_size
+        layers, deepest = feature_take_indices(depth, indices)
+        pixels, grid_thw = self._pack(x)
+        last = deepest if stop_early or intermediates_only else depth - 1
+        *outputs, final = self.tower.forward_features(pixels, grid_thw, [*layers, last])
+        outputs = [(self.tower.final_norm(y) if norm else y).view(len(x), -1, self.num_features) for y in outputs]
+        if output_fmt == "NCHW":
+            shape = *x.shape[2:-2], x.shape[-2] // size, x.shape[-1] // size
+            outputs = [y.transpose(1, 2).unflatten(2, shape).contiguous() for y in outputs]
+        if intermediates_only:
+            return outputs
+        groups = self.tower.final_norm(final).split(grid_thw.prod(1).tolist())
+        pooled = [group.unflatten(0, (t, -1)).mean(0) for group, t in zip(groups, grid_thw[:, 0].tolist(), strict=True)]
+        return torch.cat(pooled).view(len(x), -1, self.num_features), outputs
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        """The final norm always stays: the tower fuses it with the last residual add."""
+        layers, deepest = feature_take_indices(len(self.tower.blocks), indices)
+        self.tower.blocks = self.tower.blocks[: deepest + 1]
+        if prune_head:
+            self.attn_pool = None
+            self.reset_classifier(0, "")
+        return list(layers)
+
+    def _pack(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        size, per_group = self.tower.config.patch_size, self.tower.config.frames_per_group
+        if x.ndim not in (4, 5) or x.shape[1] != 3 or min(x.shape[-2:]) < size:
+            raise ValueError(
+                f"Expected (B, 3, H, W) or (B, 3, T, H, W), at least {size} pixels a side, not {tuple(x.shape)}."
+            )
+        rows, columns = x.shape[-2] // size, x.shape[-1] // size
+        clips = (x if x.ndim == 5 else x[:, :, None])[..., : rows * size, : columns * size]  # as a convolution would
+        frames = clips.shape[2]
+        grids = [(min(per_group, frames - first), rows, columns) for first in range(0, frames, per_group)]
+        pixels = rearrange(clips, "b c t (h ph) (w pw) -> (b t h w) c ph pw", ph=size, pw=size)
+        return pixels, torch.tensor(grids * len(x), device="cpu")
+
+
+def _data_config(hub_id: str, size: int) -> dict[str, Any]:
+    normalisation = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "interpolation": "bicubic", "crop_pct": 1.0}
+    layers = {"first_conv": "tower.patch_embed", "classifier": "head", "num_classes": 0}
+    return {"hf_hub_id": hub_id, "input_size": (3, size, size), "fixed_input_size": False} | normalisation | layers
+
+
+default_cfgs = generate_default_cfgs(
+    {
+        "moonvit3d_so400m.kimi_k25": _data_config("moonshotai/Kimi-K2.5", 448),
+        "moonvit3d_base_siglip.webli": _data_config("google/siglip-base-patch16-224", 224),
+    }
+)
+
+
+def _create(variant: str, config: MoonViT3DConfig, pretrained: bool, options: dict[str, Any]) -> nn.Module:
+    """Weights come through our own loader, which fetches only the vision shards; timm does the rest."""
+    cache_dir = options.pop("cache_dir", None)
+    if pretrained:
+        where = resolve_pretrained_cfg(variant, options.get("pretrained_cfg"), options.get("pretrained_cfg_overlay"))
+        model = MoonViT3D.from_pretrained(where.file or str(where.hf_hub_id), device="cpu", cache_dir=cache_dir)
+    else:
+        model = MoonViT3D(replace(config, projector="none"))
+    placement = {name: options.pop(name, None) for name in ("device", "dtype")}
+    features = {"out_indices": options.pop("out_indices", min(3, len(model.tower.blocks))), "feature_cls": "getter"}
+    backbone: nn.Module = build_model_with_cfg(
+        MoonViT3DBackbone, variant, False, feature_cfg=features, model=model, **options
+    )
+    return backbone.to(**placement)
+
+
+@register_model
+def moonvit3d_so400m(pretrained: bool = False, **options: Any) -> nn.Module:
+    """The vision tower of Kimi K2.5."""
+    return _create("moonvit3d_so400m", architectures.K25, pretrained, options)
+
+
+@register_model
+def moonvit3d_base_siglip(pretrained: bool = False, **options: Any) -> nn.Module:
+    """SigLIP-base, inflated to 3D."""
+    return _create("moonvit3d_base_siglip", architectures.SIGLIP_BASE, pretrained, options)

@@ -1,0 +1,12 @@
+"""MoonViT-3D as the vision tower of a language model."""
+
+from moonvit3d.extras import require_extra
+
+require_extra("transformers", "moonvit3d.vlm")
+
+from moonvit3d.vlm.questions import Choice, Score, YesNo  # noqa: E402
+from moonvit3d.vlm.splicing import splice  # noqa: E402
+from moonvit3d.vlm.swap import swap_vision_tower  # noqa: E402
+from moonvit3d.vlm.video_lm import VideoLM  # noqa: E402
+
+__all__ = ["Choice", "Score", "VideoLM", "YesNo", "splice", "swap_vision_tower"]

@@ -1,0 +1,90 @@
+"""Chooses the sampling of each input of a prompt, so that the prompt fits the language model's context."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from moonvit3d.embedding import Embedding
+from moonvit3d.media import Source, can_reopen, open_media
+from moonvit3d.model import MoonViT3D
+from moonvit3d.preprocess import make_layout
+from moonvit3d.sampling import Sampling
+from moonvit3d.vlm.conversations import Attachment
+from moonvit3d.vlm.formats import Visual
+
+# At SmolVLM's trained 1024, attention over four frames makes a group slower on a CPU than the four frames apart.
+CPU_FRAME_PATCHES = 448
+
+
+@dataclass(frozen=True)
+class Fit:
+    samplings: dict[Attachment, Sampling]  # inputs that are encoded already, or cannot be planned, are absent
+    visuals: dict[Attachment, Visual]
+    prompt_tokens: int
+    encoder_flops: int
+
+
+def with_defaults(model: MoonViT3D, sampling: Sampling, *, is_image: bool) -> Sampling:
+    config = model.config
+    slow = model.device.type == "cpu" and config.resize == "stretch" and config.max_frame_patches > CPU_FRAME_PATCHES
+    return (
+        replace(sampling, max_patches=CPU_FRAME_PATCHES)
+        if slow and not (is_image or sampling.max_patches)
+        else sampling
+    )
+
+
+def fit_to_context(
+    model: MoonViT3D,
+    inputs: list[Attachment],
+    sampling: Sampling,
+    prompt_length: Callable[[Mapping[Attachment, Visual]], int],
+    room: int | None,
+) -> Fit:
+    """Lowers one token budget for all inputs until the prompt fits, so the longest give way first. Warns if it does.
+
+    Each try is measured by tokenizing, since every group brings a timestamp as well as its visual tokens.
+    """
+    unknown = Visual([0.0], 0.0, [0])  # a stream that can be read only once is checked after it is encoded
+    fixed = {each: Visual.of(each.media) if isinstance(each.media, Embedding) else unknown for each in inputs}
+    with ExitStack() as stack:
+        sources: dict[Attachment, Source] = {
+            each: stack.enter_context(open_media(each.media))
+            for each in inputs
+            if not isinstance(each.media, Embedding) and can_reopen(each.media)
+        }
+
+        def attempt(tried: Sampling) -> Fit:
+            samplings = {
+                each: with_defaults(model, tried, is_image=source.is_image) for each, source in sources.items()
+            }
+            layouts = {each: make_layout(sources[each], model.config, samplings[each]) for each in sources}
+            planned = {
+                each: Visual.planned(layout, model.config, every_frame_a_cut=tried.split_at_cuts)
+                for each, layout in layouts.items()
+            }
+            flops = sum(layout.flops(model.config) for layout in layouts.values())
+            return Fit(samplings, fixed | planned, prompt_length(fixed | planned), flops)
+
+        fit = first = attempt(sampling)
+        if room is None or not sources or fit.prompt_tokens <= room:
+            return fit
+        rest = prompt_length(fixed)
+        while fit.prompt_tokens > room:
+            largest = max(sum(fit.visuals[each].tokens_per_group) for each in sources)
+            budget = min(largest - 1, largest * (room - rest) // max(1, fit.prompt_tokens - rest))
+            try:
+                fit = attempt(replace(sampling, max_tokens=budget, split_at_cuts=False))
+            except ValueError as error:
+                raise ValueError(
+                    f"The language model has room for {room:,} tokens of prompt, and {rest:,} are taken before the "
+                    "media. Shorten the text, or lower max_new_tokens or max_patches."
+                ) from error
+        names = ", ".join(sources[each].name for each in sources if fit.visuals[each] != first.visuals[each])
+    warnings.warn(
+        f"{names}: the prompt would be {first.prompt_tokens:,} tokens and the language model has room for {room:,}, "
+        f"so it is sampled with max_tokens={budget}{' and without split_at_cuts' if sampling.split_at_cuts else ''}.",
+        stacklevel=4,
+    )
+    return fit

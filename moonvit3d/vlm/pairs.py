@@ -1,0 +1,95 @@
+"""The language side of a pair on disk: SmolVLM's, a plain language model's, and our own saved format."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors
+from moonvit3d.checkpoints.inflated import SMOLVLM
+from moonvit3d.errors import CheckpointError
+from moonvit3d.hosted import load_strictly, quiet_transformers
+from moonvit3d.storage import check_format_version
+
+FORMAT_VERSION = 1
+DESCRIPTION, SUBFOLDER = "video_lm.json", "language_model"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+class LanguageSide(NamedTuple):
+    model: Any
+    tokenizer: Any
+    prompt_format: str
+    untrained_projector: str | None = None  # the fingerprint that a new projector had when it was attached
+
+
+def load_language_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Any causal language model and its tokenizer, without pickle or remote code."""
+    name, safe = str(source), {"trust_remote_code": False}
+    model = load_strictly(AutoModelForCausalLM, name, source, dtype=dtype, use_safetensors=True, **safe)
+    return model.to(device), _load_tokenizer(name, source)
+
+
+def _load_tokenizer(name: str, location: str | Path) -> Any:
+    try:
+        with quiet_transformers():
+            return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise CheckpointError(f"{name}: its tokenizer cannot be loaded. Check that its files are all there.") from error
+
+
+def check_is_pair(checkpoint: Checkpoint) -> None:
+    if checkpoint.family is not SMOLVLM and checkpoint.files.find(DESCRIPTION) is None:
+        raise CheckpointError(
+            f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved pair; "
+            "join a tower to a language model with VideoLM.attach or `moonvit3d train --lm`; or, for the whole of "
+            "Kimi, use swap_vision_tower."
+        )
+
+
+def load_language_side(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> LanguageSide:
+    files = checkpoint.files
+    if checkpoint.family is SMOLVLM:
+        return _load_smolvlm(files, checkpoint.raw_config["text_config"], device, dtype)
+    description = files.read_json(files.require(DESCRIPTION))
+    check_format_version(description.get("format_version"), FORMAT_VERSION, files.source, CheckpointError)
+    for name in description["files"]:
+        files.require(name)
+    model, tokenizer = load_language_model(files.folder / SUBFOLDER, device, dtype)
+    return LanguageSide(model, tokenizer, description["prompt_format"], description["untrained_projector"])
+
+
+def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device, dtype: torch.dtype) -> LanguageSide:
+    with quiet_transformers():
+        config = AutoConfig.for_model(**{"model_type": "llama"} | text_config)
+    tensors = read_tensors(files, lambda name: name.startswith(("model.text_model.", "lm_head.")))
+    tensors = {name.replace("model.text_model.", "model."): tensor for name, tensor in tensors.items()}
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = load_strictly(model_class, files.source, None, config=config, state_dict=tensors, dtype=dtype)
+    for name in (*_TOKENIZER_FILES, "chat_template.jinja"):
+        files.find(name, unknown_is_absent=True)
+    tokenizer = _load_tokenizer(files.source, files.folder)
+    # Its own template, less the handling of lists of parts: the media are already text when it is applied.
+    tokenizer.chat_template = (
+        "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}<end_of_utterance>{{ '\\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+    )
+    model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
+    return LanguageSide(model.to(device), tokenizer, "smolvlm")
+
+
+def save_language_side(folder: Path, side: LanguageSide) -> None:
+    with quiet_transformers():
+        side.model.save_pretrained(folder / SUBFOLDER)
+        side.tokenizer.save_pretrained(folder / SUBFOLDER)
+    description = {
+        "format_version": FORMAT_VERSION,
+        "prompt_format": side.prompt_format,
+        "untrained_projector": side.untrained_projector,
+        "files": sorted(
+            path.relative_to(folder).as_posix() for path in (folder / SUBFOLDER).rglob("*") if path.is_file()
+        ),
+    }
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")

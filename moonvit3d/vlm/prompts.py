@@ -1,0 +1,79 @@
+"""From messages to token ids, with places kept for the visual tokens."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from moonvit3d.vlm.formats import FORMATS, Visual
+
+PLACEHOLDER = -1  # in place of a token id, so that no text can produce one
+
+# Marks that pass through the chat template. The text is cut at each, and the pieces are tokenized apart.
+_SLOT, _BREAK = (f"\ue000{uuid.uuid4().hex}\ue001" for _ in range(2))
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{{ eos_token or '' if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: Sequence[Any]  # text and media; by the time it is tokenized, each of the media is a `Visual`
+
+
+def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
+    shortest = min(map(len, sequences))
+    return next((i for i in range(shortest) if any(ids[i] != sequences[0][i] for ids in sequences)), shortest)
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, format_name: str) -> None:
+        self._tokenizer, self.format_name = tokenizer, format_name
+        added = tokenizer.added_tokens_decoder.values()
+        markup = {t.content for t in added if t.special or re.fullmatch(r"[<\[].+[>\]]", t.content)}
+        markup = {token for token in markup | set(tokenizer.all_special_tokens) if len(token) > 1}
+        self._markup_start = re.compile(f"(?={'|'.join(map(re.escape, markup)) or '(?!)'}).", re.DOTALL)
+
+    def tokenize(self, messages: Sequence[Message], *, reply: str | None = None) -> list[int]:
+        """Unless the assistant speaks last, the prompt opens its turn, and `reply` is how that turn begins."""
+        open_turn = messages[-1].role != "assistant"
+        text = self._tokenizer.apply_chat_template(
+            [{"role": message.role, "content": self._content(message.parts)} for message in messages],
+            chat_template=None if self._tokenizer.chat_template else _PLAIN_TEMPLATE,
+            add_generation_prompt=open_turn,
+            tokenize=False,
+        )
+        if reply:
+            text += ("" if text[-1].isspace() else " ") + reply
+        if self.format_name == "smolvlm":  # its template puts no space before an image that opens a message
+            text = text.replace(": <fake_token_around_image>", ":<fake_token_around_image>")
+
+        counts = [n for m in messages for part in m.parts if isinstance(part, Visual) for n in part.tokens_per_group]
+        if text.count(_SLOT) != len(counts):
+            raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
+        pieces = re.split(f"({_SLOT}|{_BREAK})", text)
+        encoded = self._tokenizer(pieces[::2], add_special_tokens=False, verbose=False)["input_ids"]
+        ids, remaining = list(encoded[0]), iter(counts)
+        for mark, following in zip(pieces[1::2], encoded[1:], strict=True):
+            ids += [PLACEHOLDER] * (next(remaining) if mark == _SLOT else 0) + following
+        return ids
+
+    def _content(self, parts: Sequence[Any]) -> str:
+        content = ""
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+            if is_text:
+                content += self._as_text("".join(run))
+            else:
+                content += "".join(FORMATS[self.format_name](visual, _SLOT) for visual in run)
+        return content
+
+    def _as_text(self, text: str) -> str:
+        """A break after the first character of each special token keeps the tokenizer from seeing it."""
+        if re.search("[\ud800-\udfff]", text):
+            raise ValueError(f"The text {text[:40]!r} is not valid Unicode. Check the encoding that it was read in.")
+        return self._markup_start.sub(lambda first: first[0] + _BREAK, text)

@@ -1,0 +1,70 @@
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+
+import moonvit3d.timm_models  # noqa: F401
+from helpers import K25, noise, relative_error, run_example
+from moonvit3d import Clip, Sampling
+
+
+def create(**options):
+    return timm.create_model("moonvit3d_so400m", pretrained=True, pretrained_cfg_overlay={"file": K25}, **options)
+
+
+def as_tensor(frames):
+    return torch.tensor(frames).movedim(-1, 0)[None] / 127.5 - 1
+
+
+def test_the_models_are_registered():
+    assert len(timm.list_models("moonvit3d*", pretrained=True)) == 2
+    with torch.device("meta"):
+        model = timm.create_model("moonvit3d_so400m")
+    assert sum(parameter.numel() for parameter in model.parameters()) == 416_866_032
+    assert timm.data.resolve_model_data_config(model)["mean"] == (0.5, 0.5, 0.5)
+
+
+def test_pooled_features_are_the_encoders_vectors(tiny):
+    model, frames = create().eval(), noise(4, 56, 84)
+    assert relative_error(F.normalize(model(as_tensor(frames))), tiny.encode(Clip(frames, 2)).vectors) < 1e-5
+    assert relative_error(F.normalize(model(as_tensor(frames[0]))), tiny.encode(frames[0]).vectors) < 1e-5
+
+
+def test_pretrained_siglip(siglip):
+    model, image = timm.create_model("moonvit3d_base_siglip", pretrained=True).eval(), noise(96, 96)
+    assert (
+        relative_error(F.normalize(model(as_tensor(image))), siglip.encode(image, Sampling(max_patches=36)).vectors)
+        < 1e-5
+    )
+
+
+@pytest.mark.parametrize(("frames", "groups"), [((), 1), ((6,), 2)])
+def test_conventions(frames, groups):
+    model, x = create(num_classes=7), torch.randn(2, 3, *frames, 45, 70)
+    features = model.forward_features(x)
+    assert features.shape == (2, groups * 3 * 5, model.num_features)
+    assert torch.equal(model.forward_head(features), model(x))
+    assert (model(x).shape, model.forward_head(features, pre_logits=True).shape) == ((2, 7), (2, 144))
+    assert relative_error(model(x[1:]), model(x)[1:]) < 1e-5
+
+    final, layers = model.forward_intermediates(x)
+    assert relative_error(final, features) < 1e-5
+    assert [layer.shape for layer in layers] == [(2, 144, *frames, 3, 5)] * 2
+    (first,) = model.forward_intermediates(x, [0], output_fmt="NLC", intermediates_only=True)
+    assert torch.equal(first, layers[0].flatten(2).transpose(1, 2))
+    assert torch.equal(create(features_only=True, out_indices=[0])(x)[0], layers[0])
+
+    model.set_grad_checkpointing()
+    model(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    model.reset_classifier(0, "")
+    assert (model.num_classes, model(x).shape, type(model.get_classifier())) == (0, features.shape, torch.nn.Identity)
+
+
+def test_channels_last_is_refused():
+    with pytest.raises(ValueError, match=r"\(B, 3, T, H, W\)"):
+        create()(torch.zeros(1, 28, 28, 3))
+
+
+def test_the_example(capsys):
+    assert run_example("timm_backbone.py", capsys) == "features (2, 48, 768)\nlogits (2, 10)\n"
