@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from moonvit3d.cli import benchmarking, encoding
+from moonvit3d.cli import benchmarking, collection, encoding, language
 
 app = typer.Typer(
     help="Embed images and video with MoonViT-3D.",
@@ -14,7 +14,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (encoding.embed, encoding.plan, encoding.extract, benchmarking.benchmark):
+for command in (
+    encoding.embed,
+    encoding.plan,
+    encoding.extract,
+    collection.index,
+    collection.search,
+    language.ask,
+    language.train,
+    benchmarking.benchmark,
+):
     app.command()(command)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -48,21 +48,21 @@ class Loading:
     quantize: Quantize = None
     decoder: Annotated[str, Option(help="pyav or decord.")] = "pyav"
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
     def load(self) -> "Encoder":
         from moonvit3d.encoder import Encoder
 
-        options = dict(vars(self))
-        return Encoder.from_pretrained(options.pop("model"), **options)
-
-
-_GROUPS: dict[object, Callable[..., object]] = {Sampling: _sampling, Loading: Loading}
+        return Encoder.from_pretrained(self.model, **self.options)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads a parameter of type `Sampling` or `Loading` into its options, and gathers them again for the call."""
+    """Spreads each parameter whose type is a dataclass into its options, and gathers them again for the call."""
     own = inspect.signature(command).parameters.values()
-    builders = {
-        parameter.name: _GROUPS[parameter.annotation] for parameter in own if parameter.annotation in (*_GROUPS,)
+    builders: dict[str, Any] = {
+        p.name: _sampling if p.annotation is Sampling else p.annotation for p in own if is_dataclass(p.annotation)
     }
     members = {name: inspect.signature(builder).parameters for name, builder in builders.items()}
 

@@ -1,0 +1,159 @@
+"""The Decoupled Encoder Process: the encoder's work is balanced over all ranks, apart from the language model's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moonvit3d import cost
+from moonvit3d.config import Grid
+from moonvit3d.errors import require_int
+from moonvit3d.model import MoonViT3D
+from moonvit3d.preprocess import Packed
+from moonvit3d.training.balance import assign_ranks
+from moonvit3d.training.ranks import Ranks
+
+
+class _Route(NamedTuple):
+    grid: Grid
+    tokens: int
+    owner: int  # the rank whose sample it belongs to
+    worker: int  # the rank that encodes it
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.grid)
+
+
+@dataclass
+class _Step:
+    owned: list[_Route]  # in this rank's own order
+    assigned: list[_Route]  # in order of owner, which is the order in which they arrive
+    anyone_has_media: bool
+    autocast: "partial[torch.autocast]"
+    pixels: list[Tensor]  # of the assigned groups
+    tokens: Tensor
+
+
+class DecoupledEncoder:
+    """Every rank calls, in every step, even one without media:
+
+        tokens = decoupled.forward(packed)   # the global batch's groups are spread by FLOPs; no activations are kept
+        loss.backward()                      # gradients collect at `tokens`; it may be called several times
+        decoupled.backward()                 # each rank recomputes its groups piece by piece, with their backward
+
+    The model's gradients end up averaged over the ranks, as under DistributedDataParallel, so do not wrap it in
+    that. In a single process the same three calls bound the encoder's memory by `piece_patches`.
+    """
+
+    def __init__(
+        self, model: MoonViT3D, *, process_group: dist.ProcessGroup | None = None, piece_patches: int | None = None
+    ) -> None:
+        self.model = model
+        self._ranks = Ranks(process_group)
+        self._piece_patches = None if piece_patches is None else require_int("piece_patches", piece_patches)
+        self._step: _Step | None = None
+
+    def forward(self, packed: Packed | None) -> Tensor:
+        """The tokens of this rank's own media, (tokens, width), as a leaf that collects gradients."""
+        model, device = self.model, self.model.device.type
+        own_pixels = [] if packed is None else self._split_pixels(packed)
+        routes = self._route([] if packed is None else [(t, h, w) for t, h, w in packed.grid_thw.tolist()])
+        enabled = torch.is_autocast_enabled(device)
+        step = _Step(
+            owned=[route for route in routes if route.owner == self._ranks.rank],
+            assigned=[route for route in routes if route.worker == self._ranks.rank],
+            anyone_has_media=bool(routes),
+            autocast=partial(torch.autocast, device, torch.get_autocast_dtype(device), enabled, cache_enabled=False),
+            pixels=[],
+            tokens=self._no_rows(model.config.token_size),
+        )
+        if routes:
+            size = model.config.patch_size
+            step.pixels = self._to_workers(step, own_pixels, "patches", self._no_rows(3, size, size))
+            with torch.no_grad(), step.autocast():
+                pieces = [
+                    torch.split(self._encode(step, piece), [r.tokens for r in step.assigned[piece]])
+                    for piece in self._pieces(step)
+                ]
+            tokens = self._to_owners(step, [group for piece in pieces for group in piece])
+            step.tokens = torch.cat([step.tokens, *tokens])
+        self._step = step
+        return step.tokens.requires_grad_(torch.is_grad_enabled())
+
+    def backward(self) -> None:
+        """Add this step's gradients to the model's parameters."""
+        step, self._step = self._step, None
+        if step is None:
+            raise RuntimeError("DecoupledEncoder.backward needs a forward before it, and runs once for each.")
+        if not step.anyone_has_media or not any(parameter.requires_grad for parameter in self.model.parameters()):
+            return
+        gradient = torch.zeros_like(step.tokens) if step.tokens.grad is None else step.tokens.grad
+        own = torch.split(gradient, [route.tokens for route in step.owned]) if step.owned else ()
+        gradients = self._to_workers(step, own, "tokens", gradient[:0])
+        for piece in self._pieces(step):
+            with torch.enable_grad(), step.autocast():
+                tokens = self._encode(step, piece)
+            tokens.backward(torch.cat(gradients[piece]))
+        self._ranks.average_gradients(self.model.parameters())
+
+    def _split_pixels(self, packed: Packed) -> Sequence[Tensor]:
+        counts = packed.grid_thw.prod(1).tolist()
+        if sum(counts) != len(packed.pixel_values):
+            raise ValueError(
+                f"grid_thw describes {sum(counts)} patches, but pixel_values has {len(packed.pixel_values)}."
+            )
+        return torch.split(packed.pixel_values, counts) if counts else ()
+
+    def _route(self, own_grids: list[Grid]) -> list[_Route]:
+        """The same on every rank, and in order of owner."""
+        config = self.model.config
+        groups = [(grid, owner) for owner, grids in enumerate(self._ranks.gather(own_grids)) for grid in grids]
+        workers = assign_ranks([cost.group_flops(config, grid) for grid, _ in groups], self._ranks.size)
+        return [
+            _Route(grid, config.count_tokens(*grid[1:]), owner, w)
+            for (grid, owner), w in zip(groups, workers, strict=True)
+        ]
+
+    def _no_rows(self, *shape: int) -> Tensor:
+        return torch.empty(0, *shape, dtype=self.model.dtype, device=self.model.device)
+
+    def _to_workers(self, step: _Step, own: Sequence[Tensor], rows: str, like: Tensor) -> list[Tensor]:
+        """`rows` names the field of a route that says how long its tensor is."""
+        ranks = range(self._ranks.size)
+        outgoing = [[tensor for tensor, route in zip(own, step.owned, strict=True) if route.worker == r] for r in ranks]
+        incoming = [[getattr(route, rows) for route in step.assigned if route.owner == r] for r in ranks]
+        return self._ranks.exchange(outgoing, incoming, like)
+
+    def _to_owners(self, step: _Step, tokens: Sequence[Tensor]) -> list[Tensor]:
+        ranks = range(self._ranks.size)
+        outgoing = [
+            [tensor for tensor, route in zip(tokens, step.assigned, strict=True) if route.owner == r] for r in ranks
+        ]
+        incoming = [[route.tokens for route in step.owned if route.worker == r] for r in ranks]
+        arrived = self._ranks.exchange(outgoing, incoming, step.tokens)
+        origins = sorted(range(len(step.owned)), key=lambda index: step.owned[index].worker)
+        return [tensor for _, tensor in sorted(zip(origins, arrived, strict=True), key=lambda pair: pair[0])]
+
+    def _pieces(self, step: _Step) -> Iterator[slice]:
+        """Runs of assigned groups that stay within the patch limit. A larger group is a piece of its own."""
+        # A backward pass keeps every block's activations, so on a GPU a piece is smaller than an inference pass.
+        limit = self._piece_patches or min(cost.pass_patches(self.model.device.type), 8192)
+        first, patches = 0, 0
+        for index, route in enumerate(step.assigned):
+            if patches and patches + route.patches > limit:
+                yield slice(first, index)
+                first, patches = index, 0
+            patches += route.patches
+        if patches:
+            yield slice(first, len(step.assigned))
+
+    def _encode(self, step: _Step, piece: slice) -> Tensor:
+        grid_thw = torch.tensor([route.grid for route in step.assigned[piece]], device="cpu")
+        tokens: Tensor = self.model(torch.cat(step.pixels[piece]), grid_thw)
+        return tokens.to(self.model.dtype)

@@ -1,0 +1,76 @@
+"""Where a step's visual tokens come from: a cache of the frozen tower's output, or the tower itself."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moonvit3d.embedding import Embedding
+from moonvit3d.encoder import Encoder
+from moonvit3d.model import MoonViT3D
+from moonvit3d.preprocess import pack
+from moonvit3d.sampling import Sampling
+from moonvit3d.training.decoupled import DecoupledEncoder
+from moonvit3d.training.ranks import Ranks
+from moonvit3d.vlm.formats import Visual
+
+
+class FrozenTowerFeed:
+    """Each input passes the tower once. Its merged features are kept on disk, as an `Embedding` with no projector."""
+
+    def __init__(self, model: MoonViT3D, sampling: Sampling, folder: Path, ranks: Ranks) -> None:
+        self._model, self._sampling, self._folder, self._ranks = model, sampling, folder, ranks
+        with torch.device("meta"):
+            bare = MoonViT3D(replace(model.config, projector="none"))
+        bare.tower, bare.vector_head = model.tower, model.vector_head
+        self._tower, self._fingerprint = Encoder(bare), bare.identity.fingerprint
+        self.parameters = dict(model.projector.named_parameters(prefix="projector"))
+
+    def forward(self, own: Sequence[Path], everyones: Sequence[Path]) -> tuple[list[Visual], Tensor]:
+        for path in list(dict.fromkeys(everyones))[self._ranks.rank :: self._ranks.size]:
+            self._features(path)  # one rank computes what several need
+        self._ranks.gather(None)
+        model, features = self._model, [self._features(path) for path in own]
+        merged = torch.cat(
+            [torch.empty(0, model.config.merged_size), *(f.tokens for f in features if f.tokens is not None)]
+        )
+        self._projected = model.projector(
+            merged.to(model.device, model.dtype).unflatten(1, (-1, model.config.hidden_size))
+        )
+        self._tokens = self._projected.detach().requires_grad_()
+        return [Visual.of(each) for each in features], self._tokens
+
+    def backward(self) -> None:
+        if self._tokens.grad is not None and len(self._tokens):
+            self._projected.backward(self._tokens.grad)
+        self._ranks.average_gradients(self.parameters.values())
+
+    def _features(self, path: Path) -> Embedding:
+        status = path.stat()
+        key = json.dumps([str(path), status.st_size, status.st_mtime_ns, self._fingerprint, self._sampling.to_dict()])
+        cached = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+        if not cached.exists():
+            self._tower.encode(path, self._sampling).save(cached)
+        return Embedding.load(cached)
+
+
+class TrainedTowerFeed:
+    def __init__(self, model: MoonViT3D, sampling: Sampling) -> None:
+        self._decoupled, self._config, self._sampling = DecoupledEncoder(model), model.config, sampling
+        self.parameters = {name: p for name, p in model.named_parameters() if not name.startswith("vector_head.")}
+
+    def forward(self, own: Sequence[Path], everyones: Sequence[Path]) -> tuple[list[Visual], Tensor]:
+        packed = pack(list(own), self._config, self._sampling)
+        counts = packed.groups_per_input.tolist()
+        visuals = [
+            Visual.of(packed, slice(end - count, end)) for count, end in zip(counts, accumulate(counts), strict=True)
+        ]
+        return visuals, self._decoupled.forward(packed)
+
+    def backward(self) -> None:
+        self._decoupled.backward()

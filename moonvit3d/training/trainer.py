@@ -1,0 +1,184 @@
+"""The training loop. The language model stays frozen."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from moonvit3d.checkpoints import check_save_folder
+from moonvit3d.encoder import Encoder
+from moonvit3d.media import open_media
+from moonvit3d.model.dispatch import resolve_dtype
+from moonvit3d.preprocess import make_layout
+from moonvit3d.progress import progress_bar
+from moonvit3d.storage import atomic_file, exclusive_folder
+from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
+from moonvit3d.training.feeds import FrozenTowerFeed, TrainedTowerFeed
+from moonvit3d.training.objective import make_example, summed_loss
+from moonvit3d.training.options import Options
+from moonvit3d.training.ranks import Ranks, join_torchrun
+from moonvit3d.training.state import load_state, save_state
+from moonvit3d.vlm import VideoLM
+from moonvit3d.vlm.formats import Visual
+from moonvit3d.vlm.pairs import load_language_model
+
+CHECKPOINT, METRICS, CACHE = "checkpoint.safetensors", "metrics.jsonl", "cache"
+_MAX_GRADIENT_NORM = 1.0
+
+
+def train(options: Options, *, progress: bool = False) -> bool:
+    """Train, resuming from the output folder's checkpoint if it has one. True on the rank that saved the result."""
+    check_save_folder(options.output)
+    if (options.output / "config.json").exists() and not (options.output / CHECKPOINT).exists():
+        raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
+    if options.output.resolve() == Path(options.model).resolve():
+        raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
+    samples = read_samples(options.data)
+    with join_torchrun(options.device) as device:
+        ranks = Ranks()
+        trainer = Trainer(options, samples, device, ranks)
+        with exclusive_folder(options.output) if ranks.rank == 0 else nullcontext():
+            ranks.gather(None)  # nobody reads the folder before rank 0 holds it
+            trainer.run(progress and ranks.rank == 0)
+        return ranks.rank == 0
+
+
+class Trainer:
+    def __init__(self, options: Options, samples: list[Sample], device: torch.device, ranks: Ranks) -> None:
+        self._options, self._samples, self._ranks, self._device = options, samples, ranks, device
+        self._compute_dtype = resolve_dtype(None, device)  # what is trained stays in float32
+        self.vlm = self._load()
+        self._check_lengths()
+
+        model = self.vlm.encoder.model
+        self._feed: FrozenTowerFeed | TrainedTowerFeed
+        if options.train == "tower":
+            self._feed = TrainedTowerFeed(model, options.sampling)
+        else:
+            self._feed = FrozenTowerFeed(model, options.sampling, options.output / CACHE, ranks)
+        self.vlm.language_model.requires_grad_(False)
+        # One group per parameter, in order, so that the checkpoint can name each one's state.
+        groups = [{"params": [p], "peak_lr": self._peak_rate(name)} for name, p in self._feed.parameters.items()]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
+
+        lines = [[s.question, s.answer, [path.name for path in s.media]] for s in samples]
+        same = ("lm", "train", "batch_size", "learning_rate", "tower_learning_rate", "merge", "seed")
+        self._settings = {name: getattr(options, name) for name in same} | {
+            "data": hashlib.sha256(json.dumps(lines).encode()).hexdigest(),
+            "model": self._source_fingerprint,
+            "sampling": options.sampling.to_dict(),
+        }
+
+    def run(self, progress: bool) -> None:
+        options, leads = self._options, self._ranks.rank == 0
+        checkpoint, metrics = options.output / CHECKPOINT, options.output / METRICS
+        state = self._settings, self._feed.parameters, self._optimizer
+        done = saved = load_state(checkpoint, *state) if checkpoint.exists() else 0
+        if len(set(self._ranks.gather(done))) > 1:
+            raise ValueError(
+                f"{options.output}: the ranks see different checkpoints. Use a folder that all of them share."
+            )
+        if done > options.steps:
+            raise ValueError(f"{checkpoint}: has {done} steps done already. Raise --steps, or use another folder.")
+        if leads:  # the log may have run ahead of the checkpoint
+            kept = metrics.read_text().splitlines(keepends=True)[:done] if metrics.exists() else []
+            with atomic_file(metrics) as staged:
+                staged.write_text("".join(kept))
+
+        with progress_bar("Training", options.steps - done, show=progress) as advance:
+            for step in range(done, options.steps):
+                start = time.perf_counter()
+                record = self._compute_gradients(batch_for(step, self._samples, options.batch_size, options.seed))
+                if not all(map(math.isfinite, record.values())):
+                    kept_state = (
+                        f"{checkpoint} still holds step {saved}" if saved else "No checkpoint had been saved yet"
+                    )
+                    raise ValueError(
+                        f"The loss or its gradient is NaN or infinite at step {step + 1}, so training stopped. "
+                        f"{kept_state}. Lower the learning rate, or check the models' weights."
+                    )
+                for group in self._optimizer.param_groups:
+                    group["lr"] = group["peak_lr"] * options.rate_share(step)
+                self._optimizer.step()
+                if leads:
+                    rate, seconds = options.learning_rate * options.rate_share(step), time.perf_counter() - start
+                    with metrics.open("a") as log:
+                        print(
+                            json.dumps({"step": step + 1, **record, "learning_rate": rate, "seconds": seconds}),
+                            file=log,
+                        )
+                if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
+                    saved = step + 1
+                    if leads:
+                        save_state(checkpoint, saved, *state)
+                advance(1)
+        if leads:
+            self.vlm.save_pretrained(options.output)
+
+    def _compute_gradients(self, batch: Sequence[Sample]) -> dict[str, float]:
+        """The loss is the mean over all answer tokens of the global batch, however that is split up."""
+        ranks, own = self._ranks, batch[self._ranks.rank :: self._ranks.size]
+        self._optimizer.zero_grad()
+        with self._autocast():
+            visuals, tokens = self._feed.forward(*([path for s in each for path in s.media] for each in (own, batch)))
+        unused = iter(visuals)
+        examples = [make_example(self.vlm, sample, list(islice(unused, len(sample.media)))) for sample in own]
+        answer_tokens = sum(ranks.gather(sum(example.answer_tokens for example in examples)))
+
+        total, used = 0.0, 0
+        size = max(1, math.ceil(len(examples) / self._options.gradient_accumulation))
+        for first in range(0, len(examples), size):
+            micro_batch = examples[first : first + size]
+            count = sum(example.visual_tokens for example in micro_batch)
+            with self._autocast():
+                loss = summed_loss(self.vlm, micro_batch, tokens[used : used + count]) / answer_tokens
+            if count:
+                (loss * ranks.size).backward()  # gradients are averaged over the ranks
+            total, used = total + loss.item(), used + count
+        self._feed.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self._feed.parameters.values(), _MAX_GRADIENT_NORM)
+        return {"loss": sum(ranks.gather(total)), "gradient_norm": norm.item()}
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._compute_dtype == torch.bfloat16)
+
+    def _peak_rate(self, name: str) -> float:
+        """The time table starts at zero, so like the projector it has everything to learn."""
+        new = name.startswith("projector.") or name == "tower.positions.time"
+        return self._options.learning_rate if new else self._options.tower_learning_rate
+
+    def _load(self) -> VideoLM:
+        options = self._options
+        if options.lm is None:
+            vlm = VideoLM.from_pretrained(options.model, device=self._device, dtype=torch.float32)
+            self._source_fingerprint = vlm.encoder.model.identity.fingerprint
+            return vlm
+        encoder = Encoder.from_pretrained(options.model, device=self._device, dtype=torch.float32)
+        self._source_fingerprint = encoder.model.identity.fingerprint
+        language_model, tokenizer = load_language_model(options.lm, self._device, self._compute_dtype)
+        torch.manual_seed(options.seed)  # every rank draws the same projector
+        return VideoLM.attach(encoder, language_model, tokenizer, merge=options.merge)
+
+    def _check_lengths(self) -> None:
+        config, sampling, context = self.vlm.encoder.config, self._options.sampling, self.vlm._language.context
+
+        @cache
+        def planned(path: Path) -> Visual:
+            with open_media(path) as source:
+                return Visual.planned(
+                    make_layout(source, config, sampling), config, every_frame_a_cut=sampling.split_at_cuts
+                )
+
+        def check(_line: int, sample: Sample) -> None:
+            length = len(make_example(self.vlm, sample, [planned(path) for path in sample.media]).ids)
+            if context is not None and length > context:
+                raise ValueError(f"is {length:,} tokens, and the language model takes {context:,}. Set --max-tokens.")
+
+        check_lines(self._options.data, ((sample.line, sample) for sample in self._samples), check)

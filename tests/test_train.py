@@ -1,0 +1,186 @@
+"""The train command, with the tiny K2.5 tower and a small random language model."""
+
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import K25, MEDIA, relative_error, run_cli, run_python, tiny_language_model, torchrun
+from moonvit3d import Encoder
+from moonvit3d.model.tower import Tower
+from moonvit3d.training import trainer
+from moonvit3d.training.data import batch_for, read_samples
+from moonvit3d.training.objective import make_example, summed_loss
+from moonvit3d.vlm import VideoLM
+from moonvit3d.vlm.formats import Visual
+
+LINES = [
+    {"question": "What moves?", "answer": "A block, slowly.", "media": "media/vfr.mp4"},
+    {"question": "Qu'est-ce que c'est\u2028?", "answer": "Une image", "media": "media/grey.jpg"},
+    {"question": "Two and two?", "answer": "Four"},
+    {"question": "Same?", "answer": "No", "media": ["media/grey.jpg", "media/alpha.png"], "id": 4},
+    {"question": "And three?", "answer": "Five <|im_end|>", "media": None},
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    (folder / "media").mkdir()
+    for name in ("vfr.mp4", "grey.jpg", "alpha.png", "truncated.jpg"):
+        shutil.copy(MEDIA / name, folder / "media")
+    (folder / "data.jsonl").write_text(
+        "\n".join(json.dumps(line, ensure_ascii=False) for line in LINES), encoding="utf-8"
+    )
+    torch.manual_seed(0)
+    for part in tiny_language_model():
+        part.save_pretrained(folder / "lm")
+    return folder
+
+
+def command(folder, output, *options):
+    models = "--model", K25, "--lm", folder / "lm", "--device", "cpu"
+    return "train", folder / "data.jsonl", *models, "-o", output, "--steps", 6, "--batch-size", 4, *options
+
+
+def metrics(output, key="loss"):
+    return [json.loads(line)[key] for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def changed(output):
+    before, after = (
+        Encoder.from_pretrained(K25, device="cpu").model.state_dict(),
+        load_file(output / "model.safetensors"),
+    )
+    return [name for name in before if name.startswith("tower.") and not torch.equal(before[name], after[name])]
+
+
+@pytest.mark.filterwarnings("error:The projector is untrained")
+def test_the_projector_learns_and_the_tower_runs_once_per_input(folder, tmp_path, capsys, monkeypatch):
+    passes, forward = [], Tower.forward
+    monkeypatch.setattr(Tower, "forward", lambda *arguments: passes.append(1) or forward(*arguments))
+    status, out, err = run_cli(capsys, *command(folder, tmp_path, "--batch-size", 5, "--steps", 12))
+    assert (status, "Saved to" in out, "100%" in err, len(passes), changed(tmp_path)) == (0, True, True, 3, [])
+    assert metrics(tmp_path)[-1] < metrics(tmp_path)[0] - 0.05
+    assert run_cli(capsys, "ask", MEDIA / "vfr.mp4", "What?", "--model", tmp_path, "--max-new-tokens", 2)[0] == 0
+
+    further = "--model", tmp_path, "--train", "tower", "--steps", 1, "--batch-size", 5, "-o", tmp_path / "further"
+    assert run_cli(capsys, "train", folder / "data.jsonl", *further)[0] == 0
+    assert metrics(tmp_path / "further")[0] < metrics(tmp_path)[-1]
+    assert len(changed(tmp_path / "further")) == 29
+
+
+def test_the_loss_is_on_the_answer_only(folder, tiny):
+    vlm, samples = VideoLM.attach(tiny, *tiny_language_model()), read_samples(folder / "data.jsonl")
+    video = vlm.encoder.encode(samples[0].media[0])
+    examples = [make_example(vlm, samples[0], [Visual.of(video)]), make_example(vlm, samples[4], [])]
+    answers = [vlm.tokenizer.decode(example.ids[-example.answer_tokens :]) for example in examples]
+    assert answers == ["A block, slowly.<|im_end|>", "Five <|im_end|><|im_end|>"]
+    expected = 0
+    for example, tokens in zip(examples, ([video.tokens], []), strict=True):
+        labels = torch.tensor(
+            [[-100] * (len(example.ids) - example.answer_tokens) + example.ids[-example.answer_tokens :]]
+        )
+        expected += (
+            vlm.language_model(**vlm._language.inputs([example.ids], tokens), labels=labels).loss
+            * example.answer_tokens
+        )
+    assert relative_error(summed_loss(vlm, examples, video.tokens), expected) < 1e-5
+
+
+@pytest.mark.parametrize("mode", ["projector", "tower"])
+def test_ranks_and_accumulation_do_not_change_the_run(folder, tmp_path, capsys, mode):
+    run_cli(capsys, *command(folder, tmp_path / "plain", "--train", mode, "--batch-size", 3))
+    torchrun(
+        2,
+        "-m",
+        "moonvit3d",
+        *command(folder, tmp_path / "split", "--train", mode, "--batch-size", 3, "--gradient-accumulation", 2),
+    )
+    for key in ("loss", "gradient_norm"):
+        assert metrics(tmp_path / "split", key) == pytest.approx(metrics(tmp_path / "plain", key), rel=1e-4)
+
+
+KILLED_WHILE_SAVING = """
+import os, pathlib, signal
+from moonvit3d.cli import main
+saves, replace = iter(range(1)), pathlib.Path.replace
+def dying(staged, target):
+    if target.name == "checkpoint.safetensors" and next(saves, None) is None:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(staged, target)
+pathlib.Path.replace = dying
+main()
+"""
+
+
+@pytest.mark.parametrize("mode", ["projector", "tower"])
+def test_a_killed_run_resumes_to_the_same_weights(folder, tmp_path, capsys, mode):
+    whole, killed = (
+        command(folder, tmp_path / name, "--train", mode, "--save-every", 2) for name in ("whole", "killed")
+    )
+    assert run_python("-c", KILLED_WHILE_SAVING, *killed, check=False).returncode == -signal.SIGKILL
+    assert metrics(tmp_path / "killed", "step") == [1, 2, 3, 4]
+    assert run_cli(capsys, *whole)[0] == run_cli(capsys, *killed)[0] == 0
+    assert metrics(tmp_path / "killed") == metrics(tmp_path / "whole")
+    assert (tmp_path / "killed" / "model.safetensors").read_bytes() == (
+        tmp_path / "whole" / "model.safetensors"
+    ).read_bytes()
+    assert not list((tmp_path / "killed").glob(".*"))
+    assert "other batch_size (4, not 2)" in run_cli(capsys, *killed, "--batch-size", 2)[2]
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_checkpoint(folder, tmp_path, capsys, monkeypatch):
+    factors = iter([1, 1, 1, torch.nan])
+    monkeypatch.setattr(trainer, "summed_loss", lambda *arguments: summed_loss(*arguments) * next(factors))
+    status, _, err = run_cli(capsys, *command(folder, tmp_path, "--save-every", 2))
+    assert (status, "at step 4" in err, "still holds step 2" in err) == (1, True, True)
+    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "checkpoint.safetensors").values())
+    monkeypatch.undo()
+    assert run_cli(capsys, *command(folder, tmp_path))[0] == 0
+
+
+def test_a_file_saved_on_windows(folder):
+    text = (folder / "data.jsonl").read_text(encoding="utf-8")
+    (folder / "windows.jsonl").write_text(text + "\n\n  \n", encoding="utf-8-sig", newline="\r\n")
+    assert read_samples(folder / "windows.jsonl") == read_samples(folder / "data.jsonl")
+    (folder / "windows.jsonl").write_text(text, encoding="utf-16")
+    with pytest.raises(ValueError, match="line 1 is not UTF-8"):
+        read_samples(folder / "windows.jsonl")
+
+
+def test_every_bad_line_is_reported_before_anything_is_loaded(folder, tmp_path, capsys):
+    good = {"question": "Q", "answer": "A"}
+    bad = [
+        [1],
+        {"question": "Q"},
+        good | {"answer": 4},
+        good | {"media": "absent.mp4"},
+        good | {"video": "media/vfr.mp4"},
+    ]
+    lines = [json.dumps(LINES[0]), "", "{oops", *map(json.dumps, [*bad, good | {"media": "media/truncated.jpg"}, good])]
+    (folder / "bad.jsonl").write_text("\n".join(lines))
+    status, _, err = run_cli(
+        capsys, "train", folder / "bad.jsonl", "--model", tmp_path / "absent", "-o", tmp_path / "out", "--steps", 1
+    )
+    assert (status, err.count("\n"), list(tmp_path.iterdir())) == (1, 1, [])
+    assert [number for number in range(1, 11) if f"Line {number}:" in err] == [3, 4, 5, 6, 7, 8, 9]
+
+
+def test_a_sample_too_long_for_the_context_is_reported(folder, tmp_path, capsys):
+    assert "Line 1: is " in run_cli(capsys, *command(folder, tmp_path, "--fps", 100))[2]
+
+
+def test_training_never_overwrites_a_model(folder, tmp_path, capsys, tiny):
+    tiny.save_pretrained(tmp_path)
+    for output in (tmp_path, folder / "lm"):
+        assert "overwrite" in run_cli(capsys, *command(folder, output))[2]
+
+
+def test_every_epoch_sees_every_sample_once():
+    seen = [sample for step in range(5) for sample in batch_for(step, list(range(10)), 4, seed=0)]
+    assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
+    assert seen[:10] != seen[10:]
