@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
         for number in range(TRAINING_CLIPS)
     ]
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    recipe = {"steps": 120, "batch_size": 8, "learning_rate": 1e-3}
+    recipe = {"steps": 30, "batch_size": 8, "learning_rate": 1e-3}
     where = {"data": folder / "data.jsonl", "output": folder / "pair", "model": SIGLIP, "lm": LANGUAGE_MODEL}
     train(Options(**where, **recipe, sampling=SAMPLING, device="cpu"), progress=True)
 
@@ -64,7 +64,7 @@ def main(folder: Path) -> None:
     }
     losses = [json.loads(line)["loss"] for line in (folder / "pair" / METRICS).read_text().splitlines()]
     run = {"training_clips": len(lines), "held_out_clips": len(truths), "seconds": time.perf_counter() - start}
-    publish("alignment", recipe | run | {"accuracy": accuracy, "loss_every_10_steps": losses[::10]})
+    publish("alignment", recipe | run | {"accuracy": accuracy, "losses": [round(loss, 3) for loss in losses]})
 
 
 if __name__ == "__main__":

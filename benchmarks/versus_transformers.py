@@ -103,11 +103,12 @@ def plot() -> None:
 if __name__ == "__main__":
     parts = sys.argv[1:] or ["time", "memory", "plot"]
     if "time" in parts:
-        publish("versus-time", compare(MoonViT3DConfig(), (224, 224), [4, 16, 64], ["stream", "transformers"]))
+        publish("versus-time", compare(MoonViT3DConfig(), (224, 224), [1, 2, 3, 4, 16, 64], ["stream", "transformers"]))
     if "memory" in parts:
-        publish(
-            "versus-memory",
-            compare(REDUCED, (640, 360), [20, 200, 500, 1000, 2000], ["stream", "transformers", "encode"]),
-        )
+        results = compare(REDUCED, (640, 360), [200, 500, 1000, 2000], ["stream", "transformers", "encode"])
+        kept = ("frames", "tokens", "out_of_memory", "peak_memory_bytes")  # a reduced tower's times say nothing
+        for rows in results["series"].values():
+            rows[:] = [{key: row[key] for key in kept if key in row} for row in rows]
+        publish("versus-memory", results)
     if "plot" in parts:
         plot()

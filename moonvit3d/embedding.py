@@ -52,7 +52,7 @@ class Embedding:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        if not Path(path).is_file():
+        if not (path := Path(path).expanduser()).is_file():
             raise ValueError(f"{path}: no such file. Check the path.")
         try:
             with safe_open(path, framework="pt") as file:

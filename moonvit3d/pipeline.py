@@ -97,11 +97,18 @@ def _run_pass(model: MoonViT3D, groups: list[Group], keep_tokens: bool) -> list[
     config = model.config
     patches = torch.cat([group.patches for group in groups if group.patches is not None]).to(model.device)
     counts = [config.count_tokens(*group.grid[1:]) for group in groups]
-    pooled = model.tower(normalise(patches, config), torch.tensor([group.grid for group in groups], device="cpu"))
-    vectors = model.vector_head(pooled, counts).cpu()
-    if not vectors.isfinite().all():
+    grid_thw = torch.tensor([group.grid for group in groups], device="cpu")
+    try:
+        pooled = model.tower(normalise(patches, config), grid_thw)
+        outputs = [model.vector_head(pooled, counts), *([model.projector(pooled)] if keep_tokens else [])]
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            f"{model.device} ran out of memory on {len(patches):,} patches. Lower max_patches."
+        ) from error
+    if not all(output.isfinite().all() for output in outputs):
         raise ValueError(f"The model's output is not finite in {model.dtype}. Use float32, or check its weights.")
-    tokens = model.projector(pooled).cpu().split(counts) if keep_tokens else [None] * len(groups)
+    vectors = outputs[0].cpu()
+    tokens = outputs[1].cpu().split(counts) if keep_tokens else [None] * len(groups)
     return [Encoded(replace(g, patches=None), t, v) for g, t, v in zip(groups, tokens, vectors, strict=True)]
 
 

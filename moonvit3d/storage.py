@@ -23,7 +23,7 @@ def _flush(path: Path) -> None:
 @contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yields a path to write to, which replaces `path` when the block succeeds."""
-    path = Path(path).resolve()
+    path = Path(path).expanduser().resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = _staging_path(path)
     try:
@@ -43,7 +43,7 @@ def atomic_folder(folder: StrPath) -> Iterator[Path]:
 
     Where `folder` exists, the finished files move into it, and whatever else it holds stays.
     """
-    folder = Path(folder).resolve()
+    folder = Path(folder).expanduser().resolve()
     existed = folder.exists()
     staged = _staging_path(folder / "inside" if existed else folder)  # on the same file system, even if a mount point
     staged.mkdir(parents=True)
@@ -89,10 +89,11 @@ def check_output_file(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
 
     An input that is a folder, such as a model, stands for every file in it.
     """
-    named, path = Path(path).absolute(), Path(path).resolve()
+    named = Path(path).expanduser().absolute()
+    path = named.resolve()
     if path.exists() and not path.is_file():
         raise ValueError(f"{path}: the output is a folder or a device. Give a file name.")
-    for source in map(Path, inputs):
+    for source in (Path(each).expanduser() for each in inputs):
         if path.exists() and source.exists() and (path.samefile(source) or any(map(source.samefile, named.parents))):
             raise ValueError(f"{path}: the output would overwrite an input. Choose another name.")
     nearest = next(parent for parent in path.parents if parent.exists())

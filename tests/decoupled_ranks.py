@@ -2,11 +2,12 @@
 
 import copy
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from helpers import noise, relative_error, small_config
+from helpers import listening_hosts, noise, relative_error, small_config
 from moonvit3d import Clip, MoonViT3D, pack
 from moonvit3d.training import DecoupledEncoder
 
@@ -67,6 +68,7 @@ def check(batch, rank, size, process_group):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    assert listening_hosts(psutil.Process().parent()) == {"127.0.0.1"}
     for batch in BATCHES.values():
         check(batch, dist.get_rank(), dist.get_world_size(), None)
     if dist.get_world_size() == 3:

@@ -2,13 +2,13 @@ import json
 import os
 import runpy
 import shutil
-import socket
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -136,12 +136,14 @@ def run_example(name, capsys):
     return capsys.readouterr().out
 
 
-def torchrun(processes, *arguments, **options):
-    """On the loopback interface only."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    where = "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"
+def listening_hosts(process):
+    """Where this process and all below it accept connections."""
+    family = [process, *process.children(recursive=True)]
+    return {c.laddr.ip for member in family for c in member.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+def torchrun(processes, *arguments):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     return run_python(
-        "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *where, *arguments, env=environment, **options
+        ROOT / "tests" / "torchrun_on_loopback.py", f"--nproc-per-node={processes}", *arguments, env=environment
     )

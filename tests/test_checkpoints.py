@@ -208,6 +208,13 @@ def test_saving_never_overwrites_another_model(tmp_path, tiny):
     assert (folder / "config.json").read_bytes() == (K25 / "config.json").read_bytes()
 
 
+@pytest.mark.parametrize("theirs", ["model.safetensors", "video_lm.json"])
+def test_saving_never_overwrites_bare_weights_or_half_of_a_pair(tmp_path, tiny, theirs):
+    (tmp_path / theirs).write_text("{}")
+    with pytest.raises(CheckpointError, match="holds another model"):
+        tiny.save_pretrained(tmp_path)
+
+
 def test_a_failed_save_leaves_what_was_there(tmp_path, tiny, monkeypatch):
     tiny.save_pretrained(tmp_path / "old")
 

@@ -6,10 +6,11 @@ import signal
 import socket
 from itertools import pairwise
 
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
-from helpers import MEDIA, SAMPLE, assert_same_rows, small_config
+from helpers import MEDIA, SAMPLE, assert_same_rows, listening_hosts, small_config
 from material import footage
 from moonvit3d import Encoder, MoonViT3D, Sampling
 from moonvit3d.index import build_index, cluster
@@ -27,6 +28,7 @@ def client():
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
     with LocalCluster(n_workers=2, threads_per_worker=1, **local_only) as workers, Client(workers) as connected:
+        assert listening_hosts(psutil.Process()) == {"127.0.0.1"}
         yield connected
 
 

@@ -207,6 +207,27 @@ def test_failures_reach_the_caller_and_end_the_thread(tiny):
     assert decoding_threads() == []
 
 
+def test_overflow_and_a_full_gpu_are_named(monkeypatch):
+    encoder = Encoder(MoonViT3D(small_config()))
+    encoder.model.projector.proj.fc2.bias.data[0] = torch.inf
+    with pytest.raises(ValueError, match="not finite"):
+        encoder.encode(noise(28, 28))
+
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(encoder.model.tower, "forward", full)
+    with pytest.raises(MemoryError, match="max_patches"):
+        encoder.encode(noise(28, 28))
+
+
+def test_a_home_folder_in_an_output_path(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny.encode(noise(28, 28)).save("~/a.safetensors")
+    assert len(Embedding.load("~/a.safetensors").vectors) == 1
+    assert (tmp_path / "a.safetensors").exists()
+
+
 def test_a_stream_left_open_does_not_hold_up_exit():
     code = f"""
 import av, moonvit3d

@@ -105,6 +105,12 @@ def test_a_rerun_does_only_what_changed(library, tmp_path, tiny):
     assert build_index([SAMPLE], folder, tiny).rows == report.rows + 3  # other paths add to it
 
 
+def test_an_unplugged_drive_keeps_its_rows(library, tmp_path, tiny):
+    rows = build_index([library], tmp_path / "index", tiny).rows
+    library.rename(tmp_path / "unplugged")
+    assert build_index([MEDIA / "grey.jpg"], tmp_path / "index", tiny).rows == rows + 1
+
+
 def test_skipped_groups_extend_a_row(tmp_path, tiny):
     video = write_video(tmp_path / "slides.mp4", [slide(0)] * 12 + [slide(1)] * 7, fps=2)
     build_index([video], tmp_path / "index", tiny, Sampling(skip_unchanged=True))

@@ -276,6 +276,16 @@ def test_clips(wrap):
     assert numbers(Clip(wrap(frames[:2]), fps=1), Sampling(fps=2)) == [0, 0, 1, 1]
 
 
+def closed_image():
+    with Image.open(MEDIA / "reference.png") as image:
+        return image
+
+
+def raw_photo():
+    Image.new("RGB", (16, 12)).save(file := io.BytesIO(), "TIFF", tiffinfo={254: 1})
+    return file
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -289,6 +299,9 @@ def test_clips(wrap):
         (lambda: Clip([], fps=2), "no frames"),
         (lambda: Clip("a.mp4", fps=2), "without Clip"),
         (lambda: Clip(noise(2, 8, 8), fps=0), "fps"),
+        (closed_image, "closed"),
+        (raw_photo, "thumbnail"),
+        (lambda: Image.new("I", (8, 8), 200), "32-bit"),
         (lambda: 7, "not an image or a video"),
         (lambda: MEDIA, "folder"),
         (lambda: "absent.mp4", "absent.mp4.*No such file"),

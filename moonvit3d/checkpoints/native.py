@@ -16,6 +16,7 @@ from moonvit3d.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "moonvit3d"
+PAIR_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
 
 NATIVE = Family(
     read_config=lambda raw, _: MoonViT3DConfig.from_dict(raw["config"]),
@@ -29,14 +30,15 @@ def recognises(raw: Json) -> bool:
     return raw.get("model_type") == MODEL_TYPE and "format_version" in raw  # extracts may use the same model_type
 
 
-def check_save_folder(folder: StrPath) -> None:
+def check_save_folder(folder: StrPath, *, for_pair: bool = False) -> None:
     """A folder may be new, hold other things, or hold an earlier save. It may not hold someone else's model."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
     config = folder / "config.json"
-    taken = config.exists() or (folder / "model.safetensors.index.json").exists()
-    if taken and not (config.exists() and recognises(CheckpointFiles(folder).read_json(config))):
+    taken = config.exists() or any(folder.glob("model.safetensors*"))
+    ours = config.exists() and recognises(CheckpointFiles(folder).read_json(config))
+    if (taken and not ours) or ((folder / PAIR_DESCRIPTION).exists() and not for_pair):
         raise CheckpointError(f"{folder}: holds another model, which saving would overwrite. Choose a new folder.")
 
 

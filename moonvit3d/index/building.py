@@ -60,7 +60,7 @@ def build_index(
     with exclusive_folder(folder):
         store = Store(folder, Settings(encoder.model.identity, sampling, encoder.config.hidden_size))
         store.record_failures(failures)
-        stale = store.drop_stale()
+        stale = store.drop_stale(found.roots)
         changed, unchanged = [path for path in stale if Path(path).exists()], store.files
         stamps = _stamp_new_files(changed + found.files, unchanged, failures)
         planned = progress or scheduler is not None

@@ -17,6 +17,7 @@ _SUFFIXES = {f".{suffix}" for suffix in f"{_IMAGES} {_VIDEOS}".split()}
 
 @dataclass
 class Found:
+    roots: list[Path]
     files: list[str] = field(default_factory=list)  # absolute
     ignored: int = 0  # of other types
     failures: dict[str, str] = field(default_factory=dict)
@@ -38,7 +39,7 @@ def discover(paths: Iterable[StrPath]) -> Found:
     roots = [Path(os.path.abspath(Path(path).expanduser())) for path in paths]  # noqa: PTH100 (keeps links as named)
     if absent := [root for root in roots if not root.exists()]:
         raise ValueError(f"{absent[0]}: no such file or folder. Check the path; the index was not changed.")
-    found, seen, waiting = Found(), set(), deque(roots)
+    found, seen, waiting = Found(roots), set(), deque(roots)
     named = set(roots)
     while waiting:
         path = waiting.popleft()

@@ -1,6 +1,7 @@
 """Keeps an index folder in step with the files. Stopped at any point, the folder is a valid index of some of them."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -44,11 +45,11 @@ class Store:
     def rows(self) -> int:
         return sum(self._rows.values())
 
-    def drop_stale(self) -> list[str]:
+    def drop_stale(self, roots: Sequence[Path]) -> list[str]:
         """Remove the rows of files that have changed or gone, and name those files."""
         dropped = []
         for part, files in list(self._files.items()):
-            if stale := {path for path, stamp in files.items() if _is_stale(path, stamp)}:
+            if stale := {path for path, stamp in files.items() if _is_stale(path, stamp, roots)}:
                 table = self._read(part)
                 kept = table.filter(pc.invert(pc.is_in(table["path"], pa.array(stale))))
                 self._write(part, kept, {path: stamp for path, stamp in files.items() if path not in stale})
@@ -91,10 +92,12 @@ class Store:
             del self._files[part], self._rows[part]
 
 
-def _is_stale(path: str, stamp: Stamp) -> bool:
+def _is_stale(path: str, stamp: Stamp, roots: Sequence[Path]) -> bool:
     try:
         return stamp_of(path) != stamp
     except (FileNotFoundError, NotADirectoryError):
-        return True
+        # Elsewhere than under this run's paths, a folder that is gone or empty may be a drive that is unplugged.
+        folder = Path(path).parent
+        return (folder.is_dir() and any(folder.iterdir())) or any(map(folder.is_relative_to, roots))
     except OSError:  # out of reach for now, which is no reason to lose its rows
         return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from moonvit3d.errors import MediaError
 from moonvit3d.extras import require_extra
@@ -61,6 +61,8 @@ def open_image(name: str, file: BinaryIO, head: bytes) -> Source | None:
         if image is None:
             return None
         check_size(name, *image.size)
+        if image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
+            raise MediaError(f"{name}: begins with a thumbnail, as camera RAW files do. Export it as JPEG or PNG.")
         if _is_animation(image):
             return AnimationSource(name, image)
         return ImageSource(name, to_srgb(name, image))
@@ -81,12 +83,14 @@ def to_srgb(name: str, image: Image.Image) -> Pixels:
     """Upright, 8-bit sRGB, with a fourth channel if the image has transparency."""
     check_size(name, *image.size)
     with _explaining_failures(name):
+        if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+            raise MediaError(f"{name}: the PIL image was closed before it was read. Pass its path, or call load().")
+        if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow widens 16-bit PGM
+            raise MediaError(f"{name}: has 32-bit pixels, whose range is unknown. Convert it to 8 or 16 bits.")
         profile = image.info.get("icc_profile")
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-        elif image.mode == "F":
-            raise MediaError(f"{name}: has floating-point pixels, whose range is unknown. Convert it to 8 or 16 bits.")
+            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
         rgba = image.convert("RGBA") if image.has_transparency_data else None
         colour = image.getchannel(0) if image.mode == "LA" else image if image.mode in ("L", "CMYK") else None
         rgb = _apply_profile(colour or (rgba or image).convert("RGB"), profile)

@@ -35,7 +35,7 @@ _MAX_GRADIENT_NORM = 1.0
 
 def train(options: Options, *, progress: bool = False) -> bool:
     """Train, resuming from the output folder's checkpoint if it has one. True on the rank that saved the result."""
-    check_save_folder(options.output)
+    check_save_folder(options.output, for_pair=True)
     if (options.output / "config.json").exists() and not (options.output / CHECKPOINT).exists():
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
     if options.output.resolve() == Path(options.model).resolve():

@@ -9,12 +9,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors
 from moonvit3d.checkpoints.inflated import SMOLVLM
+from moonvit3d.checkpoints.native import PAIR_DESCRIPTION
 from moonvit3d.errors import CheckpointError
 from moonvit3d.hosted import load_strictly, quiet_transformers
 from moonvit3d.storage import check_format_version
 
 FORMAT_VERSION = 1
-DESCRIPTION, SUBFOLDER = "video_lm.json", "language_model"
+SUBFOLDER = "language_model"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -41,7 +42,7 @@ def _load_tokenizer(name: str, location: str | Path) -> Any:
 
 
 def check_is_pair(checkpoint: Checkpoint) -> None:
-    if checkpoint.family is not SMOLVLM and checkpoint.files.find(DESCRIPTION) is None:
+    if checkpoint.family is not SMOLVLM and checkpoint.files.find(PAIR_DESCRIPTION) is None:
         raise CheckpointError(
             f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved pair; "
             "join a tower to a language model with VideoLM.attach or `moonvit3d train --lm`; or, for the whole of "
@@ -53,7 +54,7 @@ def load_language_side(checkpoint: Checkpoint, device: torch.device, dtype: torc
     files = checkpoint.files
     if checkpoint.family is SMOLVLM:
         return _load_smolvlm(files, checkpoint.raw_config["text_config"], device, dtype)
-    description = files.read_json(files.require(DESCRIPTION))
+    description = files.read_json(files.require(PAIR_DESCRIPTION))
     check_format_version(description.get("format_version"), FORMAT_VERSION, files.source, CheckpointError)
     for name in description["files"]:
         files.require(name)
@@ -92,4 +93,4 @@ def save_language_side(folder: Path, side: LanguageSide) -> None:
             path.relative_to(folder).as_posix() for path in (folder / SUBFOLDER).rglob("*") if path.is_file()
         ),
     }
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+    (folder / PAIR_DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")

@@ -90,7 +90,7 @@ class VideoLM:
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder, which `Encoder.from_pretrained` can load too."""
-        check_save_folder(folder)
+        check_save_folder(folder, for_pair=True)
         untrained = self._untrained_projector if self._is_untrained() else None
         with atomic_folder(folder) as staged:
             self.encoder.save_pretrained(staged)

@@ -1,0 +1,71 @@
+"""Every released format keeps opening. Never regenerate these files: add new ones beside them."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import DATA, MEDIA, noise, relative_error, run_cli
+from moonvit3d import Clip, Embedding, Encoder, Sampling
+from moonvit3d.index import build_index, search
+from moonvit3d.vlm import VideoLM, YesNo
+
+FORMATS = DATA / "formats"
+CLIP, SAMPLING = Clip(noise(6, 16, 24), fps=1), Sampling(fps=1, max_tokens=50)
+
+
+@pytest.fixture
+def encoder():
+    return Encoder.from_pretrained(FORMATS / "model-v1", device="cpu")
+
+
+def test_model_1_and_embedding_1(encoder):
+    stored, fresh = Embedding.load(FORMATS / "embedding-v1.safetensors"), encoder.encode(CLIP, SAMPLING)
+    assert (stored.model.fingerprint, stored.sampling) == (encoder.model.identity.fingerprint, SAMPLING)
+    assert (stored.start_seconds.tolist(), stored.end_seconds.tolist()) == ([0, 4], [4, 6])
+    assert torch.equal(stored.grid_thw, fresh.grid_thw)
+    assert relative_error(fresh.tokens, stored.tokens) < 1e-5
+    assert relative_error(fresh.vectors, stored.vectors) < 1e-5
+
+
+def test_index_1(encoder, tmp_path):
+    folder = shutil.copytree(FORMATS / "index-v1", tmp_path / "index")
+    (hit,) = search(folder, like=MEDIA / "grey.jpg", top=1, encoder=encoder)
+    assert (hit.path.endswith("grey.jpg"), hit.score) == (True, pytest.approx(1, abs=1e-4))
+    stored = np.stack(pd.read_parquet(folder)["embedding"])
+    build_index([MEDIA / "vfr.mp4", MEDIA / "grey.jpg"], folder, encoder, SAMPLING)
+    np.testing.assert_allclose(np.stack(pd.read_parquet(folder)["embedding"])[-3:], stored, atol=1e-3)  # decoders vary
+
+
+def test_pair_1():
+    with pytest.warns(UserWarning, match="untrained"):
+        (decision,) = VideoLM.from_pretrained(FORMATS / "pair-v1", device="cpu").decide(CLIP, [YesNo("Is it?")])
+    assert decision.probabilities["yes"] == pytest.approx(0.329012, abs=1e-5)
+
+
+def test_training_checkpoint_1(tmp_path, capsys):
+    shutil.copy(MEDIA / "grey.jpg", tmp_path)
+    (tmp_path / "data.jsonl").write_text(json.dumps({"question": "What?", "answer": "Grey", "media": "grey.jpg"}))
+    (tmp_path / "run").mkdir()
+    stored = load_file(shutil.copy(FORMATS / "training-v1.safetensors", tmp_path / "run" / "checkpoint.safetensors"))
+    command = (
+        "train",
+        tmp_path / "data.jsonl",
+        "--model",
+        FORMATS / "pair-v1",
+        "-o",
+        tmp_path / "run",
+        "--batch-size",
+        1,
+    )
+    assert (
+        run_cli(capsys, *command, "--steps", 2)[0] == 0
+    )  # nothing is left to do, so its weights are saved as they are
+    name = "projector.proj.fc2.weight"
+    assert torch.equal(load_file(tmp_path / "run" / "model.safetensors")[name], stored[f"weights/{name}"])
+    assert run_cli(capsys, *command, "--steps", 3)[0] == 0
+    assert load_file(tmp_path / "run" / "checkpoint.safetensors")[f"step/{name}"] == 3
