@@ -1,4 +1,4 @@
-"""The CPU path beside transformers, int8 beside float32, and what decoding adds. About 12 minutes on two cores.
+"""The CPU path beside transformers, int8 beside float32, and what decoding adds. About 20 minutes on two cores.
 
 Usage: python benchmarks/cpu.py [tower] [so400m] [decoding]
 """

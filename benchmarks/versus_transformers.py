@@ -2,7 +2,7 @@
 
 `time` runs the full-size model at 224x224. `memory` runs up to 2,000 frames of 360p on a REDUCED tower (1 layer of
 width 64, with K2.5's real output width), since the full one would take a day on a CPU. Each point has a fresh
-process and random weights. About 12 minutes on two cores.
+process and random weights. About 20 minutes on two cores.
 
 Usage: python benchmarks/versus_transformers.py [time] [memory] [plot]
 """
@@ -77,7 +77,7 @@ def compare(config: MoonViT3DConfig, size: tuple[int, int], counts: list[int], n
         frames = islice(cycle(scenes), max(counts))
         video = write_video(Path(folder) / "looped.mp4", frames, fps=2, options={"preset": "veryfast"})
         for count in counts:
-            for name in names:
+            for name in names if count >= 4 else names[:1]:  # the comparison begins at one whole group
                 timing = run_isolated(partial(contenders[name], config, video, count), MEMORY_CAP_BYTES)
                 series[name].append(describe(plan(video, config, first(count)), timing))
                 print(f"{name:>13}{report.table_row(series[name][-1])}", flush=True)
