@@ -30,9 +30,9 @@ def tower() -> dict[str, Any]:
     ours.load_state_dict(moonshot.convert(config, theirs.state_dict())[1])
     int8 = copy.deepcopy(ours)
     int8._quantize()
-    a, b, out, products = torch.randn(1024, 1152), torch.randn(4304, 1152), torch.zeros(1024, 4304), 40
+    a, layer, ops, products = torch.randn(1024, 1152), torch.nn.Linear(1152, 4304, bias=False), ours.tower.ops(), 40
 
-    results = {}
+    results: dict[str, Any] = {"ops": type(ops).__name__}
     # The large group runs a third of the layers, so that rounds stay short enough for a busy machine to treat alike.
     for grid, layers, rounds in (((4, 16, 16), 27, 9), ((4, 32, 32), 9, 7)):
         ours.tower.blocks, theirs.layers = ours.tower.blocks[:layers], theirs.layers[:layers]
@@ -41,7 +41,7 @@ def tower() -> dict[str, Any]:
         contenders = {
             "transformers": partial(theirs, *inputs),
             "float32": partial(ours, *inputs),
-            "matmul": lambda: [torch.mm(a, b.T, out=out) for _ in range(products)],
+            "matmul": lambda: [ops.linear(a, layer) for _ in range(products)],
         }
         if grid == (4, 16, 16):
             contenders["int8"] = partial(int8, *inputs)
@@ -50,7 +50,7 @@ def tower() -> dict[str, Any]:
         rates = {
             name: [cost.group_flops(config, grid) / s for s in seconds[name]] for name in ("transformers", "float32")
         }
-        limit = [products * 2 * a.numel() * len(b) / s for s in seconds["matmul"]]
+        limit = [products * 2 * a.numel() * layer.out_features / s for s in seconds["matmul"]]
         results["x".join(map(str, grid))] = {
             "layers": layers,
             "rounds": rounds,
@@ -113,6 +113,7 @@ def decoding() -> dict[str, Any]:
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
-        for part in (tower, so400m, decoding):
+        tower_name = f"tower-{torch.backends.cpu.get_cpu_capability().lower()}"  # the ratios depend on the kind of CPU
+        for name, part in ((tower_name, tower), ("so400m", so400m), ("decoding", decoding)):
             if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-                publish(f"cpu-{part.__name__}", part())
+                publish(f"cpu-{name}", part())

@@ -4,17 +4,23 @@ import statistics
 import time
 
 import torch
+from torch import nn
+
+from moonvit3d.model.dispatch import choose_ops
 
 TYPICAL_EFFICIENCY = 0.8  # of the rate below, for a whole model
 
 
+@torch.no_grad()
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a product of the shape that the MLP has: the practical limit of this hardware."""
+    """FLOP/s of the MLP's first product, as the back end runs it: the practical limit of this hardware."""
     rows = 1024 if device.type == "cpu" else 16384
-    a, b, out = (torch.ones(shape, device=device, dtype=dtype) for shape in ((rows, 1152), (4304, 1152), (rows, 4304)))
+    x, ops = torch.ones(rows, 1152, device=device, dtype=dtype), choose_ops("torch", device, dtype, head_size=72)
+    layer = nn.Linear(1152, 4304, bias=False, device="meta")  # leaves the caller's random state alone
+    layer.weight = nn.Parameter(x.new_ones(4304, 1152))
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
-        torch.mm(a, b.T, out=out)[0, 0].item()
+        ops.linear(x, layer)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * rows * 1152 * 4304 / statistics.median(seconds[1:])

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from helpers import K25, KERNEL_DEVICE, needs_triton, run_python
 from moonvit3d import Encoder
-from moonvit3d.model import dispatch
+from moonvit3d.model import dispatch, onednn_ops
 from moonvit3d.model.backends import Ops, TritonOps, VarlenOps
+from moonvit3d.model.cpu_ops import CpuOps
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -113,6 +114,19 @@ def test_default_dtype(monkeypatch, supported, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: supported)
     assert dispatch.resolve_dtype(None, GPU) == expected
     assert dispatch.resolve_dtype(None, CPU) == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("amd_with_avx512", "enabled", "expected"),
+    [(True, True, onednn_ops.OneDnnOps), (True, False, CpuOps), (False, True, CpuOps)],
+)
+def test_the_rule_on_a_cpu(monkeypatch, amd_with_avx512, enabled, expected):
+    monkeypatch.setattr(onednn_ops, "_is_amd_with_avx512", lambda: amd_with_avx512)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+    assert type(dispatch.choose_ops("auto", CPU, torch.float32, 72)) is Ops  # oneDNN's product has no gradient
+    with torch.no_grad():
+        assert type(dispatch.choose_ops("auto", CPU, torch.float32, 72)) is expected
 
 
 def test_auto_is_torch_on_a_cpu(tiny):

@@ -1,6 +1,7 @@
 """MoonViT3D as a module: its arguments, its gradients, its caches, and compiling it."""
 
 import copy
+import platform
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from moonvit3d.model.backends import Groups
 from moonvit3d.model.cpu_ops import gelu_tanh_
 
 GRIDS = [(4, 4, 6), (1, 2, 2), (2, 6, 4), (2, 6, 4)]
+needs_onednn = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is chosen on x86-64 only")
 
 
 @pytest.mark.parametrize(
@@ -54,8 +56,14 @@ def test_nonsense_configs_are_refused(changes):
         MoonViT3DConfig(**changes)
 
 
-def test_inference_in_reused_buffers_equals_the_reference():
-    model, inputs = MoonViT3D(small_config()), random_patches([(4, 24, 24), *GRIDS])  # more rows than one MLP piece
+@pytest.fixture(params=["default products", pytest.param("oneDNN", marks=needs_onednn)])
+def either_cpu_path(request, monkeypatch):
+    monkeypatch.setattr("moonvit3d.model.dispatch.onednn_is_faster", lambda: request.param == "oneDNN")
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_inference_in_reused_buffers_equals_the_reference(either_cpu_path, bias):
+    model, inputs = MoonViT3D(small_config(bias=bias)), random_patches([(4, 24, 24), *GRIDS])  # several pieces of rows
     before = inputs[0].clone()
     with torch.inference_mode():
         fast = model(*inputs), *model.forward_features(*inputs, layers=[0, -1])
@@ -69,7 +77,7 @@ def test_in_place_gelu():
     torch.testing.assert_close(gelu_tanh_(x.clone()), F.gelu(x.double(), approximate="tanh").float())
 
 
-def test_hooks_on_linear_layers_run_during_inference():
+def test_hooks_on_linear_layers_run_during_inference(either_cpu_path):
     model, calls = MoonViT3D(small_config()), []
     for layer in (model.tower.blocks[0].wqkv, model.tower.blocks[1].mlp.fc2):
         layer.register_forward_hook(lambda module, *_: calls.append(module))
@@ -98,11 +106,12 @@ def test_every_gradient_matches_float64(backend, checkpointing):
         assert relative_error(gradient, expected[name]) < 1e-5, name
 
 
-def test_positions_follow_any_change_to_the_weights():
+def test_results_follow_any_change_to_the_weights(either_cpu_path):
     model, inputs = MoonViT3D(small_config()), random_patches(GRIDS)
     with torch.no_grad():
         before = model(*inputs)
         model.tower.positions.space.data.mul_(30)  # does not even bump the version counter
+        model.tower.blocks[0].mlp.fc1.weight.data.mul_(2)
         fresh = MoonViT3D(small_config())
         fresh.load_state_dict(model.state_dict())
         assert torch.equal(model(*inputs), fresh(*inputs))

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from moonvit3d.model.backends import Norm, Ops
 from moonvit3d.model.int8 import Int8Linear
 
-_MLP_ROWS = 2048  # bounds the widest buffer, and is enough for a product to reach full speed
 _GELU_ELEMENTS = 2**19  # a piece and its temporary stay in the cache between the steps
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -39,6 +38,8 @@ def _is_plain(*modules: nn.Module) -> bool:
 class CpuOps(Ops):
     """A result of `linear` or `mlp` is valid until the next one of the same width."""
 
+    piece_rows = 2048  # of the MLP: bounds the widest buffer, and is enough for a product to reach full speed
+
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
@@ -53,10 +54,9 @@ class CpuOps(Ops):
             return super().mlp(x, mlp)
         assert isinstance(mlp.fc1, nn.Linear | Int8Linear) and isinstance(mlp.fc2, nn.Linear | Int8Linear)
         output = self._buffer("output", *x.shape)
-        pieces = math.ceil(len(x) / _MLP_ROWS)
+        pieces = math.ceil(len(x) / self.piece_rows)
         for rows, output_rows in zip(x.chunk(pieces), output.chunk(pieces), strict=True):
-            hidden = self._linear_into(rows, mlp.fc1, self._buffer("hidden", len(rows), mlp.fc1.out_features))
-            self._linear_into(gelu_tanh_(hidden), mlp.fc2, output_rows)
+            self._linear_into(self._linear_gelu(rows, mlp.fc1), mlp.fc2, output_rows)
         return output
 
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -79,3 +79,6 @@ class CpuOps(Ops):
         if layer.bias is None:
             return torch.mm(x, layer.weight.T, out=out)
         return torch.addmm(layer.bias, x, layer.weight.T, out=out)
+
+    def _linear_gelu(self, x: Tensor, layer: nn.Linear | Int8Linear) -> Tensor:
+        return gelu_tanh_(self._linear_into(x, layer, self._buffer("hidden", len(x), layer.out_features)))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moonvit3d.errors import require_choice
 from moonvit3d.model.backends import Groups, Ops, TritonOps, VarlenOps
 from moonvit3d.model.cpu_ops import CpuOps
+from moonvit3d.model.onednn_ops import OneDnnOps, onednn_is_faster
 
 BACKENDS = ("auto", "triton", "torch")
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -47,7 +48,7 @@ def choose_ops(backend: str, device: torch.device, dtype: torch.dtype, head_size
         if passes_self_check(preferred, device, dtype, head_size, torch.is_grad_enabled()):  # type: ignore[arg-type]
             return preferred(device, dtype)
     if device.type == "cpu" and dtype == torch.float32 and not torch.is_grad_enabled():
-        return CpuOps()
+        return OneDnnOps() if onednn_is_faster() else CpuOps()
     return Ops()
 
 
