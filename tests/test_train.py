@@ -180,6 +180,21 @@ def test_training_never_overwrites_a_model(folder, tmp_path, capsys, tiny):
         assert "overwrite" in run_cli(capsys, *command(folder, output))[2]
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoint.safetensors"])
+def test_training_leaves_another_programs_files_alone(folder, tmp_path, capsys, name):
+    (tmp_path / name).write_text(content := '{"step": 1, "loss": 2.5}\n')
+    status, _, err = run_cli(capsys, *command(folder, tmp_path))
+    assert (status, name in err, (tmp_path / name).read_text()) == (1, True, content)
+
+
+def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_path, capsys, monkeypatch):
+    factors = iter([1, 1, torch.nan])
+    monkeypatch.setattr(trainer, "summed_loss", lambda *arguments: summed_loss(*arguments) * next(factors))
+    assert (run_cli(capsys, *command(folder, tmp_path))[0], metrics(tmp_path, "step")) == (1, [1, 2])
+    monkeypatch.undo()
+    assert (run_cli(capsys, *command(folder, tmp_path, "--steps", 1))[0], metrics(tmp_path, "step")) == (0, [1])
+
+
 def test_every_epoch_sees_every_sample_once():
     seen = [sample for step in range(5) for sample in batch_for(step, list(range(10)), 4, seed=0)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))

@@ -64,7 +64,10 @@ def write_plot(path: Path, title: str, series: Mapping[str, Sequence[Row]]) -> N
         for name, rows in series.items():
             draw_series(axes, rows, key, unit, name)
         axes.set(xscale="log", xlabel="frames", title=label)
-        axes.set(yscale="log") if key in ("seconds", "tokens") and any_measured else axes.set_ylim(bottom=0)
+        if key in ("seconds", "tokens") and any_measured:
+            axes.set(yscale="log")
+        else:
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])  # a flat line would lie on the frame
     if len(series) > 1:
         figure.axes[0].legend()
     with atomic_file(path) as staged:

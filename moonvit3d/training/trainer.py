@@ -18,9 +18,10 @@ from moonvit3d.media import open_media
 from moonvit3d.model.dispatch import resolve_dtype
 from moonvit3d.preprocess import make_layout
 from moonvit3d.progress import progress_bar
-from moonvit3d.storage import atomic_file, exclusive_folder
+from moonvit3d.storage import exclusive_folder
 from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
 from moonvit3d.training.feeds import FrozenTowerFeed, TrainedTowerFeed
+from moonvit3d.training.metrics import check_log, log_step, rewind_log
 from moonvit3d.training.objective import make_example, summed_loss
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks, join_torchrun
@@ -40,6 +41,8 @@ def train(options: Options, *, progress: bool = False) -> bool:
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
     if options.output.resolve() == Path(options.model).resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
+    if not (options.output / CHECKPOINT).exists():
+        check_log(options.output / METRICS)
     samples = read_samples(options.data)
     with join_torchrun(options.device) as device:
         ranks = Ranks()
@@ -87,10 +90,8 @@ class Trainer:
             )
         if done > options.steps:
             raise ValueError(f"{checkpoint}: has {done} steps done already. Raise --steps, or use another folder.")
-        if leads:  # the log may have run ahead of the checkpoint
-            kept = metrics.read_text().splitlines(keepends=True)[:done] if metrics.exists() else []
-            with atomic_file(metrics) as staged:
-                staged.write_text("".join(kept))
+        if leads:
+            rewind_log(metrics, done)
 
         with progress_bar("Training", options.steps - done, show=progress) as advance:
             for step in range(done, options.steps):
@@ -109,11 +110,7 @@ class Trainer:
                 self._optimizer.step()
                 if leads:
                     rate, seconds = options.learning_rate * options.rate_share(step), time.perf_counter() - start
-                    with metrics.open("a") as log:
-                        print(
-                            json.dumps({"step": step + 1, **record, "learning_rate": rate, "seconds": seconds}),
-                            file=log,
-                        )
+                    log_step(metrics, step + 1, rate, seconds, **record)
                 if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
                     saved = step + 1
                     if leads:

@@ -1,0 +1,28 @@
+"""The metrics log: one line of JSON per step."""
+
+import json
+import re
+from pathlib import Path
+
+from moonvit3d.storage import atomic_file
+
+_FIRST_LINE = re.compile(rb'\{"step": 1, "loss": \S+, "gradient_norm": \S+, "learning_rate": \S+, "seconds": \S+\}\n')
+
+
+def check_log(path: Path) -> None:
+    """Other trainers use the same file name, and starting a run would empty theirs."""
+    if path.exists() and path.stat().st_size and not _FIRST_LINE.match(path.read_bytes()):
+        raise ValueError(f"{path}: is not this command's log, and training would overwrite it. Choose a new folder.")
+
+
+def rewind_log(path: Path, steps: int) -> None:
+    """A killed run's log may have run ahead of its checkpoint."""
+    kept = path.read_text().splitlines(keepends=True)[:steps] if path.exists() else []
+    with atomic_file(path) as staged:
+        staged.write_text("".join(kept))
+
+
+def log_step(path: Path, step: int, learning_rate: float, seconds: float, *, loss: float, gradient_norm: float) -> None:
+    record = {"step": step, "loss": loss, "gradient_norm": gradient_norm, "learning_rate": learning_rate}
+    with path.open("a") as log:
+        log.write(json.dumps(record | {"seconds": seconds}) + "\n")
