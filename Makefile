@@ -19,7 +19,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[transformers]'
+	$(BIN)/python -m pip install -e '.[transformers,index,plot]'
 	touch $@
 
 .venv/dev-installed: pyproject.toml | $(BIN)/python

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 from helpers import K25, noise
 from moonvit3d import CheckpointError, Encoder, plan
+from moonvit3d.vlm import VideoLM
 
 COMMIT = "1" * 40
 WHOLE = {path.name: path.read_bytes() for path in K25.iterdir()} | {"model-00001-of-000003.safetensors": b"595 GB"}
@@ -100,6 +101,13 @@ def test_the_cache_serves_without_the_hub(asked, monkeypatch, repository):
     assert asked == []
     cut_off_the_hub(monkeypatch)
     assert Encoder.from_pretrained(repository).model.identity == online
+
+
+def test_a_tower_alone_is_known_to_be_no_pair_without_the_hub(asked, monkeypatch):
+    plan(noise(61, 100), "lab/whole")
+    cut_off_the_hub(monkeypatch)
+    with pytest.raises(CheckpointError, match="has no language model"):
+        VideoLM.from_pretrained("lab/whole")
 
 
 def test_an_unreachable_hub_points_to_a_local_folder(asked, monkeypatch):

@@ -232,6 +232,19 @@ def test_searches_that_cannot_work(library, tmp_path, tiny, capsys):
     assert "holds no index" in run_cli(capsys, "search", library, "a cat")[2]
 
 
+def test_an_embedding_serves_as_the_example(library, tmp_path, tiny, capsys):
+    build_index([library], tmp_path / "index", tiny)
+    tiny.encode(library / "0.png", tokens=False).save(tmp_path / "like.safetensors")
+    from_image, from_embedding = (
+        run_cli(capsys, "search", tmp_path / "index", "--like", like, "--top", 1)
+        for like in (library / "0.png", tmp_path / "like.safetensors")
+    )
+    assert from_embedding[:2] == from_image[:2]
+    assert "1.000" in from_embedding[1]
+    with pytest.raises(ValueError, match="Use that model"):
+        search(tmp_path / "index", like=Encoder(MoonViT3D(small_config())).encode(library / "0.png"))
+
+
 def test_a_retrained_model_does_not_pass_for_the_indexs_own(library, tmp_path):
     MoonViT3D(small_config()).save_pretrained(tmp_path / "model")
     build_index([library / "0.png"], tmp_path / "index", Encoder.from_pretrained(tmp_path / "model"))

@@ -1,6 +1,7 @@
 """The train command, with the tiny K2.5 tower and a small random language model."""
 
 import json
+import shlex
 import shutil
 import signal
 
@@ -193,6 +194,11 @@ def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_p
     assert (run_cli(capsys, *command(folder, tmp_path))[0], metrics(tmp_path, "step")) == (1, [1, 2])
     monkeypatch.undo()
     assert (run_cli(capsys, *command(folder, tmp_path, "--steps", 1))[0], metrics(tmp_path, "step")) == (0, [1])
+
+
+def test_the_suggested_command_repeats_the_sampling(folder, tmp_path, capsys):
+    out = run_cli(capsys, *command(folder, tmp_path / "my pair", "--steps", 1, "--fps", 0.5, "--skip-unchanged"))[1]
+    assert shlex.split(out)[-4:] == ["--model", str(tmp_path / "my pair"), "--fps=0.5", "--skip-unchanged"]
 
 
 def test_every_epoch_sees_every_sample_once():

@@ -131,6 +131,8 @@ def test_an_embedding_stands_in_for_media(vlm, tiny):
         vlm.ask(tiny.encode(SAMPLE), "What?")
     with pytest.raises(ValueError, match="no tokens"):
         vlm.ask(vlm.encoder.encode(SAMPLE, tokens=False), "What?")
+    with pytest.warns(UserWarning, match="no effect on an Embedding"):
+        vlm.ask(vlm.encoder.encode(SAMPLE), "What?", sampling=Sampling(fps=1), max_new_tokens=1)
 
 
 @pytest.mark.parametrize("sampling", [None, Sampling(split_at_cuts=True)], ids=str)

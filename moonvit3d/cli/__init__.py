@@ -40,6 +40,6 @@ def main() -> None:
         sys.stderr.write(_one_line("error", str(error) or type(error).__name__))
         status = 1
     except typer.TyperException as error:
-        sys.stderr.write(_one_line("error", f"{error.format_message()} See --help."))
+        sys.stderr.write(_one_line("error", f"{error.format_message().rstrip('.')} (see --help)."))
         status = 2
     sys.exit(status)

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import moonvit3d
-from moonvit3d.cli.options import Json, Loading, with_option_groups
+from moonvit3d.cli.options import Json, Loading, media_or_embedding, with_option_groups
 from moonvit3d.sampling import Sampling
 from moonvit3d.storage import check_output_file
 
@@ -38,7 +38,7 @@ def index(
 def search(
     folder: Annotated[Path, Argument(metavar="DIR", help="The index's folder.")],
     text: Annotated[str | None, Argument(help="What to look for.")] = None,
-    like: Annotated[str | None, Option(help="Instead of a text, an example image or clip.")] = None,
+    like: Annotated[str | None, Option(help="Instead of a text, an example: an image, a clip or an embedding.")] = None,
     top: Annotated[int, Option(help="How many moments to list.")] = 10,
     sheet: Annotated[Path | None, Option(help="Also draw the hits into this PNG.")] = None,
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,
@@ -51,7 +51,7 @@ def search(
     if sheet:
         check_output_file(sheet, inputs=[like] if like else [])
     encoder = moonvit3d.Encoder.from_pretrained(model) if model else None
-    hits = search_index(folder, text=text, like=like, top=top, encoder=encoder)
+    hits = search_index(folder, text=text, like=like and media_or_embedding(like), top=top, encoder=encoder)
     if as_json:
         print(json.dumps([asdict(hit) for hit in hits], ensure_ascii=False))
     else:

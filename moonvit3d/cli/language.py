@@ -1,13 +1,22 @@
 """ask and train."""
 
 import json
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from moonvit3d.cli.options import DEFAULT_MODEL, Device, Json, Loading, with_option_groups
+from moonvit3d.cli.options import (
+    DEFAULT_MODEL,
+    Device,
+    Json,
+    Loading,
+    media_or_embedding,
+    sampling_flags,
+    with_option_groups,
+)
 from moonvit3d.sampling import Sampling
 
 
@@ -30,12 +39,11 @@ def ask(
     """Answer a question about a video or an image."""
     if yes_no and choices is not None:
         raise ValueError("Pass --yes-no or --choices, not both.")
-    from moonvit3d.embedding import Embedding
     from moonvit3d.media import open_media
     from moonvit3d.vlm import Choice, VideoLM, YesNo
 
     closed = YesNo(question) if choices is None else Choice(question, [choice.strip() for choice in choices.split(",")])
-    source = Embedding.load(media) if media.endswith(".safetensors") else media
+    source = media_or_embedding(media)
     if source is media:
         with open_media(media):  # a bad input is refused before any weights are fetched
             pass
@@ -79,4 +87,5 @@ def train(
     from moonvit3d.training import options, trainer
 
     if trainer.train(options.Options(**arguments), progress=True):
-        print(f'Saved to {output}. Try: moonvit3d ask VIDEO "question" --model {output}')
+        flags = shlex.join(["--model", str(output), *sampling_flags(sampling)])
+        print(f'Saved to {output}. Try: moonvit3d ask VIDEO "question" {flags}')

@@ -11,6 +11,7 @@ from typer import Option
 from moonvit3d.sampling import Sampling
 
 if TYPE_CHECKING:
+    from moonvit3d.embedding import Embedding
     from moonvit3d.encoder import Encoder
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
@@ -18,7 +19,7 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU, else float32.")]
+Dtype = Annotated[str | None, Option(help="Such as float16 or float64. Default: bfloat16 on a GPU, else float32.")]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
 Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
 
@@ -35,6 +36,18 @@ def _sampling(
     split_at_cuts: Annotated[bool, Option("--split-at-cuts", help="Start a new group at each hard cut.")] = False,
 ) -> Sampling:
     return Sampling(**locals())
+
+
+def sampling_flags(sampling: Sampling) -> list[str]:
+    """The flags that give this sampling."""
+    flags = {f"--{name.replace('_', '-')}": value for name, value in sampling.to_dict().items()}
+    return [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
+
+
+def media_or_embedding(path: str) -> "str | Embedding":
+    from moonvit3d.embedding import Embedding
+
+    return Embedding.load(path) if path.endswith(".safetensors") else path
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from moonvit3d.embedding import Embedding
 from moonvit3d.encoder import Encoder
 from moonvit3d.errors import require_int
 from moonvit3d.index.parts import Floats, Part, Settings, list_parts
 from moonvit3d.media import Media
+from moonvit3d.model.identity import ModelIdentity
 from moonvit3d.storage import StrPath
 
 # A neighbouring group joins a hit if it falls short of the hit's score by less than this share of the way to the
@@ -31,7 +33,7 @@ class Hit:
 def search(
     folder: StrPath, *, text: str | None = None, like: Media = None, top: int = 10, encoder: Encoder | None = None
 ) -> list[Hit]:
-    """The best moments for a text, or for an example image or clip, best first.
+    """The best moments for a text, or for an example image, clip or Embedding, best first.
 
     The index's own model is loaded, unless it is passed as `encoder`: for many queries, or if it has moved.
     """
@@ -44,6 +46,9 @@ def search(
         raise ValueError(f"{folder}: holds no index. Build one with `moonvit3d index`.")
     with parts[0].open("rb") as file:
         settings = Part(file).settings
+    if isinstance(like, Embedding):
+        _check_model(folder, settings, like.model)
+        return scan(parts, settings, like.vector.numpy(), top)
     encoder = _own_encoder(folder, settings, encoder)
     if text is None:
         whole = replace(settings.sampling, start_seconds=None, end_seconds=None)
@@ -62,11 +67,13 @@ def _own_encoder(folder: StrPath, settings: Settings, encoder: Encoder | None) -
         if model.source is None:
             raise ValueError(f"{folder}: was built by a model that is saved nowhere. Pass that model as encoder=.")
         encoder = Encoder.from_pretrained(model.source, revision=model.revision)
-    if encoder.model.identity.fingerprint != model.fingerprint:
-        raise ValueError(
-            f"{folder}: was built by {model}, not by {encoder.model.identity}. Use that model, or index again."
-        )
+    _check_model(folder, settings, encoder.model.identity)
     return encoder
+
+
+def _check_model(folder: StrPath, settings: Settings, used: ModelIdentity) -> None:
+    if used.fingerprint != settings.model.fingerprint:
+        raise ValueError(f"{folder}: was built by {settings.model}, not by {used}. Use that model, or index again.")
 
 
 def _score_part(path: Path, settings: Settings, query: Floats) -> tuple[Floats, pa.Table]:

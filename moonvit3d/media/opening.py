@@ -55,7 +55,7 @@ def _as_file(media: Media, stack: ExitStack) -> tuple[str, BinaryIO]:
         raise MediaError(f"{getattr(media, 'name', 'file')}: is open as text. Open it with mode 'rb'.")
     if not hasattr(media, "read"):
         raise MediaError(
-            f"A {type(media).__name__} is not an image or a video. "
+            f"This {type(media).__name__} is not an image or a video. "
             "Pass a path, bytes, a binary file, a PIL image, a uint8 array or Clip(frames, fps)."
         )
     name = str(getattr(media, "name", "file"))

@@ -23,7 +23,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
-        raise ValueError(f"The device '{device}' cannot be used ({reason}). Try 'cpu' or 'cuda'.") from error
+        raise ValueError(f"The device '{device}' cannot be used ({reason}). Leave it unset, or use 'cpu'.") from error
 
 
 def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors
 from moonvit3d.checkpoints.inflated import SMOLVLM
-from moonvit3d.checkpoints.native import PAIR_DESCRIPTION
+from moonvit3d.checkpoints.native import NATIVE, PAIR_DESCRIPTION
 from moonvit3d.errors import CheckpointError
 from moonvit3d.hosted import load_strictly, quiet_transformers
 from moonvit3d.storage import check_format_version
@@ -42,7 +42,8 @@ def _load_tokenizer(name: str, location: str | Path) -> Any:
 
 
 def check_is_pair(checkpoint: Checkpoint) -> None:
-    if checkpoint.family is not SMOLVLM and checkpoint.files.find(PAIR_DESCRIPTION) is None:
+    is_saved_pair = checkpoint.family is NATIVE and checkpoint.files.find(PAIR_DESCRIPTION) is not None
+    if checkpoint.family is not SMOLVLM and not is_saved_pair:
         raise CheckpointError(
             f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved pair; "
             "join a tower to a language model with VideoLM.attach or `moonvit3d train --lm`; or, for the whole of "

@@ -34,6 +34,10 @@ _PREPARE_RESERVE = 256  # tokens left for an answer whose length `prepare` canno
 _REPLY_RESERVE = 4  # a reply is one token, or two with the space before it
 
 
+def _was_sampled_otherwise(media: Media, sampling: Sampling) -> bool:
+    return isinstance(media, Embedding) and media.sampling != sampling
+
+
 class VideoLM:
     """Made by `from_pretrained` or `attach`. Wherever it takes media, it also takes an `Embedding` from `.encoder`."""
 
@@ -190,6 +194,8 @@ class VideoLM:
                 "Train it with `moonvit3d train`.",
                 stacklevel=3,
             )
+        if sampling.to_dict() and inputs and all(_was_sampled_otherwise(each.media, sampling) for each in inputs):
+            warnings.warn(f"{sampling} has no effect on an Embedding. Pass the video or image itself.", stacklevel=3)
 
         def prompt_length(visuals: Mapping[Attachment, Visual]) -> int:
             return max(len(self._prompter.tokenize(substitute(messages, visuals))) for messages in conversations)
