@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 from itertools import pairwise
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -27,7 +28,11 @@ def client():
         "dashboard_address": None,
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
-    with LocalCluster(n_workers=2, threads_per_worker=1, **local_only) as workers, Client(workers) as connected:
+    with (
+        patch.dict(os.environ),  # Dask sets OMP_NUM_THREADS here, which would change later subprocesses' rounding
+        LocalCluster(n_workers=2, threads_per_worker=1, **local_only) as workers,
+        Client(workers) as connected,
+    ):
         assert listening_hosts(psutil.Process()) == {"127.0.0.1"}
         yield connected
 
