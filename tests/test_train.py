@@ -201,6 +201,14 @@ def test_the_suggested_command_repeats_the_sampling(folder, tmp_path, capsys):
     assert shlex.split(out)[-4:] == ["--model", str(tmp_path / "my pair"), "--fps=0.5", "--skip-unchanged"]
 
 
+def test_a_home_folder_that_the_shell_left_unexpanded(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert [run_cli(capsys, *command(folder, "~/run", "--steps", steps))[0] for steps in (1, 2)] == [0, 0]
+    assert ([path.name for path in tmp_path.glob("[~r]*")], metrics(tmp_path / "run", "step")) == (["run"], [1, 2])
+    assert "starts from" in run_cli(capsys, *command(folder, tmp_path / "run", "--model", "~/run"))[2]
+
+
 def test_every_epoch_sees_every_sample_once():
     seen = [sample for step in range(5) for sample in batch_for(step, list(range(10)), 4, seed=0)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))

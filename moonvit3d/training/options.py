@@ -29,6 +29,8 @@ class Options:
     sampling: Sampling = field(default_factory=Sampling)
 
     def __post_init__(self) -> None:
+        for name in ("data", "output"):  # a shell leaves --output=~/run as it is
+            object.__setattr__(self, name, getattr(self, name).expanduser())
         require_choice("--train", self.train, ("projector", "tower"))
         for name in ("steps", "batch_size", "gradient_accumulation", "merge", "save_every"):
             require_int(f"--{name.replace('_', '-')}", getattr(self, name))

@@ -39,7 +39,7 @@ def train(options: Options, *, progress: bool = False) -> bool:
     check_save_folder(options.output, for_pair=True)
     if (options.output / "config.json").exists() and not (options.output / CHECKPOINT).exists():
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
-    if options.output.resolve() == Path(options.model).resolve():
+    if options.output.resolve() == Path(options.model).expanduser().resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
     if not (options.output / CHECKPOINT).exists():
         check_log(options.output / METRICS)
