@@ -100,16 +100,16 @@ def _run_pass(model: MoonViT3D, groups: list[Group], keep_tokens: bool) -> list[
     grid_thw = torch.tensor([group.grid for group in groups], device="cpu")
     try:
         pooled = model.tower(normalise(patches, config), grid_thw)
-        outputs = [model.vector_head(pooled, counts), *([model.projector(pooled)] if keep_tokens else [])]
+        vectors = model.vector_head(pooled, counts)
+        projected = model.projector(pooled) if keep_tokens else None
     except torch.OutOfMemoryError as error:
         raise MemoryError(
             f"{model.device} ran out of memory on {len(patches):,} patches. Lower max_patches."
         ) from error
-    if not all(output.isfinite().all() for output in outputs):
+    if not all(output.isfinite().all() for output in (vectors, projected) if output is not None):
         raise ValueError(f"The model's output is not finite in {model.dtype}. Use float32, or check its weights.")
-    vectors = outputs[0].cpu()
-    tokens = outputs[1].cpu().split(counts) if keep_tokens else [None] * len(groups)
-    return [Encoded(replace(g, patches=None), t, v) for g, t, v in zip(groups, tokens, vectors, strict=True)]
+    tokens = [None] * len(groups) if projected is None else projected.cpu().split(counts)
+    return [Encoded(replace(g, patches=None), t, v) for g, t, v in zip(groups, tokens, vectors.cpu(), strict=True)]
 
 
 def run(

@@ -106,12 +106,12 @@ def test_every_gradient_matches_float64(backend, checkpointing):
         assert relative_error(gradient, expected[name]) < 1e-5, name
 
 
-def test_results_follow_any_change_to_the_weights(either_cpu_path):
+@pytest.mark.parametrize("name", ["positions.space", "blocks.0.mlp.fc1.weight"])
+def test_results_follow_any_change_to_the_weights(either_cpu_path, name):
     model, inputs = MoonViT3D(small_config()), random_patches(GRIDS)
     with torch.no_grad():
         before = model(*inputs)
-        model.tower.positions.space.data.mul_(30)  # does not even bump the version counter
-        model.tower.blocks[0].mlp.fc1.weight.data.mul_(2)
+        model.tower.get_parameter(name).data.mul_(30)  # does not even bump the version counter
         fresh = MoonViT3D(small_config())
         fresh.load_state_dict(model.state_dict())
         assert torch.equal(model(*inputs), fresh(*inputs))

@@ -98,6 +98,6 @@ def _is_stale(path: str, stamp: Stamp, roots: Sequence[Path]) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         # Elsewhere than under this run's paths, a folder that is gone or empty may be a drive that is unplugged.
         folder = Path(path).parent
-        return (folder.is_dir() and any(folder.iterdir())) or any(map(folder.is_relative_to, roots))
+        return any(map(folder.is_relative_to, roots)) or (folder.is_dir() and any(folder.iterdir()))
     except OSError:  # out of reach for now, which is no reason to lose its rows
         return False

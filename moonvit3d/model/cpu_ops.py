@@ -5,6 +5,7 @@ product that fills it. So every large result here is written into a buffer that 
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from timm.layers.mlp import Mlp
@@ -54,8 +55,7 @@ class CpuOps(Ops):
             return super().mlp(x, mlp)
         assert isinstance(mlp.fc1, nn.Linear | Int8Linear) and isinstance(mlp.fc2, nn.Linear | Int8Linear)
         output = self._buffer("output", *x.shape)
-        pieces = math.ceil(len(x) / self.piece_rows)
-        for rows, output_rows in zip(x.chunk(pieces), output.chunk(pieces), strict=True):
+        for rows, output_rows in self._pieces(x, output):
             self._linear_into(self._linear_gelu(rows, mlp.fc1), mlp.fc2, output_rows)
         return output
 
@@ -67,6 +67,10 @@ class CpuOps(Ops):
             return super().rope(qkv, rotary)
         torch.view_as_complex(qkv[:, :2].unflatten(-1, (-1, 2))).mul_(torch.view_as_complex(rotary)[:, None, None])
         return qkv
+
+    def _pieces(self, x: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        count = math.ceil(len(x) / self.piece_rows)
+        return zip(x.chunk(count), out.chunk(count), strict=True)
 
     def _buffer(self, role: str, rows: int, width: int) -> Tensor:
         if (role, width) not in self._buffers:  # the first request is the largest

@@ -1,6 +1,5 @@
 """The CPU back end with oneDNN's float32 matrix products, for the CPUs on which torch's default is the slower."""
 
-import math
 import sys
 from functools import cache
 from pathlib import Path
@@ -38,8 +37,7 @@ class OneDnnOps(CpuOps):
     def _linear_into(self, x: Tensor, layer: nn.Linear | Int8Linear, out: Tensor) -> Tensor:
         if isinstance(layer, Int8Linear):
             return super()._linear_into(x, layer, out)
-        pieces = math.ceil(len(x) / self.piece_rows)
-        for rows, output_rows in zip(x.chunk(pieces), out.chunk(pieces), strict=True):
+        for rows, output_rows in self._pieces(x, out):
             output_rows.copy_(onednn_linear(rows, layer))
         return out
 

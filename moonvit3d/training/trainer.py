@@ -37,11 +37,12 @@ _MAX_GRADIENT_NORM = 1.0
 def train(options: Options, *, progress: bool = False) -> bool:
     """Train, resuming from the output folder's checkpoint if it has one. True on the rank that saved the result."""
     check_save_folder(options.output, for_pair=True)
-    if (options.output / "config.json").exists() and not (options.output / CHECKPOINT).exists():
+    resuming = (options.output / CHECKPOINT).exists()
+    if not resuming and (options.output / "config.json").exists():
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
     if options.output.resolve() == Path(options.model).expanduser().resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
-    if not (options.output / CHECKPOINT).exists():
+    if not resuming:
         check_log(options.output / METRICS)
     samples = read_samples(options.data)
     with join_torchrun(options.device) as device:
