@@ -15,8 +15,9 @@ import transformers
 
 from material import CLIPS, footage, photo
 from measuring import SIGLIP, interleave, publish, ratio, spread
-from moonvit3d import Encoder, MoonViT3D, MoonViT3DConfig, Sampling, cost, pack
-from moonvit3d.checkpoints import moonshot
+from moonvit3d import Encoder, MoonViT3D, MoonViT3DConfig, Sampling, pack
+from moonvit3d.checkpoints.families import moonshot
+from moonvit3d.preprocess import cost
 
 SO400M = "google/siglip-so400m-patch14-384"
 

@@ -20,10 +20,11 @@ import torch.multiprocessing
 from torch import nn
 
 from measuring import interleave, publish, ratio, spread
-from moonvit3d import Clip, MoonViT3D, MoonViT3DConfig, cost, pack
+from moonvit3d import Clip, MoonViT3D, MoonViT3DConfig, pack
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
+from moonvit3d.preprocess import cost
 from moonvit3d.training import DecoupledEncoder
-from moonvit3d.training.balance import assign_ranks
+from moonvit3d.training.ranks import assign_ranks
 
 CONFIG = MoonViT3DConfig(
     hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4, text_hidden_size=256

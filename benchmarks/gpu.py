@@ -27,9 +27,10 @@ import torch  # noqa: E402
 import triton  # noqa: E402
 from torch import Tensor  # noqa: E402
 
-from moonvit3d import MoonViT3D, MoonViT3DConfig, cost  # noqa: E402
-from moonvit3d.checkpoints import moonshot  # noqa: E402
-from moonvit3d.model.backends import Groups, Ops, TritonOps, VarlenOps  # noqa: E402
+from moonvit3d import MoonViT3D, MoonViT3DConfig  # noqa: E402
+from moonvit3d.checkpoints.families import moonshot  # noqa: E402
+from moonvit3d.model.backends.reference import Groups, Ops, TritonOps, VarlenOps  # noqa: E402
+from moonvit3d.preprocess import cost  # noqa: E402
 from moonvit3d_kernels import attention  # noqa: E402
 from moonvit3d_kernels.tiles import Tile  # noqa: E402
 

@@ -18,10 +18,10 @@ from material import CUTS, footage, write_lecture
 from measuring import SIGLIP, interleave, publish, ratio, seconds_of, spread
 from moonvit3d import Encoder, Sampling, read_frames
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
+from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.index.parts import Rows, Settings, list_parts
 from moonvit3d.index.searching import scan as scan_parts
 from moonvit3d.index.store import Store
-from moonvit3d.model.identity import ModelIdentity
 from moonvit3d.preprocess.changes import cell_means, is_cut
 
 SETTINGS = Settings(ModelIdentity("random vectors"), Sampling(), width=768)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moonvit3d.config import MoonViT3DConfig
-    from moonvit3d.embedding import Embedding
-    from moonvit3d.encoder import Encoder
     from moonvit3d.errors import CheckpointError, MediaError
+    from moonvit3d.inference.embedding import Embedding
+    from moonvit3d.inference.encoder import Encoder
+    from moonvit3d.inference.planning import plan
     from moonvit3d.media import Clip, read_frames
     from moonvit3d.model import MoonViT3D
-    from moonvit3d.planning import plan
     from moonvit3d.preprocess import pack
     from moonvit3d.sampling import Sampling
 
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 _MODULES = {
     "CheckpointError": "errors",
     "Clip": "media",
-    "Embedding": "embedding",
-    "Encoder": "encoder",
+    "Embedding": "inference.embedding",
+    "Encoder": "inference.encoder",
     "MediaError": "errors",
     "MoonViT3D": "model",
     "MoonViT3DConfig": "config",
     "Sampling": "sampling",
     "pack": "preprocess",
-    "plan": "planning",
+    "plan": "inference.planning",
     "read_frames": "media",
 }
 __all__ = [

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from moonvit3d.errors import require_choice, require_int, require_number
+from moonvit3d._utils.validation import require_choice, require_int, require_number
 
 MAX_GROUP_FRAMES = 4
 Grid = tuple[int, int, int]  # frames, patch rows, patch columns

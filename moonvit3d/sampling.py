@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES
-from moonvit3d.errors import require_choice, require_int, require_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -221,7 +221,7 @@ def test_a_failed_save_leaves_what_was_there(tmp_path, tiny, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("moonvit3d.tensor_files.save_file", full_disk)
+    monkeypatch.setattr("moonvit3d._utils.tensor_files.save_file", full_disk)
     for name in ("old", "new"):
         with pytest.raises(OSError, match="No space"):
             MoonViT3D(small_config()).save_pretrained(tmp_path / name)

@@ -10,7 +10,7 @@ from decoupled_ranks import BATCHES, check
 from helpers import ROOT, noise, relative_error, small_config, torchrun
 from moonvit3d import Clip, MoonViT3D, pack
 from moonvit3d.training import DecoupledEncoder
-from moonvit3d.training.balance import assign_ranks
+from moonvit3d.training.ranks import assign_ranks
 
 
 @pytest.mark.parametrize("processes", [2, 3])

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 
 from helpers import K25, KERNEL_DEVICE, needs_triton, run_python
 from moonvit3d import Encoder
-from moonvit3d.model import dispatch, onednn_ops
-from moonvit3d.model.backends import Ops, TritonOps, VarlenOps
-from moonvit3d.model.cpu_ops import CpuOps
+from moonvit3d.model import placement
+from moonvit3d.model.backends import onednn as onednn_ops
+from moonvit3d.model.backends import selection as dispatch
+from moonvit3d.model.backends.cpu import CpuOps
+from moonvit3d.model.backends.reference import Ops, TritonOps, VarlenOps
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -112,8 +114,8 @@ def test_varlen_attn_gets_the_right_arguments(monkeypatch):
 @pytest.mark.parametrize(("supported", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_default_dtype(monkeypatch, supported, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: supported)
-    assert dispatch.resolve_dtype(None, GPU) == expected
-    assert dispatch.resolve_dtype(None, CPU) == torch.float32
+    assert placement.resolve_dtype(None, GPU) == expected
+    assert placement.resolve_dtype(None, CPU) == torch.float32
 
 
 @pytest.mark.parametrize(

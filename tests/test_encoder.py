@@ -13,19 +13,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, SIGLIP, noise, relative_error, run_python, small_config
-from moonvit3d import (
-    Clip,
-    Embedding,
-    Encoder,
-    MediaError,
-    MoonViT3D,
-    MoonViT3DConfig,
-    Sampling,
-    architectures,
-    pack,
-    plan,
-)
-from moonvit3d.model import int8
+from moonvit3d import Clip, Embedding, Encoder, MediaError, MoonViT3D, MoonViT3DConfig, Sampling, pack, plan
+from moonvit3d.checkpoints.families import architectures
+from moonvit3d.model.backends import int8
 
 FIELDS = ("tokens", "vectors", "vector", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
 
@@ -246,7 +236,7 @@ def test_an_iterable_has_no_length(tiny):
 
 
 def test_tokens_that_cannot_fit_are_refused_beforehand(tiny, monkeypatch):
-    monkeypatch.setattr("moonvit3d.memory.available_bytes", lambda: 1000)
+    monkeypatch.setattr("moonvit3d._utils.memory.available_bytes", lambda: 1000)
     with pytest.raises(ValueError, match="tokens=False"):
         tiny.encode(SAMPLE)
     assert len(tiny.encode(SAMPLE, tokens=False).vectors) == 3

@@ -21,8 +21,10 @@ from helpers import (
     relative_error,
 )
 from material import footage, photo
-from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig, Sampling, architectures, cost, pack
-from moonvit3d.checkpoints import moonshot, open_checkpoint
+from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig, Sampling, pack
+from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.checkpoints.families import architectures, moonshot
+from moonvit3d.preprocess import cost
 
 CASES = [
     (family, case)

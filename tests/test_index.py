@@ -16,9 +16,10 @@ from PIL import Image
 
 from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, noise, run_cli, run_python, small_config
 from material import footage, photo, slide, write_video
-from moonvit3d import Encoder, MoonViT3D, Sampling, pipeline
+from moonvit3d import Encoder, MoonViT3D, Sampling
+from moonvit3d._utils.locking import exclusive_folder
 from moonvit3d.index import build_index, parts, search, searching, store
-from moonvit3d.storage import exclusive_folder
+from moonvit3d.inference import pipeline
 
 
 @pytest.fixture

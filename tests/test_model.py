@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import KERNEL_DEVICE, needs_triton, random_patches, relative_error, small_config
-from moonvit3d import MoonViT3D, MoonViT3DConfig, cost
+from moonvit3d import MoonViT3D, MoonViT3DConfig
 from moonvit3d.model import positions
-from moonvit3d.model.backends import Groups
-from moonvit3d.model.cpu_ops import gelu_tanh_
+from moonvit3d.model.backends.cpu import gelu_tanh_
+from moonvit3d.model.backends.reference import Groups
+from moonvit3d.preprocess import cost
 
 GRIDS = [(4, 4, 6), (1, 2, 2), (2, 6, 4), (2, 6, 4)]
 needs_onednn = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is chosen on x86-64 only")
@@ -58,7 +59,7 @@ def test_nonsense_configs_are_refused(changes):
 
 @pytest.fixture(params=["default products", pytest.param("oneDNN", marks=needs_onednn)])
 def either_cpu_path(request, monkeypatch):
-    monkeypatch.setattr("moonvit3d.model.dispatch.onednn_is_faster", lambda: request.param == "oneDNN")
+    monkeypatch.setattr("moonvit3d.model.backends.selection.onednn_is_faster", lambda: request.param == "oneDNN")
 
 
 @pytest.mark.parametrize("bias", [True, False])

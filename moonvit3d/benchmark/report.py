@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moonvit3d.storage import atomic_file
+from moonvit3d._utils.atomic import atomic_file
 
 Row = Mapping[str, Any]
 

@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from moonvit3d.architectures import ARCHITECTURES
+from moonvit3d._utils.validation import require_choice
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
 from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.encoder import Encoder
-from moonvit3d.errors import require_choice
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.planning import Plan, plan
+from moonvit3d.inference.speed import TYPICAL_EFFICIENCY
 from moonvit3d.media import Clip
 from moonvit3d.media.source import check_size
 from moonvit3d.model import MoonViT3D
-from moonvit3d.model.dispatch import BACKENDS, resolve_device, resolve_dtype
-from moonvit3d.model.int8 import check_int8
-from moonvit3d.planning import Plan, plan
+from moonvit3d.model.backends.int8 import check_int8
+from moonvit3d.model.backends.selection import BACKENDS
+from moonvit3d.model.placement import resolve_device, resolve_dtype
 from moonvit3d.sampling import Sampling
-from moonvit3d.speed import TYPICAL_EFFICIENCY
 
 _REPEAT_SECONDS, _MAX_REPEATS = 3.0, 7  # a point is repeated until it has taken this long
 _STARTUP_SECONDS = 10.0  # importing torch and building the model, per point

@@ -1,10 +1,10 @@
 """Finds a checkpoint's files and turns any supported family into (config, tensors)."""
 
 from moonvit3d.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from moonvit3d.checkpoints.families.native import check_save_folder, save_checkpoint
 from moonvit3d.checkpoints.files import CheckpointFiles
-from moonvit3d.checkpoints.native import check_save_folder, save_checkpoint
 from moonvit3d.checkpoints.shards import read_tensors
-from moonvit3d.checkpoints.text_side import TextSide
+from moonvit3d.checkpoints.text_encoder import TextSide
 
 __all__ = [
     "Checkpoint",

@@ -8,15 +8,16 @@ from typing import Any
 
 from einops import EinopsError
 
-from moonvit3d.checkpoints import moonshot, native
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.validation import check_format_version
+from moonvit3d.checkpoints.families import moonshot, native
+from moonvit3d.checkpoints.families.family import Family, Tensors
+from moonvit3d.checkpoints.families.inflated import SIGLIP, SMOLVLM
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
-from moonvit3d.checkpoints.inflated import SIGLIP, SMOLVLM
-from moonvit3d.checkpoints.renaming import Family, Tensors
 from moonvit3d.checkpoints.shards import find_index, read_tensors
-from moonvit3d.checkpoints.text_side import TextSide
+from moonvit3d.checkpoints.text_encoder import TextSide
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
-from moonvit3d.storage import StrPath, check_format_version
 
 _INFLATED = {"siglip": SIGLIP, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
 _REMEDY = "Check that config.json belongs to these weights, or download the checkpoint again."

@@ -7,8 +7,8 @@ from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
+from moonvit3d._utils.paths import StrPath
 from moonvit3d.errors import CheckpointError
-from moonvit3d.storage import StrPath
 
 Json = dict[str, Any]
 _USE_A_FOLDER = "or download the model elsewhere and pass its local folder"

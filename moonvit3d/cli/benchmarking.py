@@ -8,13 +8,13 @@ from typing import Annotated
 
 from typer import Option
 
-from moonvit3d.architectures import ARCHITECTURES
+from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.memory import available_bytes
+from moonvit3d._utils.paths import check_output_file
+from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.validation import require_number
+from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
 from moonvit3d.cli.options import DEFAULT_MODEL, Backend, Device, Dtype, Quantize
-from moonvit3d.errors import require_number
-from moonvit3d.extras import require_extra
-from moonvit3d.memory import available_bytes
-from moonvit3d.progress import progress_bar
-from moonvit3d.storage import check_output_file
 
 _MODEL_HELP = f"A hub id or a folder; or, with random weights and no download, one of: {', '.join(ARCHITECTURES)}."
 
@@ -50,7 +50,7 @@ def benchmark(
         check_output_file(plot_path, inputs=[model])
 
     from moonvit3d.benchmark import report, scaling
-    from moonvit3d.speed import matmul_rate
+    from moonvit3d.inference.speed import matmul_rate
 
     counts = [int(count) for count in frames.split(",")]
     workload = scaling.Workload(

@@ -9,9 +9,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import moonvit3d
+from moonvit3d._utils.paths import check_output_file
 from moonvit3d.cli.options import Json, Loading, media_or_embedding, with_option_groups
 from moonvit3d.sampling import Sampling
-from moonvit3d.storage import check_output_file
 
 SOME_FILES_FAILED = 3
 

@@ -11,8 +11,8 @@ from typer import Option
 from moonvit3d.sampling import Sampling
 
 if TYPE_CHECKING:
-    from moonvit3d.embedding import Embedding
-    from moonvit3d.encoder import Encoder
+    from moonvit3d.inference.embedding import Embedding
+    from moonvit3d.inference.encoder import Encoder
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 
@@ -45,7 +45,7 @@ def sampling_flags(sampling: Sampling) -> list[str]:
 
 
 def media_or_embedding(path: str) -> "str | Embedding":
-    from moonvit3d.embedding import Embedding
+    from moonvit3d.inference.embedding import Embedding
 
     return Embedding.load(path) if path.endswith(".safetensors") else path
 
@@ -66,7 +66,7 @@ class Loading:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
     def load(self) -> "Encoder":
-        from moonvit3d.encoder import Encoder
+        from moonvit3d.inference.encoder import Encoder
 
         return Encoder.from_pretrained(self.model, **self.options)
 

@@ -7,16 +7,17 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from moonvit3d.encoder import Encoder
-from moonvit3d.extras import require_extra
+from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.locking import exclusive_folder
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.progress import Advance, progress_bar
 from moonvit3d.index.discovery import discover
 from moonvit3d.index.parts import Settings, Stamp
 from moonvit3d.index.store import Store, stamp_of
 from moonvit3d.index.work import Estimate, Outcome, encode_jobs, estimate
-from moonvit3d.pipeline import Job
-from moonvit3d.progress import Advance, progress_bar
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.pipeline import Job
 from moonvit3d.sampling import Sampling, sampling_or_default
-from moonvit3d.storage import StrPath, exclusive_folder
 
 
 @dataclass(frozen=True, kw_only=True)

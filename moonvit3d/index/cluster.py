@@ -10,14 +10,14 @@ from functools import lru_cache
 import numpy as np
 from distributed import Client, KilledWorker, as_completed, get_worker
 
-from moonvit3d.encoder import Encoder
+from moonvit3d._utils.progress import Advance
+from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.index.parts import Rows
 from moonvit3d.index.tasks import Task, make_tasks
 from moonvit3d.index.work import Estimate, Outcome, encode_jobs
-from moonvit3d.model.dispatch import resolve_dtype
-from moonvit3d.model.identity import ModelIdentity
-from moonvit3d.pipeline import Job
-from moonvit3d.progress import Advance
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.pipeline import Job
+from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.sampling import Sampling
 
 _CONNECT_SECONDS, _FIRST_WORKER_SECONDS = 10, 300

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moonvit3d.storage import StrPath
+from moonvit3d._utils.paths import StrPath
 
 _IMAGES = "jpg jpeg jpe jfif png apng gif webp avif heic heif hif bmp tif tiff mpo jp2 ppm pgm qoi"
 _VIDEOS = (

@@ -16,9 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from moonvit3d.model.identity import ModelIdentity
+from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.validation import check_format_version
+from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.sampling import Sampling
-from moonvit3d.storage import atomic_file, check_format_version
 
 FORMAT = "moonvit3d.index"
 FORMAT_VERSION = 1

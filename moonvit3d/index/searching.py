@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from moonvit3d.embedding import Embedding
-from moonvit3d.encoder import Encoder
-from moonvit3d.errors import require_int
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.validation import require_int
+from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.index.parts import Floats, Part, Settings, list_parts
+from moonvit3d.inference.embedding import Embedding
+from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import Media
-from moonvit3d.model.identity import ModelIdentity
-from moonvit3d.storage import StrPath
 
 # A neighbouring group joins a hit if it falls short of the hit's score by less than this share of the way to the
 # median score. Text and picture queries score on very different scales, so no fixed margin serves both.

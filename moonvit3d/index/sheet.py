@@ -7,12 +7,13 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.paths import StrPath, check_output_file
 from moonvit3d.errors import MediaError
 from moonvit3d.index.searching import Hit
 from moonvit3d.media import read_frames
+from moonvit3d.media.schedule import clock
 from moonvit3d.sampling import Sampling
-from moonvit3d.storage import StrPath, atomic_file, check_output_file
-from moonvit3d.timestamps import clock
 
 _PICTURE = (320, 200)
 _CAPTION_HEIGHT, _GAP, _COLUMNS = 40, 6, 4

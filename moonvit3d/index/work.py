@@ -5,15 +5,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from moonvit3d import cost, pipeline
+from moonvit3d._utils.progress import Advance
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.encoder import Encoder
 from moonvit3d.index.parts import Rows
+from moonvit3d.inference import pipeline
+from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import open_media
 from moonvit3d.media.images import peek_still_size
-from moonvit3d.preprocess import make_layout
+from moonvit3d.preprocess import cost, make_layout
 from moonvit3d.preprocess.geometry import fit_frame
-from moonvit3d.progress import Advance
 from moonvit3d.sampling import Sampling
 
 Outcome = Rows | str  # or the cause of a failure

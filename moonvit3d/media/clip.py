@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from moonvit3d.errors import MediaError, require_number
+from moonvit3d._utils.validation import require_number
+from moonvit3d.errors import MediaError
 from moonvit3d.media.images import to_srgb
 from moonvit3d.media.source import Pixels, Source, check_size, scale_to
 

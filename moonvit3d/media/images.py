@@ -12,8 +12,8 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from moonvit3d._utils.extras import require_extra
 from moonvit3d.errors import MediaError
-from moonvit3d.extras import require_extra
 from moonvit3d.media.source import MAX_PIXELS, Pixels, Source, check_size
 
 # Not every format that Pillow has: it would claim MPEG video, and run Ghostscript on PostScript.

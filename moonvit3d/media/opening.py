@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, TypeAlias
 
 from PIL import Image
 
-from moonvit3d.errors import MediaError, require_choice
+from moonvit3d._utils.validation import require_choice
+from moonvit3d.errors import MediaError
 from moonvit3d.media.clip import Clip, ClipSource, array_pixels
 from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord
 from moonvit3d.media.images import ImageSource, open_image

@@ -71,3 +71,9 @@ def _by_index(source: Source, start: float, end: float, wanted: int) -> Schedule
     chosen = first + np.linspace(0, last - first, samples).round().astype(int)
     edges = (*(float(times[index]) for index in chosen), end)
     return Schedule(samples, end - start, tolerance=1e-7, edges=edges)  # the times are the frames' own
+
+
+def clock(seconds: float) -> str:
+    """HH:MM:SS.mmm"""
+    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes // 60:02d}:{minutes % 60:02d}:{milliseconds / 1000:06.3f}"

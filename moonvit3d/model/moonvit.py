@@ -8,15 +8,16 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.validation import require_choice
 from moonvit3d.checkpoints import Checkpoint, TextSide, check_save_folder, open_checkpoint, save_checkpoint
+from moonvit3d.checkpoints.identity import ModelIdentity, change_stamp, fingerprint
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.errors import require_choice
-from moonvit3d.model.dispatch import BACKENDS, resolve_device, resolve_dtype
+from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
+from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.heads import Projector, VectorHead
-from moonvit3d.model.identity import ModelIdentity, change_stamp, fingerprint
-from moonvit3d.model.int8 import check_int8, quantize_blocks
+from moonvit3d.model.placement import resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
-from moonvit3d.storage import StrPath
 
 
 class MoonViT3D(nn.Module):

@@ -17,10 +17,10 @@ from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from moonvit3d._utils.validation import require_int
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
-from moonvit3d.errors import require_int
-from moonvit3d.model.backends import Groups, Norm, Ops
-from moonvit3d.model.dispatch import choose_ops
+from moonvit3d.model.backends.reference import Groups, Norm, Ops
+from moonvit3d.model.backends.selection import choose_ops
 from moonvit3d.model.positions import Positions
 
 TanhGelu = partial(nn.GELU, approximate="tanh")

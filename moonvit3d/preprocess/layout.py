@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from moonvit3d import cost
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.errors import MediaError
 from moonvit3d.media import Schedule, Source, make_schedule
 from moonvit3d.media.schedule import require_length
+from moonvit3d.preprocess import cost
 from moonvit3d.preprocess.budget import fit_budget
 from moonvit3d.preprocess.geometry import Geometry, fit_frame
 from moonvit3d.sampling import Sampling

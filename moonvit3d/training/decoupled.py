@@ -10,13 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moonvit3d import cost
+from moonvit3d._utils.validation import require_int
 from moonvit3d.config import Grid
-from moonvit3d.errors import require_int
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import Packed
-from moonvit3d.training.balance import assign_ranks
-from moonvit3d.training.ranks import Ranks
+from moonvit3d.preprocess import Packed, cost
+from moonvit3d.training.ranks import Ranks, assign_ranks
 
 
 class _Route(NamedTuple):

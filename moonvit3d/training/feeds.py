@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moonvit3d.embedding import Embedding
-from moonvit3d.encoder import Encoder
+from moonvit3d.inference.embedding import Embedding
+from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import pack
 from moonvit3d.sampling import Sampling

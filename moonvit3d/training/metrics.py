@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from moonvit3d.storage import atomic_file
+from moonvit3d._utils.atomic import atomic_file
 
 _FIRST_LINE = re.compile(rb'\{"step": 1, "loss": \S+, "gradient_norm": \S+, "learning_rate": \S+, "seconds": \S+\}\n')
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moonvit3d.errors import require_choice, require_int, require_number
+from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.sampling import Sampling
 
 _WARMUP_SHARE, _FINAL_RATE_SHARE = 0.03, 0.1

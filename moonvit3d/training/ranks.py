@@ -1,5 +1,6 @@
 """The collectives that training needs. With no process group there is one rank, and they do nothing."""
 
+import heapq
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moonvit3d.model.dispatch import resolve_device
+from moonvit3d.model.placement import resolve_device
 
 Value = TypeVar("Value")
 
@@ -76,3 +77,16 @@ def join_torchrun(device: str | None) -> Iterator[torch.device]:
         yield chosen
     finally:
         dist.destroy_process_group()
+
+
+def assign_ranks(costs: Sequence[int], ranks: int) -> list[int]:
+    """The rank for each cost: dearest first, each to the rank with the least so far.
+
+    The busiest rank was the least busy when it got its last group, so it ends at most one group above the mean.
+    """
+    loads = [(0, rank) for rank in range(ranks)]
+    assigned = [0] * len(costs)
+    for group in sorted(range(len(costs)), key=lambda group: -costs[group]):
+        load, assigned[group] = loads[0]
+        heapq.heapreplace(loads, (load + costs[group], assigned[group]))
+    return assigned

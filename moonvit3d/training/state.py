@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from moonvit3d._utils.tensor_files import save_tensors
+from moonvit3d._utils.validation import check_format_version
 from moonvit3d.errors import CheckpointError
-from moonvit3d.storage import check_format_version
-from moonvit3d.tensor_files import save_tensors
 
 FORMAT = "moonvit3d.training"
 FORMAT_VERSION = 1

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
+from moonvit3d._utils.locking import exclusive_folder
+from moonvit3d._utils.progress import progress_bar
 from moonvit3d.checkpoints import check_save_folder
-from moonvit3d.encoder import Encoder
+from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import open_media
-from moonvit3d.model.dispatch import resolve_dtype
+from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.preprocess import make_layout
-from moonvit3d.progress import progress_bar
-from moonvit3d.storage import exclusive_folder
 from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
 from moonvit3d.training.feeds import FrozenTowerFeed, TrainedTowerFeed
 from moonvit3d.training.metrics import check_log, log_step, rewind_log
@@ -28,7 +28,7 @@ from moonvit3d.training.ranks import Ranks, join_torchrun
 from moonvit3d.training.state import load_state, save_state
 from moonvit3d.vlm import VideoLM
 from moonvit3d.vlm.formats import Visual
-from moonvit3d.vlm.pairs import load_language_model
+from moonvit3d.vlm.language_files import load_language_model
 
 CHECKPOINT, METRICS, CACHE = "checkpoint.safetensors", "metrics.jsonl", "cache"
 _MAX_GRADIENT_NORM = 1.0

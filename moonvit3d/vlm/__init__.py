@@ -1,6 +1,6 @@
 """MoonViT-3D as the vision tower of a language model."""
 
-from moonvit3d.extras import require_extra
+from moonvit3d._utils.extras import require_extra
 
 require_extra("transformers", "moonvit3d.vlm")
 

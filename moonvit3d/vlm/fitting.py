@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from moonvit3d.embedding import Embedding
+from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Source, can_reopen, open_media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import make_layout

@@ -8,8 +8,8 @@ from typing import Any, Self
 from num2words import num2words
 
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.media.schedule import clock
 from moonvit3d.preprocess import Layout
-from moonvit3d.timestamps import clock
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from moonvit3d.errors import require_int
+from moonvit3d._utils.validation import require_int
 
 
 @dataclass(frozen=True)

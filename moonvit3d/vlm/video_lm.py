@@ -11,18 +11,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from moonvit3d._utils.atomic import atomic_folder
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.validation import require_int
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint
-from moonvit3d.embedding import Embedding
-from moonvit3d.encoder import Encoder
-from moonvit3d.errors import require_int
+from moonvit3d.checkpoints.identity import fingerprint
+from moonvit3d.inference.embedding import Embedding
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.speed import TYPICAL_EFFICIENCY, matmul_rate
 from moonvit3d.media import Media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
-from moonvit3d.model.identity import fingerprint
 from moonvit3d.sampling import Sampling, sampling_or_default
-from moonvit3d.speed import TYPICAL_EFFICIENCY, matmul_rate
-from moonvit3d.storage import StrPath, atomic_folder
-from moonvit3d.vlm import pairs
+from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import Attachment, attach_all, attachments, read_conversations, substitute
 from moonvit3d.vlm.fitting import Fit, fit_to_context, with_defaults
 from moonvit3d.vlm.formats import Visual
@@ -41,7 +42,7 @@ def _was_sampled_otherwise(media: Media, sampling: Sampling) -> bool:
 class VideoLM:
     """Made by `from_pretrained` or `attach`. Wherever it takes media, it also takes an `Embedding` from `.encoder`."""
 
-    def __init__(self, encoder: Encoder, side: pairs.LanguageSide) -> None:
+    def __init__(self, encoder: Encoder, side: language_files.LanguageSide) -> None:
         self.encoder, self.language_model, self.tokenizer = encoder, side.model, side.tokenizer
         self._language = Language(side.model, side.tokenizer)
         self._prompter = Prompter(side.tokenizer, side.prompt_format)
@@ -65,10 +66,10 @@ class VideoLM:
         """Load a pair that was trained together: SmolVLM, SmolVLM2, or a folder from `save_pretrained`."""
         hub: dict[str, Any] = {"cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
         checkpoint = open_checkpoint(source, revision=revision, **hub)
-        pairs.check_is_pair(checkpoint)
+        language_files.check_is_pair(checkpoint)
         running: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend, "quantize": quantize}
         encoder = Encoder.from_pretrained(source, decoder=decoder, revision=checkpoint.files.revision, **running, **hub)
-        return cls(encoder, pairs.load_language_side(checkpoint, encoder.model.device, encoder.model.dtype))
+        return cls(encoder, language_files.load_language_side(checkpoint, encoder.model.device, encoder.model.dtype))
 
     @classmethod
     def attach(cls, encoder: Encoder, language_model: Any, tokenizer: Any, *, merge: int = 2) -> Self:
@@ -89,7 +90,9 @@ class VideoLM:
         model.vector_head = copy.deepcopy(source.vector_head)
         model.projector = Projector(config).to(source.device, source.dtype)
         prompt_format = "kimi" if "<|media_begin|>" in tokenizer.get_vocab() else "plain"
-        side = pairs.LanguageSide(language_model.eval(), tokenizer, prompt_format, _projector_fingerprint(model))
+        side = language_files.LanguageSide(
+            language_model.eval(), tokenizer, prompt_format, _projector_fingerprint(model)
+        )
         return cls(Encoder(model.eval(), decoder=encoder.decoder), side)
 
     def save_pretrained(self, folder: StrPath) -> None:
@@ -98,8 +101,10 @@ class VideoLM:
         untrained = self._untrained_projector if self._is_untrained() else None
         with atomic_folder(folder) as staged:
             self.encoder.save_pretrained(staged)
-            side = pairs.LanguageSide(self.language_model, self.tokenizer, self._prompter.format_name, untrained)
-            pairs.save_language_side(staged, side)
+            side = language_files.LanguageSide(
+                self.language_model, self.tokenizer, self._prompter.format_name, untrained
+            )
+            language_files.save_language_side(staged, side)
 
     def prepare(self, conversations: Sequence[Any], *, sampling: Sampling | None = None) -> dict[str, Tensor]:
         """From transformers' chat format to keyword arguments for `language_model` and its `generate`.

@@ -6,7 +6,7 @@ import time
 import torch
 from torch import nn
 
-from moonvit3d.model.dispatch import choose_ops
+from moonvit3d.model.backends.selection import choose_ops
 
 TYPICAL_EFFICIENCY = 0.8  # of the rate below, for a whole model
 

@@ -12,16 +12,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moonvit3d import cost
+from moonvit3d._utils.memory import require_room_for_tokens
+from moonvit3d._utils.progress import Advance
+from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.embedding import Embedding
+from moonvit3d.inference.embedding import Embedding
+from moonvit3d.inference.prefetch import prefetch
 from moonvit3d.media import Media, open_media
-from moonvit3d.memory import require_room_for_tokens
 from moonvit3d.model import MoonViT3D
-from moonvit3d.model.identity import ModelIdentity
-from moonvit3d.prefetch import prefetch
-from moonvit3d.preprocess import Group, Layout, make_layout, normalise, read_groups
-from moonvit3d.progress import Advance
+from moonvit3d.preprocess import Group, Layout, cost, make_layout, normalise, read_groups
 from moonvit3d.sampling import Sampling
 
 

@@ -11,8 +11,8 @@ import torch
 from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 
-from moonvit3d.model.backends import Norm, Ops
-from moonvit3d.model.int8 import Int8Linear
+from moonvit3d.model.backends.int8 import Int8Linear
+from moonvit3d.model.backends.reference import Norm, Ops
 
 _GELU_ELEMENTS = 2**19  # a piece and its temporary stay in the cache between the steps
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from torch import Tensor
 
+from moonvit3d._utils.atomic import atomic_folder
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.tensor_files import save_tensors
+from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
-from moonvit3d.checkpoints.renaming import Family
-from moonvit3d.checkpoints.text_side import TextSide
+from moonvit3d.checkpoints.text_encoder import TextSide
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
-from moonvit3d.storage import StrPath, atomic_folder
-from moonvit3d.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "moonvit3d"

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from moonvit3d._utils.transformers_loading import load_strictly, quiet_transformers
+from moonvit3d._utils.validation import check_format_version
 from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors
-from moonvit3d.checkpoints.inflated import SMOLVLM
-from moonvit3d.checkpoints.native import NATIVE, PAIR_DESCRIPTION
+from moonvit3d.checkpoints.families.inflated import SMOLVLM
+from moonvit3d.checkpoints.families.native import NATIVE, PAIR_DESCRIPTION
 from moonvit3d.errors import CheckpointError
-from moonvit3d.hosted import load_strictly, quiet_transformers
-from moonvit3d.storage import check_format_version
 
 FORMAT_VERSION = 1
 SUBFOLDER = "language_model"

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from moonvit3d.model.cpu_ops import CpuOps
-from moonvit3d.model.int8 import Int8Linear
+from moonvit3d.model.backends.cpu import CpuOps
+from moonvit3d.model.backends.int8 import Int8Linear
 
 
 @cache

@@ -6,7 +6,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moonvit3d.storage import StrPath, atomic_file
+from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.paths import StrPath
 
 
 def save_tensors(path: StrPath, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

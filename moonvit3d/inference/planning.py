@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from moonvit3d import cost
+from moonvit3d._utils.paths import StrPath
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, can_reopen, open_media
 from moonvit3d.media.schedule import require_length
-from moonvit3d.preprocess import Layout, make_layout
+from moonvit3d.preprocess import Layout, cost, make_layout
 from moonvit3d.sampling import Sampling, sampling_or_default
-from moonvit3d.storage import StrPath
 
 _FLOAT32_BYTES = 4
 

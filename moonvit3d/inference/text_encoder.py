@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.transformers_loading import load_strictly, quiet_transformers
 from moonvit3d.checkpoints import TextSide
-from moonvit3d.extras import require_extra
-from moonvit3d.hosted import load_strictly, quiet_transformers
 
 _BATCH_TEXTS = 64
 

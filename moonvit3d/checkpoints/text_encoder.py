@@ -4,10 +4,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from moonvit3d._utils.tensor_files import save_tensors
+from moonvit3d.checkpoints.families.family import Tensors
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
-from moonvit3d.checkpoints.renaming import Tensors
 from moonvit3d.checkpoints.shards import read_shard, read_tensors
-from moonvit3d.tensor_files import save_tensors
 
 SUBFOLDER = "text"
 _PREFIX = "text_model."

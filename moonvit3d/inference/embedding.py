@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moonvit3d.model.identity import ModelIdentity
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.tensor_files import save_tensors
+from moonvit3d._utils.validation import check_format_version
+from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.sampling import Sampling
-from moonvit3d.storage import StrPath, check_format_version
-from moonvit3d.tensor_files import save_tensors
 
 FORMAT = "moonvit3d.embedding"
 FORMAT_VERSION = 1

@@ -8,17 +8,17 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from moonvit3d import pipeline
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.validation import require_choice
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.embedding import Embedding
-from moonvit3d.errors import require_choice
+from moonvit3d.inference import pipeline
+from moonvit3d.inference.embedding import Embedding
+from moonvit3d.inference.planning import planned_flops
+from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.planning import planned_flops
-from moonvit3d.progress import progress_bar
 from moonvit3d.sampling import Sampling, sampling_or_default
-from moonvit3d.storage import StrPath
-from moonvit3d.text import TextEncoder
 
 
 class Encoder:

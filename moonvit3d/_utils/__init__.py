@@ -1,0 +1,1 @@
+"""Plumbing that any module may use. Private."""

@@ -1,0 +1,28 @@
+"""Keeps two runs from writing to one folder."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def exclusive_folder(folder: Path) -> Iterator[None]:
+    """Creates `folder`, keeps other runs out of it, and clears what a killed run left half written.
+
+    The lock is the kernel's, so it ends with the process, however that ends.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"{folder}: another run is writing here. Wait for it, or use another folder.") from None
+        for leftover in list(folder.rglob(".*.moonvit3d-partial")):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,24 @@
+"""Checks on the paths that users give."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+
+def check_output_file(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """Refuse, before any work is done, an output that cannot be written or that would replace an input.
+
+    An input that is a folder, such as a model, stands for every file in it.
+    """
+    named = Path(path).expanduser().absolute()
+    path = named.resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path}: the output is a folder or a device. Give a file name.")
+    for source in (Path(each).expanduser() for each in inputs):
+        if path.exists() and source.exists() and (path.samefile(source) or any(map(source.samefile, named.parents))):
+            raise ValueError(f"{path}: the output would overwrite an input. Choose another name.")
+    nearest = next(parent for parent in path.parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"{path}: {nearest} is not a folder that can be written to. Choose another place.")

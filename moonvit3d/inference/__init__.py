@@ -1,0 +1,1 @@
+"""Joins the data side to the model side."""

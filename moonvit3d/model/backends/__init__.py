@@ -1,0 +1,1 @@
+"""The implementations of the tower's ops, and the choice between them."""
