@@ -101,7 +101,7 @@ def tiny_kimi():
 
 
 def assert_same_rows(folder, expected_folder):
-    """Embeddings can differ in their last bit, with what else shared their pass."""
+    """Embeddings can differ in their last bit, with what else shared their batch."""
     import pandas as pd
 
     actual, expected = (

@@ -83,9 +83,9 @@ def test_tasks_go_longest_first_and_split_where_groups_begin():
     assert [task.flops for task in tasks] == sorted((task.flops for task in tasks), reverse=True)
     assert tasks[0].flops <= 11_500 / 32
     assert len(tasks) < 40
-    stretches = sorted((job.samples for task in tasks for job in task.jobs if job.media == "long"), key=min)
-    assert (stretches[0].start, stretches[-1].stop) == (0, 4001)
-    assert all(a.stop == b.start and b.start % 4 == 0 for a, b in pairwise(stretches))
+    segments = sorted((job.samples for task in tasks for job in task.jobs if job.media == "long"), key=min)
+    assert (segments[0].start, segments[-1].stop) == (0, 4001)
+    assert all(a.stop == b.start and b.start % 4 == 0 for a, b in pairwise(segments))
     assert make_tasks(estimates, workers=4, split_videos=False)[0].flops == 10_000
 
 

@@ -47,8 +47,8 @@ class WrongGradient(Right):
 
 @pytest.fixture
 def choose_on_a_gpu(monkeypatch):
-    exercise = dispatch._exercise
-    monkeypatch.setattr(dispatch, "_exercise", lambda ops, device, *rest: exercise(ops, CPU, *rest))
+    exercise = dispatch._run_ops
+    monkeypatch.setattr(dispatch, "_run_ops", lambda ops, device, *rest: exercise(ops, CPU, *rest))
     dispatch.passes_self_check.cache_clear()
 
     def choose(stand_in):

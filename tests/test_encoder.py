@@ -150,7 +150,7 @@ def test_an_image_model_takes_video_frame_by_frame():
 
 
 def test_a_model_without_a_text_side_says_so(tiny):
-    with pytest.raises(ValueError, match="no text side"):
+    with pytest.raises(ValueError, match="no text encoder"):
         tiny.encode_text(["a cat"])
 
 

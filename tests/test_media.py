@@ -139,7 +139,7 @@ def test_a_late_start_does_not_decode_what_comes_before(tmp_path, monkeypatch):
 def test_turned_and_mirrored_video(tmp_path, degrees, mirrored):
     upright = reference_frames()[77]
     stored = np.rot90(upright[:, ::-1] if mirrored else upright, -degrees // 90)
-    (frame,) = read_frames(write_video(tmp_path / "turned.mp4", [stored] * 2, turn=(degrees, mirrored)))
+    (frame,) = read_frames(write_video(tmp_path / "rotated.mp4", [stored] * 2, turn=(degrees, mirrored)))
     assert mean_error(frame.pixels, upright) < 4
 
 

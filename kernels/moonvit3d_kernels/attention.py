@@ -82,7 +82,7 @@ def _zeros(ROWS: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tuple[
 
 
 @triton.jit
-def _my_block(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _program_block(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's row of the block table. The start is int64: K2.5's qkv passes 2^31 elements at 621,000 patches."""
     row = blocks + 3 * tl.program_id(0)
     return tl.load(row).to(tl.int64), tl.load(row + 1), tl.load(row + 2)
@@ -90,53 +90,70 @@ def _my_block(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def _softmax_step(
-    q: tl.tensor, q_tail: tl.tensor, out: tl.tensor, out_tail: tl.tensor, peak: tl.tensor, mass: tl.tensor,
+    q: tl.tensor, q_tail: tl.tensor, out: tl.tensor, out_tail: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
     keys: tl.tensor, first: tl.tensor, length: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
-    STEP: tl.constexpr, RAGGED: tl.constexpr,
+    BLOCK_N: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Fold STEP more keys into the running softmax."""
-    k, k_tail = _load(keys, first, length, STEP, 3 * WIDTH, D, MAIN, TAIL, RAGGED)
-    v, v_tail = _load(keys + WIDTH, first, length, STEP, 3 * WIDTH, D, MAIN, TAIL, RAGGED)
-    scores = _row_products(q, q_tail, k, k_tail, TAIL)  # (OWNED, STEP)
+    """Fold BLOCK_N more keys into the running softmax."""
+    k, k_tail = _load(keys, first, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, RAGGED)
+    v, v_tail = _load(keys + WIDTH, first, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, RAGGED)
+    scores = _row_products(q, q_tail, k, k_tail, TAIL)  # (BLOCK_M, BLOCK_N)
     if RAGGED:
-        scores = tl.where(first + tl.arange(0, STEP)[None, :] < length, scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * LOG2_E))
-    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
+        scores = tl.where(first + tl.arange(0, BLOCK_N)[None, :] < length, scores, float("-inf"))
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
+    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_max[:, None])
+    decay = tl.exp2(row_max - new_max)
     out, out_tail = _accumulate(out * decay[:, None], out_tail * decay[:, None], weights, v, v_tail, TAIL)
-    return out, out_tail, new_peak, mass * decay + tl.sum(weights, 1)
+    return out, out_tail, new_max, row_sum * decay + tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=["patches"])
 def attention_forward_kernel(
     qkv: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, blocks: tl.tensor, patches: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    start, length, first = _my_block(blocks)
+    start, length, first = _program_block(blocks)
     head = tl.program_id(1)
     queries = qkv + start * (3 * WIDTH) + head * D
-    q, q_tail = _load(queries, first, length, OWNED, 3 * WIDTH, D, MAIN, TAIL, True)
-    out, out_tail = _zeros(OWNED, MAIN, TAIL)
-    peak = tl.full((OWNED,), float("-inf"), tl.float32)
-    mass = tl.zeros((OWNED,), tl.float32)
+    q, q_tail = _load(queries, first, length, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL, True)
+    out, out_tail = _zeros(BLOCK_M, MAIN, TAIL)
+    row_max = tl.full((BLOCK_M,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
 
-    whole = length // STEP * STEP  # only the last step needs a mask
-    for key in range(0, whole, STEP):
-        out, out_tail, peak, mass = _softmax_step(
-            q, q_tail, out, out_tail, peak, mass, queries + WIDTH, key, length, SCALE, WIDTH, D, MAIN, TAIL, STEP, False
+    whole = length // BLOCK_N * BLOCK_N  # only the last step needs a mask
+    for key in range(0, whole, BLOCK_N):
+        out, out_tail, row_max, row_sum = _softmax_step(
+            q,
+            q_tail,
+            out,
+            out_tail,
+            row_max,
+            row_sum,
+            queries + WIDTH,
+            key,
+            length,
+            SCALE,
+            WIDTH,
+            D,
+            MAIN,
+            TAIL,
+            BLOCK_N,
+            False,
         )
     if whole < length:
-        out, out_tail, peak, mass = _softmax_step(
-            q, q_tail, out, out_tail, peak, mass, queries + WIDTH, whole, length,
-            SCALE, WIDTH, D, MAIN, TAIL, STEP, True,
+        out, out_tail, row_max, row_sum = _softmax_step(
+            q, q_tail, out, out_tail, row_max, row_sum, queries + WIDTH, whole, length,
+            SCALE, WIDTH, D, MAIN, TAIL, BLOCK_N, True,
         )  # fmt: skip
 
-    share = 1.0 / mass[:, None]
-    _store(output + start * WIDTH + head * D, first, length, out * share, out_tail * share, OWNED, WIDTH, D, MAIN, TAIL)
-    rows = first + tl.arange(0, OWNED)
-    tl.store(log_sum_exp + head.to(tl.int64) * patches + start + rows, peak + tl.log2(mass), mask=rows < length)
+    share = 1.0 / row_sum[:, None]
+    _store(
+        output + start * WIDTH + head * D, first, length, out * share, out_tail * share, BLOCK_M, WIDTH, D, MAIN, TAIL
+    )
+    rows = first + tl.arange(0, BLOCK_M)
+    tl.store(log_sum_exp + head.to(tl.int64) * patches + start + rows, row_max + tl.log2(row_sum), mask=rows < length)
 
 
 @triton.jit(do_not_specialize=["patches"])
@@ -144,32 +161,32 @@ def attention_dq_kernel(
     qkv: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, d_output: tl.tensor, deltas: tl.tensor,
     d_qkv: tl.tensor, blocks: tl.tensor, patches: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dq, and each row's `delta = output . d_output` for the next kernel."""
-    start, length, first = _my_block(blocks)
+    start, length, first = _program_block(blocks)
     head = tl.program_id(1)
     in_qkv, in_output = start * (3 * WIDTH) + head * D, start * WIDTH + head * D
-    q, q_tail = _load(qkv + in_qkv, first, length, OWNED, 3 * WIDTH, D, MAIN, TAIL, True)
-    out, out_tail = _load(output + in_output, first, length, OWNED, WIDTH, D, MAIN, TAIL, True)
-    do, do_tail = _load(d_output + in_output, first, length, OWNED, WIDTH, D, MAIN, TAIL, True)
+    q, q_tail = _load(qkv + in_qkv, first, length, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL, True)
+    out, out_tail = _load(output + in_output, first, length, BLOCK_M, WIDTH, D, MAIN, TAIL, True)
+    do, do_tail = _load(d_output + in_output, first, length, BLOCK_M, WIDTH, D, MAIN, TAIL, True)
     delta = tl.sum(out.to(tl.float32) * do.to(tl.float32), 1)
     if TAIL:
         delta += tl.sum(out_tail.to(tl.float32) * do_tail.to(tl.float32), 1)
-    rows = first + tl.arange(0, OWNED)
+    rows = first + tl.arange(0, BLOCK_M)
     per_row = head.to(tl.int64) * patches + start + rows
     tl.store(deltas + per_row, delta, mask=rows < length)
     normaliser = tl.load(log_sum_exp + per_row, mask=rows < length, other=0.0)
 
-    dq, dq_tail = _zeros(OWNED, MAIN, TAIL)
-    for key in range(0, length, STEP):
-        k, k_tail = _load(qkv + in_qkv + WIDTH, key, length, STEP, 3 * WIDTH, D, MAIN, TAIL, True)
-        v, v_tail = _load(qkv + in_qkv + 2 * WIDTH, key, length, STEP, 3 * WIDTH, D, MAIN, TAIL, True)
+    dq, dq_tail = _zeros(BLOCK_M, MAIN, TAIL)
+    for key in range(0, length, BLOCK_N):
+        k, k_tail = _load(qkv + in_qkv + WIDTH, key, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, True)
+        v, v_tail = _load(qkv + in_qkv + 2 * WIDTH, key, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, True)
         exponents = _row_products(q, q_tail, k, k_tail, TAIL) * (SCALE * LOG2_E) - normaliser[:, None]
-        weights = tl.exp2(tl.where(key + tl.arange(0, STEP)[None, :] < length, exponents, float("-inf")))
+        weights = tl.exp2(tl.where(key + tl.arange(0, BLOCK_N)[None, :] < length, exponents, float("-inf")))
         d_scores = weights * (_row_products(do, do_tail, v, v_tail, TAIL) - delta[:, None])
         dq, dq_tail = _accumulate(dq, dq_tail, d_scores, k, k_tail, TAIL)
-    _store(d_qkv + in_qkv, first, length, dq * SCALE, dq_tail * SCALE, OWNED, 3 * WIDTH, D, MAIN, TAIL)
+    _store(d_qkv + in_qkv, first, length, dq * SCALE, dq_tail * SCALE, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL)
 
 
 @triton.jit(do_not_specialize=["patches"])
@@ -177,41 +194,43 @@ def attention_dkv_kernel(
     qkv: tl.tensor, log_sum_exp: tl.tensor, d_output: tl.tensor, deltas: tl.tensor,
     d_qkv: tl.tensor, blocks: tl.tensor, patches: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    start, length, first = _my_block(blocks)
+    start, length, first = _program_block(blocks)
     head = tl.program_id(1)
     in_qkv, in_output = start * (3 * WIDTH) + head * D, start * WIDTH + head * D
-    k, k_tail = _load(qkv + in_qkv + WIDTH, first, length, OWNED, 3 * WIDTH, D, MAIN, TAIL, True)
-    v, v_tail = _load(qkv + in_qkv + 2 * WIDTH, first, length, OWNED, 3 * WIDTH, D, MAIN, TAIL, True)
+    k, k_tail = _load(qkv + in_qkv + WIDTH, first, length, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL, True)
+    v, v_tail = _load(qkv + in_qkv + 2 * WIDTH, first, length, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL, True)
 
-    dk, dk_tail = _zeros(OWNED, MAIN, TAIL)
-    dv, dv_tail = _zeros(OWNED, MAIN, TAIL)
-    for query in range(0, length, STEP):
-        q, q_tail = _load(qkv + in_qkv, query, length, STEP, 3 * WIDTH, D, MAIN, TAIL, True)
-        do, do_tail = _load(d_output + in_output, query, length, STEP, WIDTH, D, MAIN, TAIL, True)
-        rows = query + tl.arange(0, STEP)
+    dk, dk_tail = _zeros(BLOCK_M, MAIN, TAIL)
+    dv, dv_tail = _zeros(BLOCK_M, MAIN, TAIL)
+    for query in range(0, length, BLOCK_N):
+        q, q_tail = _load(qkv + in_qkv, query, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, True)
+        do, do_tail = _load(d_output + in_output, query, length, BLOCK_N, WIDTH, D, MAIN, TAIL, True)
+        rows = query + tl.arange(0, BLOCK_N)
         per_row = head.to(tl.int64) * patches + start + rows
         normaliser = tl.load(log_sum_exp + per_row, mask=rows < length, other=float("inf"))  # weight 0 past the end
         delta = tl.load(deltas + per_row, mask=rows < length, other=0.0)
         exponents = _row_products(k, k_tail, q, q_tail, TAIL) * (SCALE * LOG2_E) - normaliser[None, :]
-        weights = tl.exp2(tl.minimum(exponents, 1.0))  # (OWNED, STEP); the bound only touches rows that are not stored
+        weights = tl.exp2(
+            tl.minimum(exponents, 1.0)
+        )  # (BLOCK_M, BLOCK_N); the bound only touches rows that are not stored
         dv, dv_tail = _accumulate(dv, dv_tail, weights, do, do_tail, TAIL)
         d_scores = weights * (_row_products(v, v_tail, do, do_tail, TAIL) - delta[None, :])
         dk, dk_tail = _accumulate(dk, dk_tail, d_scores, q, q_tail, TAIL)
-    _store(d_qkv + in_qkv + WIDTH, first, length, dk * SCALE, dk_tail * SCALE, OWNED, 3 * WIDTH, D, MAIN, TAIL)
-    _store(d_qkv + in_qkv + 2 * WIDTH, first, length, dv, dv_tail, OWNED, 3 * WIDTH, D, MAIN, TAIL)
+    _store(d_qkv + in_qkv + WIDTH, first, length, dk * SCALE, dk_tail * SCALE, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL)
+    _store(d_qkv + in_qkv + 2 * WIDTH, first, length, dv, dv_tail, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL)
 
 
 def _launch(kernel: Any, tile: Tile, grid_thw: Tensor, qkv: Tensor, *buffers: Tensor) -> None:
     patches, _, heads, head_size = qkv.shape
     main, tail = split_head(head_size)
-    blocks = block_table(grids_of(grid_thw), tile.owned, qkv.device)
+    blocks = block_table(grids_of(grid_thw), tile.block_m, qkv.device)
     # Strides are compile-time constants: a run-time stride of 72 would give 2-byte loads and no pipelining.
     kernel[len(blocks), heads](
         qkv, *buffers, blocks, patches,
         SCALE=head_size**-0.5, WIDTH=heads * head_size, D=head_size, MAIN=main, TAIL=tail,
-        OWNED=tile.owned, STEP=tile.step, num_warps=tile.warps, num_stages=tile.stages,
+        BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, num_warps=tile.warps, num_stages=tile.stages,
         **({"maxnreg": tile.registers} if tile.registers else {}),
     )  # fmt: skip
 

@@ -17,7 +17,7 @@ from moonvit3d_kernels.tiles import INTERPRETED
 
 
 @triton.jit
-def _my_tile(
+def _program_tile(
     sources: tl.tensor, slots: tl.tensor, D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Offsets in the pooled buffer and in the first frame, the offset between frames, the frame count, the mask."""
@@ -34,7 +34,7 @@ def pool_merge_forward_kernel(
     x: tl.tensor, pooled: tl.tensor, sources: tl.tensor, slots: tl.tensor,
     D: tl.constexpr, FRAMES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    in_pooled, in_x, frame_stride, frames, inside = _my_tile(sources, slots, D, ROWS, COLUMNS)
+    in_pooled, in_x, frame_stride, frames, inside = _program_tile(sources, slots, D, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for frame in tl.static_range(FRAMES):
         total += tl.load(x + in_x + frame * frame_stride, mask=inside & (frame < frames), other=0.0).to(tl.float32)
@@ -46,7 +46,7 @@ def pool_merge_backward_kernel(
     d_x: tl.tensor, d_pooled: tl.tensor, sources: tl.tensor, slots: tl.tensor,
     D: tl.constexpr, FRAMES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    in_pooled, in_x, frame_stride, frames, inside = _my_tile(sources, slots, D, ROWS, COLUMNS)
+    in_pooled, in_x, frame_stride, frames, inside = _program_tile(sources, slots, D, ROWS, COLUMNS)
     share = tl.load(d_pooled + in_pooled, mask=inside, other=0.0).to(tl.float32) / frames.to(tl.float32)
     for frame in tl.static_range(FRAMES):
         tl.store(d_x + in_x + frame * frame_stride, share.to(d_x.dtype.element_ty), mask=inside & (frame < frames))

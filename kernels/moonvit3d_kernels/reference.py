@@ -21,8 +21,8 @@ def rope(qkv: Tensor, rotary: Tensor) -> Tensor:
     """Turn each pair of adjacent channels of q and k. `rotary` is float32 (patches, d / 2, 2): cosine, sine."""
     even, odd = rearrange(qkv[:, :2], "n qk heads (pairs two) -> two n qk heads pairs", two=2).unbind()
     cos, sin = rotary[:, None, None].unbind(-1)
-    turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
-    return torch.cat([turned.to(qkv.dtype), qkv[:, 2:]], dim=1)
+    rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
+    return torch.cat([rotated.to(qkv.dtype), qkv[:, 2:]], dim=1)
 
 
 def pool_merge(x: Tensor, groups: Groups, merge: int) -> Tensor:

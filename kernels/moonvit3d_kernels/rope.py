@@ -28,8 +28,8 @@ def rope_kernel(
     pointers = qkv + rows * (3 * WIDTH) + columns
     even, odd = tl.split(tl.reshape(tl.load(pointers, mask=inside).to(tl.float32), (ROWS, COLUMNS // 2, 2)))
     cos, sin = tl.split(tl.reshape(tl.load(rotary + rows * D + columns % D, mask=inside), (ROWS, COLUMNS // 2, 2)))
-    turned = tl.join(even * cos - SIGN * odd * sin, SIGN * even * sin + odd * cos)
-    tl.store(pointers, tl.reshape(turned, (ROWS, COLUMNS)).to(qkv.dtype.element_ty), mask=inside)
+    rotated = tl.join(even * cos - SIGN * odd * sin, SIGN * even * sin + odd * cos)
+    tl.store(pointers, tl.reshape(rotated, (ROWS, COLUMNS)).to(qkv.dtype.element_ty), mask=inside)
 
 
 def launch_in_place(qkv: Tensor, rotary: Tensor, inverse: bool = False) -> None:
@@ -51,9 +51,9 @@ def rope_in_place_op(qkv: Tensor, rotary: Tensor) -> None:
 
 @torch.library.custom_op("moonvit3d::rope", mutates_args=())
 def rope_op(qkv: Tensor, rotary: Tensor, inverse: bool) -> Tensor:
-    turned = qkv.new_empty(qkv.shape).copy_(qkv)
-    launch_in_place(turned, rotary, inverse)
-    return turned
+    rotated = qkv.new_empty(qkv.shape).copy_(qkv)
+    launch_in_place(rotated, rotary, inverse)
+    return rotated
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
@@ -61,8 +61,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None
     ctx.save_for_backward(rotary)
 
 
-def _backward(ctx: Any, d_turned: Tensor) -> tuple[Tensor, None, None]:
-    return rope_op(d_turned, *ctx.saved_tensors, not ctx.inverse), None, None  # a rotation's transpose is its inverse
+def _backward(ctx: Any, d_rotated: Tensor) -> tuple[Tensor, None, None]:
+    return rope_op(d_rotated, *ctx.saved_tensors, not ctx.inverse), None, None  # a rotation's transpose is its inverse
 
 
 rope_op.register_fake(lambda qkv, *_: qkv.new_empty(qkv.shape))
@@ -72,7 +72,7 @@ rope_op.register_autograd(_backward, setup_context=_save)
 def rope(qkv: Tensor, rotary: Tensor) -> Tensor:
     """Turn each pair of adjacent channels of q and k. Overwrites `qkv` unless it needs a gradient."""
     if qkv.requires_grad:
-        turned: Tensor = rope_op(qkv, rotary, False)
-        return turned
+        rotated: Tensor = rope_op(qkv, rotary, False)
+        return rotated
     rope_in_place_op(qkv, rotary)
     return qkv

@@ -13,8 +13,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Tile(NamedTuple):
-    owned: int  # rows that one program writes
-    step: int  # rows of the other operand that it reads per loop step
+    block_m: int  # rows that one program writes
+    block_n: int  # rows of the other operand that it reads per loop step
     warps: int
     stages: int
     registers: int | None = None  # a cap per thread
@@ -64,7 +64,7 @@ def split_head(head_size: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=64)
-def block_table(grids: tuple[Grid, ...], owned: int, device: torch.device) -> Tensor:
+def block_table(grids: tuple[Grid, ...], block_m: int, device: torch.device) -> Tensor:
     """int32 (blocks, 3): the group's first patch, its length, and the block's first row inside it.
 
     There is one row per block that has work, so small groups beside a huge one launch no idle programs.
@@ -74,7 +74,7 @@ def block_table(grids: tuple[Grid, ...], owned: int, device: torch.device) -> Te
     start = 0
     for t, h, w in grids:
         length = t * h * w
-        blocks += [(start, length, first) for first in range(0, length, owned)]
+        blocks += [(start, length, first) for first in range(0, length, block_m)]
         start += length
     blocks.sort(key=lambda block: -block[1])
     return upload(torch.tensor(blocks, dtype=torch.int32, device="cpu"), device)

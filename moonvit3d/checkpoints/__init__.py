@@ -4,12 +4,12 @@ from moonvit3d.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from moonvit3d.checkpoints.families.native import check_save_folder, save_checkpoint
 from moonvit3d.checkpoints.files import CheckpointFiles
 from moonvit3d.checkpoints.shards import read_tensors
-from moonvit3d.checkpoints.text_encoder import TextSide
+from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 
 __all__ = [
     "Checkpoint",
     "CheckpointFiles",
-    "TextSide",
+    "TextEncoderFiles",
     "check_save_folder",
     "open_checkpoint",
     "read_tensors",

@@ -15,7 +15,7 @@ from moonvit3d.checkpoints.families.family import Family, Tensors
 from moonvit3d.checkpoints.families.inflated import SIGLIP, SMOLVLM
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.shards import find_index, read_tensors
-from moonvit3d.checkpoints.text_encoder import TextSide
+from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
@@ -29,18 +29,20 @@ class Checkpoint:
     def __init__(self, files: CheckpointFiles) -> None:
         self.files = files
         self.raw_config = raw = files.read_json(files.require("config.json"))
-        with self._explaining_failures():
+        with self._translating_errors():
             self.family = self._identify(raw)
             preprocessor = None if self.family is native.NATIVE else files.find("preprocessor_config.json")
             self.config = self.family.read_config(raw, files.read_json(preprocessor) if preprocessor else {})
-        self.text_side = None
+        self.text_encoder_files = None
         if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
-            self.text_side = TextSide(files, raw.get("text_config") or {}, in_subfolder=self.family is native.NATIVE)
+            self.text_encoder_files = TextEncoderFiles(
+                files, raw.get("text_config") or {}, in_subfolder=self.family is native.NATIVE
+            )
 
     def read(self) -> tuple[MoonViT3DConfig, Tensors]:
         """The tensors under our names, and the config as far as they correct it."""
         theirs = read_tensors(self.files, self.family.is_vision)
-        with self._explaining_failures():
+        with self._translating_errors():
             if not theirs:
                 raise ValueError("it holds no vision tensors")
             config, tensors = self.family.convert(self.config, theirs)
@@ -55,7 +57,7 @@ class Checkpoint:
 
     def check(self, tensors: Tensors, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise unless the tensors are exactly those that the model has."""
-        with self._explaining_failures():
+        with self._translating_errors():
             for problem, names in (("missing", shapes.keys() - tensors), ("unexpected", tensors.keys() - shapes)):
                 if names:
                     listed = ", ".join(sorted(map(self.family.their_name, names))[:3])
@@ -83,7 +85,7 @@ class Checkpoint:
         )
 
     @contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         """The converters are pure and know no file name. A config of the wrong structure can raise any of these."""
         try:
             yield

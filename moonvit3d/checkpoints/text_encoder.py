@@ -15,7 +15,7 @@ _OPTIONAL_TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model"
 
 
 @dataclass(frozen=True)
-class TextSide:
+class TextEncoderFiles:
     files: CheckpointFiles
     config: Json  # transformers' SiglipTextConfig
     in_subfolder: bool  # as `save` leaves it, rather than beside the vision tensors

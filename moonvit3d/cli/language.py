@@ -21,7 +21,7 @@ from moonvit3d.sampling import Sampling
 
 
 @dataclass(frozen=True)
-class PairLoading(Loading):
+class VlmLoading(Loading):
     model: Annotated[str, Option(help="SmolVLM, or a trained folder.")] = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
@@ -29,7 +29,7 @@ class PairLoading(Loading):
 def ask(
     media: Annotated[str, Argument(metavar="VIDEO", help="A video or image, or an embedding from the same model.")],
     question: str,
-    loading: PairLoading,
+    loading: VlmLoading,
     sampling: Sampling,
     yes_no: Annotated[bool, Option("--yes-no", help="Decide between yes and no.")] = False,
     choices: Annotated[str | None, Option(help="Decide between these, such as cat,dog,bird.")] = None,
@@ -71,12 +71,12 @@ def train(
     steps: Annotated[int, Option(help="Optimizer steps.")],
     sampling: Sampling,
     batch_size: Annotated[int, Option(help="Samples per step, over all ranks.")] = 64,
-    model: Annotated[str, Option(help="The tower; or, without --lm, a pair to train further.")] = DEFAULT_MODEL,
+    model: Annotated[str, Option(help="The tower; or, without --lm, a VLM to train further.")] = DEFAULT_MODEL,
     lm: Annotated[str | None, Option(help="A causal language model to attach the tower to.")] = None,
     train: Annotated[str, Option(help="projector, or tower for both.")] = "projector",
     learning_rate: Annotated[float, Option(help="For the projector and the time table.")] = 5e-4,
     tower_learning_rate: Annotated[float, Option(help="For the rest of the tower.")] = 2e-5,
-    gradient_accumulation: Annotated[int, Option(help="Split each rank's batch into this many passes.")] = 1,
+    gradient_accumulation: Annotated[int, Option(help="Split each rank's batch into this many micro-batches.")] = 1,
     merge: Annotated[int, Option(help="With --lm, a token is this many patches square.")] = 2,
     save_every: Annotated[int, Option(help="Steps between checkpoints.")] = 100,
     seed: Annotated[int, Option(help="For the new projector and the order of the data.")] = 0,

@@ -25,7 +25,7 @@ _loading = threading.Lock()
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _LoadOptions:
     """How a worker loads the model. It picks its own device, so a laptop can drive GPUs."""
 
     model: ModelIdentity
@@ -35,7 +35,7 @@ class _Recipe:
 
 
 @lru_cache(maxsize=1)
-def _load(recipe: _Recipe) -> Encoder:
+def _load(recipe: _LoadOptions) -> Encoder:
     model = recipe.model
     assert model.source is not None
     encoder = Encoder.from_pretrained(
@@ -53,7 +53,7 @@ def _load(recipe: _Recipe) -> Encoder:
     return encoder
 
 
-def _run_task(recipe: _Recipe, jobs: list[Job], sampling: Sampling) -> tuple[list[Outcome], str, float]:
+def _run_task(recipe: _LoadOptions, jobs: list[Job], sampling: Sampling) -> tuple[list[Outcome], str, float]:
     """The outcomes, the thread that made them, and its seconds."""
     with _loading:
         encoder = _load(recipe)
@@ -62,8 +62,8 @@ def _run_task(recipe: _Recipe, jobs: list[Job], sampling: Sampling) -> tuple[lis
     return outcomes, f"{get_worker().address}/{threading.get_ident()}", time.perf_counter() - start
 
 
-def _join(stretches: Mapping[int, Outcome]) -> Outcome:
-    ordered = [stretches[first] for first in sorted(stretches)]
+def _join(segments: Mapping[int, Outcome]) -> Outcome:
+    ordered = [segments[first] for first in sorted(segments)]
     if causes := [outcome for outcome in ordered if isinstance(outcome, str)]:
         return causes[0]
     return Rows(*map(np.concatenate, zip(*(vars(rows).values() for rows in ordered), strict=True)))
@@ -84,7 +84,7 @@ def encode_on_cluster(
             "Workers load the model by name, and this one is saved nowhere. Save it, and load it from there."
         )
     dtype = None if model.dtype == resolve_dtype(None, model.device) else str(model.dtype)
-    recipe = _Recipe(model.identity, dtype, model.tower.backend, encoder.decoder)
+    recipe = _LoadOptions(model.identity, dtype, model.tower.backend, encoder.decoder)
     try:
         client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -93,7 +93,7 @@ def encode_on_cluster(
     with client:
         client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
         tasks = deque(make_tasks(estimates, sum(client.nthreads().values()), split_videos=not sampling.content_aware))
-        stretches_of = Counter(job.media for task in tasks for job in task.jobs)
+        segments_of = Counter(job.media for task in tasks for job in task.jobs)
         done: dict[str, dict[int, Outcome]] = defaultdict(dict)
         running: dict[object, Task] = {}
         finished = as_completed(loop=client.loop)
@@ -114,5 +114,5 @@ def encode_on_cluster(
             advance(task.flops)
             for job, outcome in zip(task.jobs, outcomes, strict=True):
                 done[job.media][job.samples.start if job.samples else 0] = outcome
-                if len(done[job.media]) == stretches_of[job.media]:
+                if len(done[job.media]) == segments_of[job.media]:
                     yield job.media, _join(done.pop(job.media))

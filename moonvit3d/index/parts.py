@@ -24,7 +24,7 @@ from moonvit3d.sampling import Sampling
 FORMAT = "moonvit3d.index"
 FORMAT_VERSION = 1
 PART_ROWS = 8192  # a part is topped up to this many rows; it is also the size of a row group
-_READ_ROWS = 256  # a piece that stays in the cache between being read and being multiplied
+_READ_ROWS = 256  # a chunk that stays in the cache between being read and being multiplied
 
 Floats = NDArray[np.float32]
 Stamp = list[int]  # a file's size, and its modification time in nanoseconds
@@ -64,7 +64,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Rows:
-    """The groups of one file, or of a stretch of it."""
+    """The groups of one file, or of a segment of it."""
 
     start_seconds: NDArray[np.float64]
     end_seconds: NDArray[np.float64]
@@ -139,11 +139,11 @@ class Part:
         if chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page:
             scores, buffer = np.empty(group.num_rows, np.float32), np.empty((_READ_ROWS, len(query)), "<f4")
             for first in range(0, group.num_rows, _READ_ROWS):
-                piece = buffer[: group.num_rows - first]
-                os.preadv(self._file.fileno(), [piece.data], start + first * row_bytes)
-                if first == 0 and not np.allclose(np.einsum("nd,nd->n", piece, piece), 1, atol=1e-4):
+                rows = buffer[: group.num_rows - first]
+                os.preadv(self._file.fileno(), [rows.data], start + first * row_bytes)
+                if first == 0 and not np.allclose(np.einsum("nd,nd->n", rows, rows), 1, atol=1e-4):
                     break
-                np.einsum("nd,d->n", piece, query, out=scores[first : first + len(piece)])
+                np.einsum("nd,d->n", rows, query, out=scores[first : first + len(rows)])
             else:
                 return scores
         column = self._parquet.read_row_group(index, ["embedding"]).column(0).combine_chunks()

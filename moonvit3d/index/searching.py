@@ -54,8 +54,8 @@ def search(
         whole = replace(settings.sampling, start_seconds=None, end_seconds=None)
         (example,) = encoder.encode([like], whole, tokens=False)
         query = example.vector
-    elif encoder.model.text_side is None:
-        raise ValueError(f"{folder}: its model, {settings.model}, has no text side. Search by example with --like.")
+    elif encoder.model.text_encoder_files is None:
+        raise ValueError(f"{folder}: its model, {settings.model}, has no text encoder. Search by example with --like.")
     else:
         query = encoder.encode_text(text)[0]
     return scan(parts, settings, query.numpy(), top)

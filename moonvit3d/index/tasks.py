@@ -19,15 +19,15 @@ class Task:
 
 
 def make_tasks(estimates: Mapping[str, Estimate], workers: int, *, split_videos: bool) -> list[Task]:
-    """Long videos are split where groups begin, and small files are bundled so that they can share passes."""
+    """Long videos are split where groups begin, and small files are bundled so that they can share batches."""
     target = min(_MAX_TASK_FLOPS, sum(each.flops for each in estimates.values()) / (workers * _TASKS_PER_WORKER))
     tasks, bundle = [], Task([], 0)
     for path, each in estimates.items():
         groups = math.ceil(each.samples / each.frames_per_group)
         if split_videos and each.flops > target and groups > 1:
             step = max(1, int(groups * target / each.flops)) * each.frames_per_group
-            stretches = (range(first, min(first + step, each.samples)) for first in range(0, each.samples, step))
-            tasks += [Task([Job(path, samples)], each.flops * len(samples) / each.samples) for samples in stretches]
+            segments = (range(first, min(first + step, each.samples)) for first in range(0, each.samples, step))
+            tasks += [Task([Job(path, samples)], each.flops * len(samples) / each.samples) for samples in segments]
             continue
         if not bundle.jobs or bundle.flops + each.flops > target or len(bundle.jobs) == _MAX_TASK_FILES:
             tasks.append(bundle := Task([], 0))

@@ -12,7 +12,7 @@ from moonvit3d.inference import pipeline
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import open_media
 from moonvit3d.media.images import peek_still_size
-from moonvit3d.preprocess import cost, make_layout
+from moonvit3d.preprocess import cost, plan_input
 from moonvit3d.preprocess.geometry import fit_frame
 from moonvit3d.sampling import Sampling
 
@@ -33,10 +33,10 @@ def estimate(path: str, config: MoonViT3DConfig, sampling: Sampling) -> Estimate
             geometry = fit_frame(config, *size, sampling.max_patches or config.max_image_patches)
             return Estimate(cost.group_flops(config, (1, geometry.rows, geometry.columns)))
         with open_media(path) as source:
-            layout = make_layout(source, config, sampling)
+            input_plan = plan_input(source, config, sampling)
     except (ValueError, OSError):
         return Estimate(1)
-    return Estimate(layout.flops(config), layout.schedule.samples or 1, layout.frames_per_group)
+    return Estimate(input_plan.flops(config), input_plan.schedule.samples or 1, input_plan.frames_per_group)
 
 
 def encode_jobs(

@@ -86,7 +86,7 @@ class Encoder:
     def encode(
         self, media: Media, sampling: Sampling | None = None, *, tokens: bool = True, progress: bool = False
     ) -> Embedding | list[Embedding]:
-        """One input gives an `Embedding`. A list is several inputs, which share passes, and gives a list."""
+        """One input gives an `Embedding`. A list is several inputs, which share batches, and gives a list."""
         sampling = sampling_or_default(sampling)
         several = isinstance(media, list | tuple)
         inputs = list(media) if several else [media]
@@ -126,14 +126,14 @@ class Encoder:
         return self._text_encoder(texts)
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write a standalone folder that loads back bit for bit, with the text side if there is one."""
+        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one."""
         self.model.save_pretrained(folder)
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
-        if self.model.text_side is None:
-            raise ValueError(f"{self.model.identity} has no text side. SigLIP models have one.")
-        return TextEncoder(self.model.text_side, self.model.device, self.model.dtype)
+        if self.model.text_encoder_files is None:
+            raise ValueError(f"{self.model.identity} has no text encoder. SigLIP models have one.")
+        return TextEncoder(self.model.text_encoder_files, self.model.device, self.model.dtype)
 
     def __repr__(self) -> str:
         model, identity = self.model, self.model.identity

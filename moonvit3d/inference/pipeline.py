@@ -20,7 +20,7 @@ from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.prefetch import prefetch
 from moonvit3d.media import Media, open_media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import Group, Layout, cost, make_layout, normalise, read_groups
+from moonvit3d.preprocess import Group, InputPlan, cost, normalise, plan_input, read_groups
 from moonvit3d.sampling import Sampling
 
 
@@ -33,7 +33,7 @@ class Job:
 @dataclass(frozen=True)
 class Started:
     name: str
-    layout: Layout
+    input_plan: InputPlan
     is_live: bool
 
 
@@ -58,9 +58,9 @@ def _decode(
     for job in jobs:
         try:
             with open_media(job.media, decoder) as source:
-                layout = make_layout(source, config, sampling)
-                yield Started(source.name, layout, is_live=source.duration is None)
-                yield from read_groups(source, layout, config, sampling, job.samples)
+                input_plan = plan_input(source, config, sampling)
+                yield Started(source.name, input_plan, is_live=source.duration is None)
+                yield from read_groups(source, input_plan, config, sampling, job.samples)
         except (ValueError, OSError) as error:
             yield Finished(error)
         else:
@@ -117,7 +117,7 @@ def run(
     """With `at_once`, no group waits for others to share its pass."""
     stopping = threading.Event()
     decoded = _decode(jobs, model.config, sampling, decoder)
-    passes = _fill_passes(decoded, cost.pass_patches(model.device.type), at_once, stopping)
+    passes = _fill_passes(decoded, cost.batch_patches(model.device.type), at_once, stopping)
     with closing(prefetch(passes, stopping)) as ready:
         for batch in ready:
             groups = [event for event in batch if isinstance(event, Group) and event.patches is not None]
@@ -181,7 +181,7 @@ def embed_each(
         for event in events:
             if isinstance(event, Started):
                 exact = keep_tokens and not (sampling.content_aware or event.is_live)
-                room = event.layout.grids().total() if exact else 1
+                room = event.input_plan.grids().total() if exact else 1
                 if exact:
                     _require_room(event, model, room)
                 collector = Collector(config, identity, sampling, room)
@@ -193,5 +193,5 @@ def embed_each(
 
 
 def _require_room(started: Started, model: MoonViT3D, groups: int) -> None:
-    tokens = groups * model.config.count_tokens(started.layout.geometry.rows, started.layout.geometry.columns)
+    tokens = groups * model.config.count_tokens(started.input_plan.geometry.rows, started.input_plan.geometry.columns)
     require_room_for_tokens(started.name, tokens * model.config.token_size * model.dtype.itemsize)

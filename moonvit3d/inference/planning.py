@@ -10,7 +10,7 @@ from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, can_reopen, open_media
 from moonvit3d.media.schedule import require_length
-from moonvit3d.preprocess import Layout, cost, make_layout
+from moonvit3d.preprocess import InputPlan, cost, plan_input
 from moonvit3d.sampling import Sampling, sampling_or_default
 
 _FLOAT32_BYTES = 4
@@ -22,7 +22,7 @@ class Plan:
     groups: int
     tokens: int
     flops: int
-    memory_bytes: int  # an estimate for `stream` in float32: weights and one pass, without Python and torch
+    memory_bytes: int  # an estimate for `stream` in float32: weights and one batch, without Python and torch
     output_bytes: int  # what `encode` keeps on top of that, in float32
     fps: float | None  # None for an image, and with num_frames
     max_patches: int
@@ -38,28 +38,28 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
         config = source_or_config
         if not isinstance(config, MoonViT3DConfig):
             config = open_checkpoint(config).config
-        return _summarise(make_layout(source, config, sampling), config, sampling)
+        return _summarise(plan_input(source, config, sampling), config, sampling)
 
 
-def _summarise(layout: Layout, config: MoonViT3DConfig, sampling: Sampling) -> Plan:
-    frames, (_, _, rows, columns) = layout.schedule.samples or 0, layout.geometry
-    grids = layout.grids()
+def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Sampling) -> Plan:
+    frames, (_, _, rows, columns) = input_plan.schedule.samples or 0, input_plan.geometry
+    grids = input_plan.grids()
     largest = max(map(math.prod, grids))
-    flops = layout.flops(config)
+    flops = input_plan.flops(config)
     if sampling.split_at_cuts:  # every frame may follow a cut; shorter groups cost less, but for their projector
         grids = Counter({(1, rows, columns): frames})
-        flops += (frames - layout.grids().total()) * cost.projector_flops(config, rows, columns)
+        flops += (frames - input_plan.grids().total()) * cost.projector_flops(config, rows, columns)
     tokens = grids.total() * config.count_tokens(rows, columns)
-    one_pass = cost.activation_elements(config, max(largest, min(cost.pass_patches("cpu"), frames * rows * columns)))
+    one_batch = cost.activation_elements(config, max(largest, min(cost.batch_patches("cpu"), frames * rows * columns)))
     return Plan(
         frames=frames,
         groups=grids.total(),
         tokens=tokens,
         flops=flops,
-        memory_bytes=_FLOAT32_BYTES * (cost.weight_elements(config) + one_pass),
+        memory_bytes=_FLOAT32_BYTES * (cost.weight_elements(config) + one_batch),
         output_bytes=_FLOAT32_BYTES * (tokens * config.token_size + grids.total() * config.hidden_size),
-        fps=layout.schedule.fps,
-        max_patches=layout.max_patches,
+        fps=input_plan.schedule.fps,
+        max_patches=input_plan.max_patches,
         grid_hw=(rows, columns),
         is_upper_bound=sampling.content_aware and frames > 1,
     )

@@ -1,4 +1,4 @@
-"""How fast this hardware is, for telling the user how long to wait."""
+"""How fast this hardware is, for has_texture the user how long to wait."""
 
 import statistics
 import time

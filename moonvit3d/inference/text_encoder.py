@@ -9,22 +9,22 @@ from torch import Tensor
 
 from moonvit3d._utils.extras import require_extra
 from moonvit3d._utils.transformers_loading import load_strictly, quiet_transformers
-from moonvit3d.checkpoints import TextSide
+from moonvit3d.checkpoints import TextEncoderFiles
 
 _BATCH_TEXTS = 64
 
 
 class TextEncoder:
-    def __init__(self, side: TextSide, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, files: TextEncoderFiles, device: torch.device, dtype: torch.dtype) -> None:
         require_extra("transformers", "Encoding text")
         from transformers import AutoTokenizer, SiglipTextConfig, SiglipTextModel
 
         with quiet_transformers():
-            config = SiglipTextConfig(**side.config)
-            self._tokenizer = AutoTokenizer.from_pretrained(side.tokenizer_files()[0].parent, trust_remote_code=False)
+            config = SiglipTextConfig(**files.config)
+            self._tokenizer = AutoTokenizer.from_pretrained(files.tokenizer_files()[0].parent, trust_remote_code=False)
         self._length = config.max_position_embeddings
         self._model = load_strictly(
-            SiglipTextModel, side.files.source, None, config=config, state_dict=side.tensors(), dtype=dtype
+            SiglipTextModel, files.files.source, None, config=config, state_dict=files.tensors(), dtype=dtype
         ).to(device)
 
     @torch.no_grad()
@@ -35,6 +35,6 @@ class TextEncoder:
             list(texts), padding="max_length", truncation=True, max_length=self._length, split_special_tokens=True
         )["input_ids"]
         if any(row[-2] != self._tokenizer.pad_token_id for row in ids):
-            warnings.warn(f"The text side reads only the first {self._length} tokens of a text.", stacklevel=3)
+            warnings.warn(f"The text files reads only the first {self._length} tokens of a text.", stacklevel=3)
         batches = torch.tensor(ids, device=self._model.device).split(_BATCH_TEXTS)
         return F.normalize(torch.cat([self._model(input_ids=batch).pooler_output for batch in batches]).float()).cpu()

@@ -22,7 +22,7 @@ _NOT_VIDEO = re.compile(r"tty|bin|xbin|adf|idf|image2|.*_pipe")  # FFmpeg draws 
 _AVI_UNKNOWN_LENGTH = 2**30  # what a writer that cannot seek leaves in the header
 
 
-class _Nameless:
+class _UnnamedFile:
     """A view of a file with its own position and no name, so that FFmpeg goes by content, not by extension."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -51,7 +51,7 @@ class VideoContainer:
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
         options = {"protocol_whitelist": "none", "max_pixels": str(2 * MAX_PIXELS)}  # no other file, and no network
         try:
-            self._container: InputContainer = av.open(_Nameless(file), "r", options=options, **lenient)
+            self._container: InputContainer = av.open(_UnnamedFile(file), "r", options=options, **lenient)
         except av.FFmpegError as error:
             file.seek(4)
             if file.read(4) == b"ftyp":

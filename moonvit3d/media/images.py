@@ -24,7 +24,7 @@ _pillow_limit_lock = threading.Lock()
 
 
 @contextmanager
-def _explaining_failures(name: str) -> Iterator[None]:
+def _translating_errors(name: str) -> Iterator[None]:
     try:
         yield
     except MediaError:
@@ -49,7 +49,7 @@ def _open(file: BinaryIO, formats: Sequence[str]) -> Image.Image | None:
 
 def open_image(name: str, file: BinaryIO, head: bytes) -> Source | None:
     """None if the content is no image."""
-    with _explaining_failures(name):
+    with _translating_errors(name):
         image = _open(file, _FORMATS)
         if image is None and head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS:
             require_extra("heif", f"{name}: reading HEIC", MediaError)
@@ -70,7 +70,7 @@ def open_image(name: str, file: BinaryIO, head: bytes) -> Source | None:
 
 def peek_still_size(path: str) -> tuple[int, int] | None:
     """The stored width and height, from the header alone. None unless the file is a still image."""
-    with Path(path).open("rb") as file, _explaining_failures(path):
+    with Path(path).open("rb") as file, _translating_errors(path):
         image = _open(file, _FORMATS)
         return None if image is None or _is_animation(image) else image.size
 
@@ -82,7 +82,7 @@ def _is_animation(image: Image.Image) -> bool:
 def to_srgb(name: str, image: Image.Image) -> Pixels:
     """Upright, 8-bit sRGB, with a fourth channel if the image has transparency."""
     check_size(name, *image.size)
-    with _explaining_failures(name):
+    with _translating_errors(name):
         if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
             raise MediaError(f"{name}: the PIL image was closed before it was read. Pass its path, or call load().")
         if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow widens 16-bit PGM
@@ -146,7 +146,7 @@ class AnimationSource(Source):
         return (self._pixels(bisect_right(self._times, seconds + tolerance) - 1) for seconds in times)
 
     def _pixels(self, frame: int) -> Pixels:
-        with _explaining_failures(self.name):
+        with _translating_errors(self.name):
             if self._first + frame < self._image.tell():
                 self._image.seek(0)
             self._image.seek(self._first + frame)

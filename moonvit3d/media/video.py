@@ -140,15 +140,15 @@ class VideoSource(Source):
             back = 2 * back + 1
 
     def _read_display(self, frame: VideoFrame, pixel_aspect: float) -> None:
-        # The matrix, not `frame.rotation`, which reports a mirror as half a turn. A stored (x, y) is shown at
+        # The matrix, not `frame.rotation`, which reports a mirror as 180 degrees. A stored (x, y) is shown at
         # (a x + c y, b x + d y).
         matrix = frame.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         self._transposed = abs(b) > abs(a)
         down, across = (b, c) if self._transposed else (d, a)
         self._steps = (-1 if down < 0 else 1, -1 if across < 0 else 1)
-        self._unturned_size = (max(1, round(frame.width * pixel_aspect)), frame.height)
-        self.width, self.height = self._unturned_size[:: -1 if self._transposed else 1]
+        self._stored_size = (max(1, round(frame.width * pixel_aspect)), frame.height)
+        self.width, self.height = self._stored_size[:: -1 if self._transposed else 1]
         check_size(self.name, self.width, self.height)
         self._has_alpha = any(component.is_alpha for component in frame.format.components)
 
@@ -157,7 +157,7 @@ class VideoSource(Source):
         try:
             rgb = self._reformatter.reformat(
                 frame,
-                *self._unturned_size,
+                *self._stored_size,
                 format="rgba" if self._has_alpha else "rgb24",
                 interpolation="BICUBIC",
                 dst_color_trc=colour,

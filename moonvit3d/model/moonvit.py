@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import require_choice
-from moonvit3d.checkpoints import Checkpoint, TextSide, check_save_folder, open_checkpoint, save_checkpoint
+from moonvit3d.checkpoints import Checkpoint, TextEncoderFiles, check_save_folder, open_checkpoint, save_checkpoint
 from moonvit3d.checkpoints.identity import ModelIdentity, change_stamp, fingerprint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
@@ -30,7 +30,7 @@ class MoonViT3D(nn.Module):
         self.tower = Tower(config, backend)
         self.projector = Projector(config)
         self.vector_head = VectorHead(config)
-        self.text_side: TextSide | None = None
+        self.text_encoder_files: TextEncoderFiles | None = None
         self._identity: ModelIdentity | None = None
         self._stamp: object = None  # the state of the weights when the identity was last right
 
@@ -107,7 +107,7 @@ class MoonViT3D(nn.Module):
         model, tensors = cls._read_strictly(checkpoint, backend)
         # Copies, because the tensors are mapped from files that may be replaced while the model lives.
         model.load_state_dict({name: t.to(device, dtype, copy=True) for name, t in tensors.items()}, assign=True)
-        model.text_side, files = checkpoint.text_side, checkpoint.files
+        model.text_encoder_files, files = checkpoint.text_encoder_files, checkpoint.files
         model._identity = ModelIdentity(fingerprint(model.config, tensors), files.source, files.revision)
         model._stamp = change_stamp(model)
         return model.eval()
@@ -127,10 +127,10 @@ class MoonViT3D(nn.Module):
         self._identity, self._stamp = identity, change_stamp(self)
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write a standalone folder that loads back bit for bit, with the text side if there is one."""
+        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one."""
         if self._identity and self._identity.quantize:
             raise ValueError("A quantized model cannot be saved. Save the float model, and quantize it when loading.")
-        save_checkpoint(folder, self.config, self.state_dict(), self.text_side)
+        save_checkpoint(folder, self.config, self.state_dict(), self.text_encoder_files)
 
 
 def extract_encoder(source: StrPath, folder: StrPath) -> None:
@@ -140,4 +140,6 @@ def extract_encoder(source: StrPath, folder: StrPath) -> None:
     check_save_folder(folder)
     checkpoint = open_checkpoint(source)
     model, tensors = MoonViT3D._read_strictly(checkpoint)
-    save_checkpoint(folder, model.config, {name: t.clone() for name, t in tensors.items()}, checkpoint.text_side)
+    save_checkpoint(
+        folder, model.config, {name: t.clone() for name, t in tensors.items()}, checkpoint.text_encoder_files
+    )

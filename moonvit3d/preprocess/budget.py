@@ -43,5 +43,5 @@ def fit_budget(config: MoonViT3DConfig, source: Source, groups: int, max_patches
             choices.append(Choice(kept, limit, kept * per_group))
     # Groups come in whole numbers, so the most groups can leave much of a small budget unused.
     usable = min(max_tokens, groups * max(resolutions))
-    thrifty = [choice for choice in choices if choice.tokens >= _MIN_USE * usable]
-    return max(thrifty) if thrifty else max(choices, key=lambda choice: choice.tokens)
+    well_used = [choice for choice in choices if choice.tokens >= _MIN_USE * usable]
+    return max(well_used) if well_used else max(choices, key=lambda choice: choice.tokens)

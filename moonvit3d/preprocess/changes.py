@@ -30,7 +30,7 @@ def cell_means(pixels: Pixels) -> Cells:
     return np.asarray(Image.fromarray(over_white(pixels)).reduce(cell), dtype=np.int16)
 
 
-def shows_the_same(group: Sequence[Cells], reference: Sequence[Cells]) -> bool:
+def is_unchanged(group: Sequence[Cells], reference: Sequence[Cells]) -> bool:
     """Frame by frame. Groups of different lengths match only if both are still."""
     pairs = zip(group, reference, strict=True) if len(group) == len(reference) else product(group, reference)
     return all(np.abs(ours - theirs).max() <= _CHANGE_LEVELS for ours, theirs in pairs)
@@ -51,10 +51,10 @@ def is_cut(before: Cells, after: Cells) -> bool:
         for cells in (before, after)
     )
     both = rearrange(np.stack([a, b]), "two (h bh) (w bw) c -> (h w) (two bh bw) c", bh=_BLOCK, bw=_BLOCK)
-    telling = np.ptp(both, axis=1).max(1) > _BLANK_LEVELS  # and so would a plain background
-    if telling.mean() < 0.25:
+    has_texture = np.ptp(both, axis=1).max(1) > _BLANK_LEVELS  # and so would a plain background
+    if has_texture.mean() < 0.25:
         return False
-    return any(np.quantile(_mismatch(x, y)[telling], 0.25) > _CUT_LEVELS for x, y in ((a, b), (b, a)))
+    return any(np.quantile(_mismatch(x, y)[has_texture], 0.25) > _CUT_LEVELS for x, y in ((a, b), (b, a)))
 
 
 def _mismatch(source: NDArray[np.float32], target: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -2,14 +2,14 @@
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 
-# Patches per pass. A CPU is at full speed early, and gains only memory use from more; a GPU needs many.
-_CPU_PASS_PATCHES = 1024
-_GPU_PASS_PATCHES = 32768
+# Patches per batch. A CPU is at full speed early, and gains only memory use from more; a GPU needs many.
+_CPU_BATCH_PATCHES = 1024
+_GPU_BATCH_PATCHES = 32768
 
 
-def pass_patches(device_type: str) -> int:
-    """How many patches are packed into one pass. A larger group has a pass to itself."""
-    return _CPU_PASS_PATCHES if device_type == "cpu" else _GPU_PASS_PATCHES
+def batch_patches(device_type: str) -> int:
+    """How many patches are packed into one batch. A larger group has a batch to itself."""
+    return _CPU_BATCH_PATCHES if device_type == "cpu" else _GPU_BATCH_PATCHES
 
 
 def _attention_width(config: MoonViT3DConfig) -> int:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.media import Pixels, Source, sample_frames
-from moonvit3d.preprocess.changes import Cells, cell_means, is_cut, shows_the_same
-from moonvit3d.preprocess.layout import Layout
+from moonvit3d.preprocess.changes import Cells, cell_means, is_cut, is_unchanged
+from moonvit3d.preprocess.input_plan import InputPlan
 from moonvit3d.preprocess.patches import cut_patches
 from moonvit3d.sampling import Sampling
 
@@ -31,13 +31,13 @@ class Sample(NamedTuple):
 
 
 def read_groups(
-    source: Source, layout: Layout, config: MoonViT3DConfig, sampling: Sampling, samples: range | None = None
+    source: Source, input_plan: InputPlan, config: MoonViT3DConfig, sampling: Sampling, samples: range | None = None
 ) -> Iterator[Group]:
     """`samples` limits the work to a part of the schedule, which must begin where a group does."""
-    schedule, geometry = layout.schedule, layout.geometry
+    schedule, geometry = input_plan.schedule, input_plan.geometry
     frames = sample_frames(source, schedule, schedule.indices() if samples is None else samples)
     measured = (Sample(k, pixels, cell_means(pixels) if sampling.content_aware else None) for k, pixels in frames)
-    for members, unchanged in select_groups(measured, layout.frames_per_group, sampling):
+    for members, unchanged in select_groups(measured, input_plan.frames_per_group, sampling):
         patches = None if unchanged else cut_patches([member.pixels for member in members], geometry, config)
         start, end = schedule.seconds(members[0].number), schedule.seconds(members[-1].number + 1)
         yield Group(patches, (len(members), geometry.rows, geometry.columns), start, end)
@@ -50,7 +50,7 @@ def select_groups(
     last_encoded: list[Cells] = []  # not the last seen, or a slow drift would never be noticed
     for members in _gather(samples, size, cut_between if sampling.split_at_cuts else None):
         cells = [member.cells for member in members if member.cells is not None]
-        unchanged = sampling.skip_unchanged and bool(last_encoded) and shows_the_same(cells, last_encoded)
+        unchanged = sampling.skip_unchanged and bool(last_encoded) and is_unchanged(cells, last_encoded)
         if not unchanged:
             last_encoded = cells
         yield members, unchanged

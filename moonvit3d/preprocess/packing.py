@@ -10,7 +10,7 @@ from torch import Tensor
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, open_media
 from moonvit3d.preprocess.grouping import Group, read_groups
-from moonvit3d.preprocess.layout import make_layout
+from moonvit3d.preprocess.input_plan import plan_input
 from moonvit3d.preprocess.patches import normalise
 from moonvit3d.sampling import Sampling, sampling_or_default
 
@@ -42,7 +42,7 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
     for media in media_list:
         before = len(groups)
         with open_media(media) as source:
-            for group in read_groups(source, make_layout(source, config, sampling), config, sampling):
+            for group in read_groups(source, plan_input(source, config, sampling), config, sampling):
                 if group.patches is None:
                     groups[-1] = replace(groups[-1], end_seconds=group.end_seconds)
                 else:

@@ -43,7 +43,7 @@ class DecoupledEncoder:
 
         tokens = decoupled.forward(packed)   # the global batch's groups are spread by FLOPs; no activations are kept
         loss.backward()                      # gradients collect at `tokens`; it may be called several times
-        decoupled.backward()                 # each rank recomputes its groups piece by piece, with their backward
+        decoupled.backward()                 # each rank recomputes its groups chunk by chunk, with their backward
 
     The model's gradients end up averaged over the ranks, as under DistributedDataParallel, so do not wrap it in
     that. In a single process the same three calls bound the encoder's memory by `piece_patches`.
@@ -54,7 +54,7 @@ class DecoupledEncoder:
     ) -> None:
         self.model = model
         self._ranks = Ranks(process_group)
-        self._piece_patches = None if piece_patches is None else require_int("piece_patches", piece_patches)
+        self._chunk_patches = None if piece_patches is None else require_int("piece_patches", piece_patches)
         self._step: _Step | None = None
 
     def forward(self, packed: Packed | None) -> Tensor:
@@ -75,11 +75,11 @@ class DecoupledEncoder:
             size = model.config.patch_size
             step.pixels = self._to_workers(step, own_pixels, "patches", self._no_rows(3, size, size))
             with torch.no_grad(), step.autocast():
-                pieces = [
-                    torch.split(self._encode(step, piece), [r.tokens for r in step.assigned[piece]])
-                    for piece in self._pieces(step)
+                chunks = [
+                    torch.split(self._encode(step, chunk), [r.tokens for r in step.assigned[chunk]])
+                    for chunk in self._chunks(step)
                 ]
-            tokens = self._to_owners(step, [group for piece in pieces for group in piece])
+            tokens = self._to_owners(step, [group for chunk in chunks for group in chunk])
             step.tokens = torch.cat([step.tokens, *tokens])
         self._step = step
         return step.tokens.requires_grad_(torch.is_grad_enabled())
@@ -94,10 +94,10 @@ class DecoupledEncoder:
         gradient = torch.zeros_like(step.tokens) if step.tokens.grad is None else step.tokens.grad
         own = torch.split(gradient, [route.tokens for route in step.owned]) if step.owned else ()
         gradients = self._to_workers(step, own, "tokens", gradient[:0])
-        for piece in self._pieces(step):
+        for chunk in self._chunks(step):
             with torch.enable_grad(), step.autocast():
-                tokens = self._encode(step, piece)
-            tokens.backward(torch.cat(gradients[piece]))
+                tokens = self._encode(step, chunk)
+            tokens.backward(torch.cat(gradients[chunk]))
         self._ranks.average_gradients(self.model.parameters())
 
     def _split_pixels(self, packed: Packed) -> Sequence[Tensor]:
@@ -138,10 +138,10 @@ class DecoupledEncoder:
         origins = sorted(range(len(step.owned)), key=lambda index: step.owned[index].worker)
         return [tensor for _, tensor in sorted(zip(origins, arrived, strict=True), key=lambda pair: pair[0])]
 
-    def _pieces(self, step: _Step) -> Iterator[slice]:
-        """Runs of assigned groups that stay within the patch limit. A larger group is a piece of its own."""
-        # A backward pass keeps every block's activations, so on a GPU a piece is smaller than an inference pass.
-        limit = self._piece_patches or min(cost.pass_patches(self.model.device.type), 8192)
+    def _chunks(self, step: _Step) -> Iterator[slice]:
+        """Runs of assigned groups that stay within the patch limit. A larger group is a chunk of its own."""
+        # A backward pass keeps every block's activations, so on a GPU a chunk is smaller than an inference batch.
+        limit = self._chunk_patches or min(cost.batch_patches(self.model.device.type), 8192)
         first, patches = 0, 0
         for index, route in enumerate(step.assigned):
             if patches and patches + route.patches > limit:
@@ -151,7 +151,7 @@ class DecoupledEncoder:
         if patches:
             yield slice(first, len(step.assigned))
 
-    def _encode(self, step: _Step, piece: slice) -> Tensor:
-        grid_thw = torch.tensor([route.grid for route in step.assigned[piece]], device="cpu")
-        tokens: Tensor = self.model(torch.cat(step.pixels[piece]), grid_thw)
+    def _encode(self, step: _Step, chunk: slice) -> Tensor:
+        grid_thw = torch.tensor([route.grid for route in step.assigned[chunk]], device="cpu")
+        tokens: Tensor = self.model(torch.cat(step.pixels[chunk]), grid_thw)
         return tokens.to(self.model.dtype)

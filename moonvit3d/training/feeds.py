@@ -20,7 +20,7 @@ from moonvit3d.training.ranks import Ranks
 from moonvit3d.vlm.formats import Visual
 
 
-class FrozenTowerFeed:
+class CachedTower:
     """Each input passes the tower once. Its merged features are kept on disk, as an `Embedding` with no projector."""
 
     def __init__(self, model: MoonViT3D, sampling: Sampling, folder: Path, ranks: Ranks) -> None:
@@ -59,7 +59,7 @@ class FrozenTowerFeed:
         return Embedding.load(cached)
 
 
-class TrainedTowerFeed:
+class TrainedTower:
     def __init__(self, model: MoonViT3D, sampling: Sampling) -> None:
         self._decoupled, self._config, self._sampling = DecoupledEncoder(model), model.config, sampling
         self.parameters = {name: p for name, p in model.named_parameters() if not name.startswith("vector_head.")}

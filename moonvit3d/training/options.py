@@ -15,7 +15,7 @@ class Options:
     data: Path
     output: Path
     model: str
-    lm: str | None  # None: `model` is a pair, whose training goes on
+    lm: str | None  # None: `model` is a VLM, whose training goes on
     steps: int
     batch_size: int  # over all ranks
     train: str = "projector"
@@ -37,7 +37,7 @@ class Options:
         for name in ("learning_rate", "tower_learning_rate"):
             require_number(f"--{name.replace('_', '-')}", getattr(self, name))
 
-    def rate_share(self, step: int) -> float:
+    def learning_rate_factor(self, step: int) -> float:
         """A short linear warm-up, then a cosine down to a tenth."""
         warmup = min(1.0, (step + 1) / math.ceil(_WARMUP_SHARE * self.steps))
         cosine = (1 + math.cos(math.pi * step / self.steps)) / 2

@@ -80,7 +80,7 @@ def join_torchrun(device: str | None) -> Iterator[torch.device]:
 
 
 def assign_ranks(costs: Sequence[int], ranks: int) -> list[int]:
-    """The rank for each cost: dearest first, each to the rank with the least so far.
+    """The rank for each cost: most expensive first, each to the rank with the least so far.
 
     The busiest rank was the least busy when it got its last group, so it ends at most one group above the mean.
     """

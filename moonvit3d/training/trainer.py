@@ -18,9 +18,9 @@ from moonvit3d.checkpoints import check_save_folder
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import open_media
 from moonvit3d.model.placement import resolve_dtype
-from moonvit3d.preprocess import make_layout
+from moonvit3d.preprocess import plan_input
 from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
-from moonvit3d.training.feeds import FrozenTowerFeed, TrainedTowerFeed
+from moonvit3d.training.feeds import CachedTower, TrainedTower
 from moonvit3d.training.metrics import check_log, log_step, rewind_log
 from moonvit3d.training.objective import make_example, summed_loss
 from moonvit3d.training.options import Options
@@ -36,7 +36,7 @@ _MAX_GRADIENT_NORM = 1.0
 
 def train(options: Options, *, progress: bool = False) -> bool:
     """Train, resuming from the output folder's checkpoint if it has one. True on the rank that saved the result."""
-    check_save_folder(options.output, for_pair=True)
+    check_save_folder(options.output, for_vlm=True)
     resuming = (options.output / CHECKPOINT).exists()
     if not resuming and (options.output / "config.json").exists():
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
@@ -62,11 +62,11 @@ class Trainer:
         self._check_lengths()
 
         model = self.vlm.encoder.model
-        self._feed: FrozenTowerFeed | TrainedTowerFeed
+        self._feed: CachedTower | TrainedTower
         if options.train == "tower":
-            self._feed = TrainedTowerFeed(model, options.sampling)
+            self._feed = TrainedTower(model, options.sampling)
         else:
-            self._feed = FrozenTowerFeed(model, options.sampling, options.output / CACHE, ranks)
+            self._feed = CachedTower(model, options.sampling, options.output / CACHE, ranks)
         self.vlm.language_model.requires_grad_(False)
         # One group per parameter, in order, so that the checkpoint can name each one's state.
         groups = [{"params": [p], "peak_lr": self._peak_rate(name)} for name, p in self._feed.parameters.items()]
@@ -107,10 +107,13 @@ class Trainer:
                         f"{kept_state}. Lower the learning rate, or check the models' weights."
                     )
                 for group in self._optimizer.param_groups:
-                    group["lr"] = group["peak_lr"] * options.rate_share(step)
+                    group["lr"] = group["peak_lr"] * options.learning_rate_factor(step)
                 self._optimizer.step()
                 if leads:
-                    rate, seconds = options.learning_rate * options.rate_share(step), time.perf_counter() - start
+                    rate, seconds = (
+                        options.learning_rate * options.learning_rate_factor(step),
+                        time.perf_counter() - start,
+                    )
                     log_step(metrics, step + 1, rate, seconds, **record)
                 if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
                     saved = step + 1
@@ -171,7 +174,7 @@ class Trainer:
         def planned(path: Path) -> Visual:
             with open_media(path) as source:
                 return Visual.planned(
-                    make_layout(source, config, sampling), config, every_frame_a_cut=sampling.split_at_cuts
+                    plan_input(source, config, sampling), config, every_frame_a_cut=sampling.split_at_cuts
                 )
 
         def check(_line: int, sample: Sample) -> None:

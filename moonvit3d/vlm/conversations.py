@@ -14,7 +14,7 @@ _EXAMPLE = (
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """Marks media, since a path and a piece of text are both strings."""
+    """Marks media, since a path and a text are both strings."""
 
     media: Media
 

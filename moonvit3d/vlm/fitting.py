@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Source, can_reopen, open_media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import make_layout
+from moonvit3d.preprocess import plan_input
 from moonvit3d.sampling import Sampling
 from moonvit3d.vlm.conversations import Attachment
 from moonvit3d.vlm.formats import Visual
@@ -59,12 +59,12 @@ def fit_to_context(
             samplings = {
                 each: with_defaults(model, tried, is_image=source.is_image) for each, source in sources.items()
             }
-            layouts = {each: make_layout(sources[each], model.config, samplings[each]) for each in sources}
+            input_plans = {each: plan_input(sources[each], model.config, samplings[each]) for each in sources}
             planned = {
-                each: Visual.planned(layout, model.config, every_frame_a_cut=tried.split_at_cuts)
-                for each, layout in layouts.items()
+                each: Visual.planned(input_plan, model.config, every_frame_a_cut=tried.split_at_cuts)
+                for each, input_plan in input_plans.items()
             }
-            flops = sum(layout.flops(model.config) for layout in layouts.values())
+            flops = sum(input_plan.flops(model.config) for input_plan in input_plans.values())
             return Fit(samplings, fixed | planned, prompt_length(fixed | planned), flops)
 
         fit = first = attempt(sampling)

@@ -1,4 +1,4 @@
-"""How each kind of pair writes an image or a video into its prompt."""
+"""How each kind of VLM writes an image or a video into its prompt."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from num2words import num2words
 
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media.schedule import clock
-from moonvit3d.preprocess import Layout
+from moonvit3d.preprocess import InputPlan
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,12 @@ class Visual:
         return cls(starts, ends[-1], groups.tokens_per_group[which].tolist())
 
     @classmethod
-    def planned(cls, layout: Layout, config: MoonViT3DConfig, *, every_frame_a_cut: bool = False) -> Self:
-        schedule, samples = layout.schedule, layout.schedule.samples or 0
-        starts = [schedule.seconds(k) for k in range(0, samples, 1 if every_frame_a_cut else layout.frames_per_group)]
-        tokens = config.count_tokens(layout.geometry.rows, layout.geometry.columns)
+    def planned(cls, input_plan: InputPlan, config: MoonViT3DConfig, *, every_frame_a_cut: bool = False) -> Self:
+        schedule, samples = input_plan.schedule, input_plan.schedule.samples or 0
+        starts = [
+            schedule.seconds(k) for k in range(0, samples, 1 if every_frame_a_cut else input_plan.frames_per_group)
+        ]
+        tokens = config.count_tokens(input_plan.geometry.rows, input_plan.geometry.columns)
         return cls(starts, schedule.seconds(samples), [tokens] * len(starts))
 
     @property
@@ -38,7 +40,7 @@ class Visual:
         return self.end_seconds == 0
 
 
-# Each takes the text that stands for one group's tokens. Saved pairs name these, so what they write must not change.
+# Each takes the text that stands for one group's tokens. Saved VLMs name these, so what they write must not change.
 def _smolvlm(visual: Visual, slot: str) -> str:
     """One group stands where the model was trained to see one frame."""
     picture = f"<fake_token_around_image><global-img>{slot}<fake_token_around_image>"

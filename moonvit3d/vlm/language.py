@@ -81,7 +81,7 @@ class Language:
         window = getattr(self._config, "sliding_window", None) or getattr(self._config, "attention_chunk_size", None)
         within_window = window is None or max(map(len, prompts)) <= window  # our mask would replace the model's own
         if len(prompts) > 1 and within_window and self.takes_block_mask:
-            return self._in_one_pass(prompts, tokens)
+            return self._in_one_sequence(prompts, tokens)
         return self._one_by_one(prompts, tokens)
 
     @cached_property
@@ -92,7 +92,7 @@ class Language:
         prompts = [[11, 12, 13, 14, 15, 16], [11, 12, 21, 22], [11, 12, 31]]
         other_neighbours = [[11, 12, 41, 42, 43, 44], [11, 12, 51, 52], [11, 12, 31]]
         try:
-            together, again = (self._in_one_pass(each, []) for each in (prompts, other_neighbours))
+            together, again = (self._in_one_sequence(each, []) for each in (prompts, other_neighbours))
         except (RuntimeError, ValueError, TypeError, IndexError):
             return False
         alone, precision = self._one_by_one(prompts, []), torch.finfo(self.model.dtype).eps
@@ -103,7 +103,7 @@ class Language:
         last = torch.tensor([-1])
         return torch.cat([self.logits_at(self.inputs([prompt], tokens), last)[0] for prompt in prompts])
 
-    def _in_one_pass(self, prompts: Sequence[list[int]], tokens: Sequence[Tensor]) -> Tensor:
+    def _in_one_sequence(self, prompts: Sequence[list[int]], tokens: Sequence[Tensor]) -> Tensor:
         """The shared beginning once, then each ending, which sees the beginning and itself and nothing else."""
         shared = min(common_prefix(prompts), min(map(len, prompts)) - 1)
         blocks = [prompts[0][:shared], *(prompt[shared:] for prompt in prompts)]

@@ -1,4 +1,4 @@
-"""The language side of a pair on disk: SmolVLM's, a plain language model's, and our own saved format."""
+"""The language model of a VLM on disk: SmolVLM's, a plain language model's, and our own saved format."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from moonvit3d._utils.transformers_loading import load_strictly, quiet_transform
 from moonvit3d._utils.validation import check_format_version
 from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors
 from moonvit3d.checkpoints.families.inflated import SMOLVLM
-from moonvit3d.checkpoints.families.native import NATIVE, PAIR_DESCRIPTION
+from moonvit3d.checkpoints.families.native import NATIVE, VLM_DESCRIPTION
 from moonvit3d.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -19,7 +19,7 @@ SUBFOLDER = "language_model"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
-class LanguageSide(NamedTuple):
+class LanguageParts(NamedTuple):
     model: Any
     tokenizer: Any
     prompt_format: str
@@ -41,29 +41,29 @@ def _load_tokenizer(name: str, location: str | Path) -> Any:
         raise CheckpointError(f"{name}: its tokenizer cannot be loaded. Check that its files are all there.") from error
 
 
-def check_is_pair(checkpoint: Checkpoint) -> None:
-    is_saved_pair = checkpoint.family is NATIVE and checkpoint.files.find(PAIR_DESCRIPTION) is not None
-    if checkpoint.family is not SMOLVLM and not is_saved_pair:
+def check_is_vlm(checkpoint: Checkpoint) -> None:
+    is_saved_vlm = checkpoint.family is NATIVE and checkpoint.files.find(VLM_DESCRIPTION) is not None
+    if checkpoint.family is not SMOLVLM and not is_saved_vlm:
         raise CheckpointError(
-            f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved pair; "
+            f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved VLM; "
             "join a tower to a language model with VideoLM.attach or `moonvit3d train --lm`; or, for the whole of "
             "Kimi, use swap_vision_tower."
         )
 
 
-def load_language_side(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> LanguageSide:
+def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> LanguageParts:
     files = checkpoint.files
     if checkpoint.family is SMOLVLM:
         return _load_smolvlm(files, checkpoint.raw_config["text_config"], device, dtype)
-    description = files.read_json(files.require(PAIR_DESCRIPTION))
+    description = files.read_json(files.require(VLM_DESCRIPTION))
     check_format_version(description.get("format_version"), FORMAT_VERSION, files.source, CheckpointError)
     for name in description["files"]:
         files.require(name)
     model, tokenizer = load_language_model(files.folder / SUBFOLDER, device, dtype)
-    return LanguageSide(model, tokenizer, description["prompt_format"], description["untrained_projector"])
+    return LanguageParts(model, tokenizer, description["prompt_format"], description["untrained_projector"])
 
 
-def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device, dtype: torch.dtype) -> LanguageSide:
+def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device, dtype: torch.dtype) -> LanguageParts:
     with quiet_transformers():
         config = AutoConfig.for_model(**{"model_type": "llama"} | text_config)
     tensors = read_tensors(files, lambda name: name.startswith(("model.text_model.", "lm_head.")))
@@ -79,19 +79,19 @@ def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device
         "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
     )
     model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
-    return LanguageSide(model.to(device), tokenizer, "smolvlm")
+    return LanguageParts(model.to(device), tokenizer, "smolvlm")
 
 
-def save_language_side(folder: Path, side: LanguageSide) -> None:
+def save_language_parts(folder: Path, parts: LanguageParts) -> None:
     with quiet_transformers():
-        side.model.save_pretrained(folder / SUBFOLDER)
-        side.tokenizer.save_pretrained(folder / SUBFOLDER)
+        parts.model.save_pretrained(folder / SUBFOLDER)
+        parts.tokenizer.save_pretrained(folder / SUBFOLDER)
     description = {
         "format_version": FORMAT_VERSION,
-        "prompt_format": side.prompt_format,
-        "untrained_projector": side.untrained_projector,
+        "prompt_format": parts.prompt_format,
+        "untrained_projector": parts.untrained_projector,
         "files": sorted(
             path.relative_to(folder).as_posix() for path in (folder / SUBFOLDER).rglob("*") if path.is_file()
         ),
     }
-    (folder / PAIR_DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+    (folder / VLM_DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")

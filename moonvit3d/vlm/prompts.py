@@ -11,7 +11,7 @@ from moonvit3d.vlm.formats import FORMATS, Visual
 
 PLACEHOLDER = -1  # in place of a token id, so that no text can produce one
 
-# Marks that pass through the chat template. The text is cut at each, and the pieces are tokenized apart.
+# Marks that pass through the chat template. The text is cut at each, and the chunks are tokenized apart.
 _SLOT, _BREAK = (f"\ue000{uuid.uuid4().hex}\ue001" for _ in range(2))
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
@@ -56,10 +56,10 @@ class Prompter:
         counts = [n for m in messages for part in m.parts if isinstance(part, Visual) for n in part.tokens_per_group]
         if text.count(_SLOT) != len(counts):
             raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
-        pieces = re.split(f"({_SLOT}|{_BREAK})", text)
-        encoded = self._tokenizer(pieces[::2], add_special_tokens=False, verbose=False)["input_ids"]
+        chunks = re.split(f"({_SLOT}|{_BREAK})", text)
+        encoded = self._tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
         ids, remaining = list(encoded[0]), iter(counts)
-        for mark, following in zip(pieces[1::2], encoded[1:], strict=True):
+        for mark, following in zip(chunks[1::2], encoded[1:], strict=True):
             ids += [PLACEHOLDER] * (next(remaining) if mark == _SLOT else 0) + following
         return ids
 

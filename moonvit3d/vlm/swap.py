@@ -16,7 +16,7 @@ Host = TypeVar("Host", bound=nn.Module)
 
 
 class KimiVisionTower(nn.Module):
-    """Answers the host as its own tower did. Its state dict has the host's names, so saving and loading still work."""
+    """Drop-in replacement for `Kimi_K25VisionModel`. Its state dict keeps transformers' names."""
 
     def __init__(self, original: Any, backend: str) -> None:
         super().__init__()

@@ -42,11 +42,11 @@ def _was_sampled_otherwise(media: Media, sampling: Sampling) -> bool:
 class VideoLM:
     """Made by `from_pretrained` or `attach`. Wherever it takes media, it also takes an `Embedding` from `.encoder`."""
 
-    def __init__(self, encoder: Encoder, side: language_files.LanguageSide) -> None:
-        self.encoder, self.language_model, self.tokenizer = encoder, side.model, side.tokenizer
-        self._language = Language(side.model, side.tokenizer)
-        self._prompter = Prompter(side.tokenizer, side.prompt_format)
-        self._untrained_projector = side.untrained_projector
+    def __init__(self, encoder: Encoder, parts: language_files.LanguageParts) -> None:
+        self.encoder, self.language_model, self.tokenizer = encoder, parts.model, parts.tokenizer
+        self._language = Language(parts.model, parts.tokenizer)
+        self._prompter = Prompter(parts.tokenizer, parts.prompt_format)
+        self._untrained_projector = parts.untrained_projector
 
     @classmethod
     def from_pretrained(
@@ -63,13 +63,13 @@ class VideoLM:
         token: str | bool | None = None,
         local_files_only: bool = False,
     ) -> Self:
-        """Load a pair that was trained together: SmolVLM, SmolVLM2, or a folder from `save_pretrained`."""
+        """Load a VLM that was trained together: SmolVLM, SmolVLM2, or a folder from `save_pretrained`."""
         hub: dict[str, Any] = {"cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
         checkpoint = open_checkpoint(source, revision=revision, **hub)
-        language_files.check_is_pair(checkpoint)
+        language_files.check_is_vlm(checkpoint)
         running: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend, "quantize": quantize}
         encoder = Encoder.from_pretrained(source, decoder=decoder, revision=checkpoint.files.revision, **running, **hub)
-        return cls(encoder, language_files.load_language_side(checkpoint, encoder.model.device, encoder.model.dtype))
+        return cls(encoder, language_files.load_language_parts(checkpoint, encoder.model.device, encoder.model.dtype))
 
     @classmethod
     def attach(cls, encoder: Encoder, language_model: Any, tokenizer: Any, *, merge: int = 2) -> Self:
@@ -80,7 +80,9 @@ class VideoLM:
         if not isinstance(encoder, Encoder) or not hasattr(language_model, "generate"):
             raise ValueError("attach takes an Encoder, a transformers causal language model, and its tokenizer.")
         if encoder.model.identity.quantize:
-            raise ValueError("A quantized tower cannot be trained or saved. Attach the float one.")
+            raise ValueError(
+                "A quantized tower cannot be trained or saved. Load the encoder without quantize= before attaching."
+            )
         table = language_model.get_input_embeddings().weight
         config = replace(encoder.config, merge_size=merge, projector="prenorm_mlp", text_hidden_size=table.shape[1])
         source = encoder.model
@@ -90,21 +92,21 @@ class VideoLM:
         model.vector_head = copy.deepcopy(source.vector_head)
         model.projector = Projector(config).to(source.device, source.dtype)
         prompt_format = "kimi" if "<|media_begin|>" in tokenizer.get_vocab() else "plain"
-        side = language_files.LanguageSide(
+        parts = language_files.LanguageParts(
             language_model.eval(), tokenizer, prompt_format, _projector_fingerprint(model)
         )
-        return cls(Encoder(model.eval(), decoder=encoder.decoder), side)
+        return cls(Encoder(model.eval(), decoder=encoder.decoder), parts)
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder, which `Encoder.from_pretrained` can load too."""
-        check_save_folder(folder, for_pair=True)
+        check_save_folder(folder, for_vlm=True)
         untrained = self._untrained_projector if self._is_untrained() else None
         with atomic_folder(folder) as staged:
             self.encoder.save_pretrained(staged)
-            side = language_files.LanguageSide(
+            parts = language_files.LanguageParts(
                 self.language_model, self.tokenizer, self._prompter.format_name, untrained
             )
-            language_files.save_language_side(staged, side)
+            language_files.save_language_parts(staged, parts)
 
     def prepare(self, conversations: Sequence[Any], *, sampling: Sampling | None = None) -> dict[str, Tensor]:
         """From transformers' chat format to keyword arguments for `language_model` and its `generate`.
@@ -117,7 +119,7 @@ class VideoLM:
             reserve = (
                 0 if messages[-1].role == "assistant" else min(_PREPARE_RESERVE, (self._language.context or 0) // 4)
             )
-            visuals, own_tokens = self._see([messages], sampling, reserve)
+            visuals, own_tokens = self._encode_media([messages], sampling, reserve)
             prompts.append(self._prompter.tokenize(substitute(messages, visuals)))
             tokens += own_tokens
         return self._language.inputs(prompts, tokens)
@@ -136,7 +138,7 @@ class VideoLM:
         """The answer to a question about one input, a list of them, or None. `on_text` gets it as it is written."""
         max_new_tokens = require_int("max_new_tokens", max_new_tokens)
         messages = [Message("user", [*attach_all(media), Question(question).text])]
-        visuals, tokens = self._see([messages], sampling, max_new_tokens, progress)
+        visuals, tokens = self._encode_media([messages], sampling, max_new_tokens, progress)
         return self._language.generate(
             self._prompter.tokenize(substitute(messages, visuals)), tokens, max_new_tokens, on_text
         )
@@ -145,17 +147,17 @@ class VideoLM:
     def decide(
         self, media: Media, questions: Sequence[Question], *, sampling: Sampling | None = None, progress: bool = False
     ) -> list[Decision]:
-        """An `.answer` and `.probabilities` for each `YesNo`, `Choice` or `Score`, from one pass over the media."""
+        """An `.answer` and `.probabilities` for each `YesNo`, `Choice` or `Score`, encoding the media once."""
         if not isinstance(questions, list | tuple) or not all(isinstance(q, Question) for q in questions):
             raise ValueError("decide takes a list of YesNo, Choice and Score questions.")
         if not questions:
             return []
         inputs, wordings = attach_all(media), [question._wording() for question in questions]
         conversations = [[Message("user", [*inputs, text])] for text, _ in wordings]
-        visuals, tokens = self._see(conversations, sampling, _REPLY_RESERVE, progress)
+        visuals, tokens = self._encode_media(conversations, sampling, _REPLY_RESERVE, progress)
         prompts, choices = zip(
             *(
-                self._up_to_the_choice(substitute(messages, visuals), replies)
+                self._answer_token_ids(substitute(messages, visuals), replies)
                 for messages, (_, replies) in zip(conversations, wordings, strict=True)
             ),
             strict=True,
@@ -169,7 +171,7 @@ class VideoLM:
     def __repr__(self) -> str:
         return f"VideoLM({self.encoder!r}, language_model={type(self.language_model).__name__})"
 
-    def _up_to_the_choice(
+    def _answer_token_ids(
         self, messages: list[Message], replies: Mapping[Any, list[str]]
     ) -> tuple[list[int], dict[Any, list[int]]]:
         """The prompt as far as all replies agree, and for each option the tokens that could come next."""
@@ -187,7 +189,7 @@ class VideoLM:
             raise ValueError("This tokenizer does not tell the question's options apart in one token. Use ask.")
         return sequences[0][:fork], following
 
-    def _see(
+    def _encode_media(
         self, conversations: list[list[Message]], sampling: Sampling | None, reserve: int, progress: bool = False
     ) -> tuple[dict[Attachment, Visual], list[Tensor]]:
         """Encode the media that these conversations share, so that the longest leaves `reserve` tokens of context."""

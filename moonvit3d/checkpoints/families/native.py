@@ -11,13 +11,13 @@ from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.tensor_files import save_tensors
 from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
-from moonvit3d.checkpoints.text_encoder import TextSide
+from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "moonvit3d"
-PAIR_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
+VLM_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
 
 NATIVE = Family(
     read_config=lambda raw, _: MoonViT3DConfig.from_dict(raw["config"]),
@@ -31,7 +31,7 @@ def recognises(raw: Json) -> bool:
     return raw.get("model_type") == MODEL_TYPE and "format_version" in raw  # extracts may use the same model_type
 
 
-def check_save_folder(folder: StrPath, *, for_pair: bool = False) -> None:
+def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
     """A folder may be new, hold other things, or hold an earlier save. It may not hold someone else's model."""
     folder = Path(folder).expanduser()
     if folder.exists() and not folder.is_dir():
@@ -39,22 +39,22 @@ def check_save_folder(folder: StrPath, *, for_pair: bool = False) -> None:
     config = folder / "config.json"
     taken = config.exists() or any(folder.glob("model.safetensors*"))
     ours = config.exists() and recognises(CheckpointFiles(folder).read_json(config))
-    if (taken and not ours) or ((folder / PAIR_DESCRIPTION).exists() and not for_pair):
+    if (taken and not ours) or ((folder / VLM_DESCRIPTION).exists() and not for_vlm):
         raise CheckpointError(f"{folder}: holds another model, which saving would overwrite. Choose a new folder.")
 
 
 def save_checkpoint(
-    folder: StrPath, config: MoonViT3DConfig, tensors: Mapping[str, Tensor], text_side: TextSide | None
+    folder: StrPath, config: MoonViT3DConfig, tensors: Mapping[str, Tensor], text_encoder_files: TextEncoderFiles | None
 ) -> None:
     check_save_folder(folder)
     description = {
         "model_type": MODEL_TYPE,
         "format_version": FORMAT_VERSION,
         "config": config.to_dict(),
-        "text_config": None if text_side is None else text_side.config,
+        "text_config": None if text_encoder_files is None else text_encoder_files.config,
     }
     with atomic_folder(folder) as staged:
         (staged / "config.json").write_text(json.dumps(description, indent=2) + "\n")
         save_tensors(staged / "model.safetensors", tensors)
-        if text_side:
-            text_side.save(staged)
+        if text_encoder_files:
+            text_encoder_files.save(staged)

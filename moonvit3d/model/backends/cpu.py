@@ -39,7 +39,7 @@ def _is_plain(*modules: nn.Module) -> bool:
 class CpuOps(Ops):
     """A result of `linear` or `mlp` is valid until the next one of the same width."""
 
-    piece_rows = 2048  # of the MLP: bounds the widest buffer, and is enough for a product to reach full speed
+    chunk_rows = 2048  # of the MLP: bounds the widest buffer, and is enough for a product to reach full speed
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -55,7 +55,7 @@ class CpuOps(Ops):
             return super().mlp(x, mlp)
         assert isinstance(mlp.fc1, nn.Linear | Int8Linear) and isinstance(mlp.fc2, nn.Linear | Int8Linear)
         output = self._buffer("output", *x.shape)
-        for rows, output_rows in self._pieces(x, output):
+        for rows, output_rows in self._chunks(x, output):
             self._linear_into(self._linear_gelu(rows, mlp.fc1), mlp.fc2, output_rows)
         return output
 
@@ -68,8 +68,8 @@ class CpuOps(Ops):
         torch.view_as_complex(qkv[:, :2].unflatten(-1, (-1, 2))).mul_(torch.view_as_complex(rotary)[:, None, None])
         return qkv
 
-    def _pieces(self, x: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        count = math.ceil(len(x) / self.piece_rows)
+    def _chunks(self, x: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        count = math.ceil(len(x) / self.chunk_rows)
         return zip(x.chunk(count), out.chunk(count), strict=True)
 
     def _buffer(self, role: str, rows: int, width: int) -> Tensor:

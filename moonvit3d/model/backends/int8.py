@@ -1,7 +1,7 @@
 """int8 linear layers for the blocks, on oneDNN. Weights are scaled per output channel and activations per token.
 
 A few channels of a vision transformer are far larger than the rest, and would use up the range of a token. So
-activations and weights are both turned by a block Hadamard matrix first. That leaves their product as it is,
+activations and weights are both rotated by a block Hadamard matrix first. That leaves their product as it is,
 spreads each outlier over 16 channels, and needs no calibration data.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 _ROTATION_SIZE = 16
 _WEIGHT_LEVELS = 64  # not 127: without VNNI, x86 adds two products in 16 bits, and 2 * 255 * 64 is the most that fits
-_PIECE_ELEMENTS = 2**19  # stays in the cache through the steps of quantizing
+_CHUNK_ELEMENTS = 2**19  # stays in the cache through the steps of quantizing
 
 
 def _hadamard(size: int) -> Tensor:
@@ -59,13 +59,13 @@ class Int8Linear(nn.Module):
         """uint8 levels, (rows, in), with each row's step and lowest value, (rows, 1)."""
         levels = torch.empty(x.shape, dtype=torch.uint8)
         steps, lows = [], []
-        rows = max(1, _PIECE_ELEMENTS // x.shape[1])
-        for piece, piece_levels in zip(x.split(rows), levels.split(rows), strict=True):
-            turned = self._rotate(piece)
-            low = turned.amin(1, keepdim=True)
-            step = ((turned.amax(1, keepdim=True) - low) / 255).clamp_min(1e-12)
+        rows = max(1, _CHUNK_ELEMENTS // x.shape[1])
+        for piece, chunk_levels in zip(x.split(rows), levels.split(rows), strict=True):
+            rotated = self._rotate(piece)
+            low = rotated.amin(1, keepdim=True)
+            step = ((rotated.amax(1, keepdim=True) - low) / 255).clamp_min(1e-12)
             # Casting truncates, so half a step is added. Going through int16 is twice as fast as going straight.
-            piece_levels.copy_(turned.sub_(low - step / 2).mul_(1 / step).to(torch.int16))
+            chunk_levels.copy_(rotated.sub_(low - step / 2).mul_(1 / step).to(torch.int16))
             steps.append(step)
             lows.append(low)
         return levels, torch.cat(steps), torch.cat(lows)

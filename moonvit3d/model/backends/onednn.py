@@ -32,12 +32,12 @@ def onednn_linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
 
 class OneDnnOps(CpuOps):
     # oneDNN cannot write into a buffer. A piece of this size stays under the 32 MB up to which malloc reuses memory.
-    piece_rows = 1024
+    chunk_rows = 1024
 
     def _linear_into(self, x: Tensor, layer: nn.Linear | Int8Linear, out: Tensor) -> Tensor:
         if isinstance(layer, Int8Linear):
             return super()._linear_into(x, layer, out)
-        for rows, output_rows in self._pieces(x, out):
+        for rows, output_rows in self._chunks(x, out):
             output_rows.copy_(onednn_linear(rows, layer))
         return out
 

@@ -44,8 +44,8 @@ def passes_self_check(
     """Compare every op with torch's on a small input, once. Warns if they fail or disagree."""
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch.autocast(device.type, enabled=False):
-            actual = _exercise(candidate(device, dtype), device, dtype, head_size)
-            expected = _exercise(Ops(), device, torch.float32, head_size)
+            actual = _run_ops(candidate(device, dtype), device, dtype, head_size)
+            expected = _run_ops(Ops(), device, torch.float32, head_size)
         error = torch.stack([(a.float() - e).norm() / e.norm() for a, e in zip(actual, expected, strict=True)]).max()
         if error <= _SELF_CHECK_TOLERANCE[dtype]:  # false for NaN
             return True
@@ -56,15 +56,15 @@ def passes_self_check(
     return False
 
 
-def _exercise(ops: Ops, device: torch.device, dtype: torch.dtype, head_size: int) -> list[Tensor]:
+def _run_ops(ops: Ops, device: torch.device, dtype: torch.dtype, head_size: int) -> list[Tensor]:
     """The ops' outputs and, where enabled, gradient, on groups that end inside a tile and span several."""
     groups, patches, heads = Groups([(3, 6, 10), (1, 2, 2)]), 184, 2
     generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
     qkv = torch.randn(patches, 3, heads, head_size, generator=generator, device="cpu").to(device, dtype)
     qkv.requires_grad_(torch.is_grad_enabled())
     angles = torch.randn(patches, head_size // 2, generator=generator, device="cpu").to(device)
-    turned = ops.rope(qkv.clone(), torch.stack([angles.cos(), angles.sin()], dim=-1))
-    attended = ops.attention(turned, groups).flatten(1)
+    rotated = ops.rope(qkv.clone(), torch.stack([angles.cos(), angles.sin()], dim=-1))
+    attended = ops.attention(rotated, groups).flatten(1)
     outputs = [attended, ops.pool_merge(attended, groups, 2)]
     for norm in (nn.LayerNorm, nn.RMSNorm):
         layer = norm(heads * head_size, eps=1e-5, device=device, dtype=dtype)

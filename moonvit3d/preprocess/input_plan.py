@@ -17,7 +17,7 @@ MAX_GROUP_PATCHES = 2**17  # twice K3's largest group
 
 
 @dataclass(frozen=True)
-class Layout:
+class InputPlan:
     schedule: Schedule
     geometry: Geometry
     max_patches: int
@@ -33,7 +33,7 @@ class Layout:
         return sum(count * cost.group_flops(config, grid) for grid, count in self.grids().items())
 
 
-def make_layout(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> Layout:
+def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> InputPlan:
     per_group = sampling.frames_per_group or config.frames_per_group
     if per_group > 1 and config.frames_per_group == 1:
         raise ValueError(
@@ -63,4 +63,4 @@ def make_layout(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> 
             f"{source.name}: a group would have {patches:,} patches, over the limit of {MAX_GROUP_PATCHES:,}. "
             "Lower max_patches."
         )
-    return Layout(schedule, geometry, max_patches, per_group)
+    return InputPlan(schedule, geometry, max_patches, per_group)
