@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moonvit3d.config import MoonViT3DConfig
-    from moonvit3d.errors import CheckpointError, MediaError
+    from moonvit3d.errors import CheckpointError, MediaError, MediaWarning
     from moonvit3d.inference.embedding import Embedding
     from moonvit3d.inference.encoder import Encoder
     from moonvit3d.inference.planning import plan
@@ -21,6 +21,7 @@ _MODULES = {
     "Embedding": "inference.embedding",
     "Encoder": "inference.encoder",
     "MediaError": "errors",
+    "MediaWarning": "errors",
     "MoonViT3D": "model",
     "MoonViT3DConfig": "config",
     "Sampling": "sampling",
@@ -34,6 +35,7 @@ __all__ = [
     "Embedding",
     "Encoder",
     "MediaError",
+    "MediaWarning",
     "MoonViT3D",
     "MoonViT3DConfig",
     "Sampling",

@@ -7,3 +7,7 @@ class MediaError(ValueError):
 
 class CheckpointError(ValueError):
     """A model cannot be found, read or matched to its config."""
+
+
+class MediaWarning(UserWarning):
+    """An image or video was read, but not all of it, or not as a player would show it."""

@@ -3,17 +3,15 @@
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from moonvit3d._utils.progress import Advance
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import MediaError
 from moonvit3d.index.parts import Rows
 from moonvit3d.inference import pipeline
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import open_media
-from moonvit3d.media.images import peek_still_size
-from moonvit3d.preprocess import cost, plan_input
-from moonvit3d.preprocess.geometry import fit_frame
+from moonvit3d.preprocess import plan_input
 from moonvit3d.sampling import Sampling
 
 Outcome = Rows | str  # or the cause of a failure
@@ -29,12 +27,9 @@ class Estimate:
 def estimate(path: str, config: MoonViT3DConfig, sampling: Sampling) -> Estimate:
     """From headers. A bad file costs next to nothing: its failure is recorded when its turn comes."""
     try:
-        if Path(path).is_file() and (size := peek_still_size(path)):
-            geometry = fit_frame(config, *size, sampling.max_patches or config.max_image_patches)
-            return Estimate(cost.group_flops(config, (1, geometry.rows, geometry.columns)))
         with open_media(path) as source:
             input_plan = plan_input(source, config, sampling)
-    except (ValueError, OSError):
+    except MediaError:
         return Estimate(1)
     return Estimate(input_plan.flops(config), input_plan.schedule.samples or 1, input_plan.frames_per_group)
 

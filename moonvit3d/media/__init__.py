@@ -1,6 +1,7 @@
 """Bytes to timed RGB frames, as a player would show them."""
 
 from moonvit3d.media.clip import Clip
+from moonvit3d.media.images import ImageSource
 from moonvit3d.media.opening import DECODERS, Media, can_reopen, open_media
 from moonvit3d.media.reading import Frame, read_frames, sample_frames
 from moonvit3d.media.schedule import Schedule, make_schedule
@@ -10,6 +11,7 @@ __all__ = [
     "DECODERS",
     "Clip",
     "Frame",
+    "ImageSource",
     "Media",
     "Pixels",
     "Schedule",

@@ -11,15 +11,20 @@ from PIL import Image
 
 from moonvit3d._utils.validation import require_number
 from moonvit3d.errors import MediaError
-from moonvit3d.media.images import to_srgb
+from moonvit3d.media.images import ImageSource
 from moonvit3d.media.source import Pixels, Source, check_size, scale_to
 
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """A video given as frames: a uint8 (T, H, W, 3) array or tensor, or any iterable of frames, such as a camera.
+    """A video given as frames. Every frame is used, unless the `Sampling` sets `fps` or `num_frames`.
 
-    Every frame is used, unless the `Sampling` sets `fps` or `num_frames`.
+    Args:
+        frames: A uint8 (T, H, W, 3) array or tensor, or any iterable of arrays or PIL images, such as a camera.
+        fps: The rate of those frames.
+
+    Raises:
+        MediaError: The frames have another type, dtype or shape.
     """
 
     frames: Any
@@ -55,7 +60,7 @@ def check_layout(name: str, array: Any, layout: str) -> None:
 def array_pixels(name: str, frame: Any) -> Pixels:
     """A copy, since a camera may reuse its buffer."""
     if isinstance(frame, Image.Image):
-        return to_srgb(name, frame)
+        return ImageSource(name, frame).picture.to_array()
     if not hasattr(frame, "shape"):
         raise MediaError(f"{name}: a frame is an array, a tensor or a PIL image, not a {type(frame).__name__}.")
     check_layout(name, frame, "H, W, 3")

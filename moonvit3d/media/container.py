@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO
 
@@ -111,29 +111,30 @@ class VideoContainer:
                 end = max(end, packet.pts + (packet.duration or self.usual_duration))
             yield packet
 
-    def spans(self) -> Iterator[tuple[int, int]]:
-        """When each shown frame starts and ends, in file order, from the present position."""
+    def spans(self, packets: Iterable["Packet[Any]"]) -> Iterator[tuple[int, int]]:
+        """When each shown frame starts and ends, in file order."""
         end = 0
-        for packet in self.packets():
+        for packet in packets:
             if not packet.is_discard:  # hidden by an edit list
                 stamp = packet.dts if self.format == "avi" else packet.pts  # AVI stores no presentation times
                 start = end if stamp is None else stamp
                 end = start + (packet.duration or self.usual_duration)
                 yield start, end
 
-    def find_end(self) -> int:
-        """When the last frame ends. Refuses a truncated file. With an index, only the file's tail is read."""
+    def find_end(self, spans: Iterable[tuple[int, int]]) -> int:
+        """When the last of `spans` ends. Refuses a truncated file. With an index, only the file's tail is read."""
         declared, end = self._declared_end(), None
         if self.indexed and declared is not None:
             try:
                 self.seek(math.ceil(declared / self.tick))
-                end = max(self.spans(), default=(None, None))[1]
+                end = max(self.spans(self.packets()), default=(None, None))[1]
             except av.FFmpegError:
                 pass  # the index points past the end of the file
             if end is None:
                 self.seek(self.stream.start_time or 0)
+                spans = self.spans(self.packets())
         if end is None:
-            end = max(self.spans(), default=(0, 0))[1]
+            end = max(spans, default=(0, 0))[1]
         if declared is not None and self.seconds(end) < declared - TRUNCATION_SECONDS and not self._is_whole(declared):
             raise MediaError(
                 f"{self.name}: is truncated: it should run to {declared:.1f} s and stops at {self.seconds(end):.1f} s. "

@@ -6,14 +6,14 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import cached_property
 from typing import BinaryIO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from moonvit3d._utils.extras import require_extra
 from moonvit3d.errors import MediaError
+from moonvit3d.media.picture import Picture, check_mode, upright_size
 from moonvit3d.media.source import MAX_PIXELS, Pixels, Source, check_size
 
 # Not every format that Pillow has: it would claim MPEG video, and run Ghostscript on PostScript.
@@ -25,10 +25,9 @@ _pillow_limit_lock = threading.Lock()
 
 @contextmanager
 def _translating_errors(name: str) -> Iterator[None]:
+    """For calls into Pillow only: around our own code, it would report a bug as a damaged file."""
     try:
         yield
-    except MediaError:
-        raise
     except Image.DecompressionBombError as error:
         raise MediaError(f"{name}: is over the limit on pixels ({MAX_PIXELS:,}). Scale it down first.") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error) as error:
@@ -48,80 +47,74 @@ def _open(file: BinaryIO, formats: Sequence[str]) -> Image.Image | None:
 
 
 def open_image(name: str, file: BinaryIO, head: bytes) -> Source | None:
-    """None if the content is no image."""
+    """None if the content is no image. Of a still image, only the header is read."""
     with _translating_errors(name):
         image = _open(file, _FORMATS)
-        if image is None and head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS:
-            require_extra("heif", f"{name}: reading HEIC", MediaError)
-            import pillow_heif
+    if image is None and head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS:
+        require_extra("heif", f"{name}: reading HEIC", MediaError)
+        import pillow_heif
 
-            pillow_heif.register_heif_opener()
+        pillow_heif.register_heif_opener()
+        with _translating_errors(name):
             if (image := _open(file, ["HEIF"])) is None:
                 raise OSError("its HEIF header cannot be read")
-        if image is None:
-            return None
-        check_size(name, *image.size)
-        if image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
-            raise MediaError(f"{name}: begins with a thumbnail, as camera RAW files do. Export it as JPEG or PNG.")
-        if _is_animation(image):
-            return AnimationSource(name, image)
-        return ImageSource(name, to_srgb(name, image))
-
-
-def peek_still_size(path: str) -> tuple[int, int] | None:
-    """The stored width and height, from the header alone. None unless the file is a still image."""
-    with Path(path).open("rb") as file, _translating_errors(path):
-        image = _open(file, _FORMATS)
-        return None if image is None or _is_animation(image) else image.size
-
-
-def _is_animation(image: Image.Image) -> bool:
-    return image.format in _ANIMATED and getattr(image, "is_animated", False)
-
-
-def to_srgb(name: str, image: Image.Image) -> Pixels:
-    """Upright, 8-bit sRGB, with a fourth channel if the image has transparency."""
+    if image is None:
+        return None
     check_size(name, *image.size)
     with _translating_errors(name):
-        if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
-            raise MediaError(f"{name}: the PIL image was closed before it was read. Pass its path, or call load().")
-        if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow widens 16-bit PGM
-            raise MediaError(f"{name}: has 32-bit pixels, whose range is unknown. Convert it to 8 or 16 bits.")
-        profile = image.info.get("icc_profile")
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-        rgba = image.convert("RGBA") if image.has_transparency_data else None
-        colour = image.getchannel(0) if image.mode == "LA" else image if image.mode in ("L", "CMYK") else None
-        rgb = _apply_profile(colour or (rgba or image).convert("RGB"), profile)
-        if rgba:
-            rgb.putalpha(rgba.getchannel("A"))
-        return np.asarray(rgb)
+        is_thumbnail = image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+        is_animation = image.format in _ANIMATED and getattr(image, "is_animated", False)
+    if is_thumbnail:
+        raise MediaError(f"{name}: begins with a thumbnail, as camera RAW files do. Export it as JPEG or PNG.")
+    return AnimationSource(name, image) if is_animation else ImageSource(name, image)
 
 
-def _apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile:
-        try:
-            converted = ImageCms.profileToProfile(
-                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
-        except ImageCms.PyCMSError:
-            pass  # viewers, too, show a picture as sRGB if its profile is broken or meant for other channels
-        else:
-            assert converted is not None
-            return converted
-    return image.convert("RGB")
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation that is still to be applied, without decoding the image."""
+    if image.format == "TIFF":  # Pillow applies it
+        return 1
+    if image.format == "PNG" and not getattr(image, "is_animated", False) and (file := getattr(image, "fp", None)):
+        image.info.update(_trailing_png_exif(file))
+    return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's override would decode
+
+
+def _trailing_png_exif(file: BinaryIO) -> dict[str, bytes]:
+    """Some writers put the eXIf chunk after the pixels, where Pillow finds it only by decoding them."""
+    file.seek(8)
+    while len(header := file.read(8)) == 8 and header[4:] != b"IEND":
+        length = int.from_bytes(header[:4])
+        if header[4:] == b"eXIf":
+            return {"exif": file.read(min(length, 2**20))}
+        file.seek(length + 4, io.SEEK_CUR)
+    return {}
 
 
 class ImageSource(Source):
+    """A still image. It is decoded when its pixels are first asked for."""
+
     is_image = True
 
-    def __init__(self, name: str, pixels: Pixels) -> None:
-        self.name, self._pixels = name, pixels
-        self.height, self.width = pixels.shape[:2]
+    def __init__(self, name: str, image: Image.Image) -> None:
+        check_size(name, *image.size)
+        check_mode(name, image)
+        if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+            raise MediaError(f"{name}: the PIL image was closed before it was read. Pass its path, or call load().")
+        self.name, self._image = name, image
+        with _translating_errors(name):
+            self._orientation = _orientation(image)
+        self.width, self.height = upright_size(image.size, self._orientation)
+
+    @cached_property
+    def picture(self) -> Picture:
+        with _translating_errors(self.name):
+            self._image.load()
+        return Picture(self._image, self._orientation)
+
+    def verify(self) -> None:
+        _ = self.picture
 
     def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
-        return (self._pixels for _ in times)
+        return (self.picture.to_array() for _ in times)
 
 
 class AnimationSource(Source):
@@ -130,9 +123,12 @@ class AnimationSource(Source):
         self._first = int(image.info.get("default_image", False))  # a PNG's poster is not part of its animation
         self._times: list[float] = []
         milliseconds = 0.0
-        for index in range(self._first, getattr(image, "n_frames", 1)):
-            image.seek(index)
-            image.load()  # WebP gives a frame's duration only once it is decoded
+        with _translating_errors(name):
+            count = getattr(image, "n_frames", 1)
+        for index in range(self._first, count):
+            with _translating_errors(name):
+                image.seek(index)
+                image.load()  # WebP gives a frame's duration only once it is decoded
             self._times.append(milliseconds / 1000)
             delay = image.info.get("duration") or 0
             milliseconds += delay if delay > 10 else 100  # as browsers play them
@@ -150,4 +146,4 @@ class AnimationSource(Source):
             if self._first + frame < self._image.tell():
                 self._image.seek(0)
             self._image.seek(self._first + frame)
-        return to_srgb(self.name, self._image)
+        return ImageSource(self.name, self._image).picture.to_array()

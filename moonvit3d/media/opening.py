@@ -8,10 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import require_choice
 from moonvit3d.errors import MediaError
 from moonvit3d.media.clip import Clip, ClipSource, array_pixels
@@ -19,25 +22,47 @@ from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_wit
 from moonvit3d.media.images import ImageSource, open_image
 from moonvit3d.media.source import Source
 
-# A path, bytes, a binary file, a PIL image, a uint8 (H, W, 3) array or tensor, a Clip or a decord.VideoReader.
-Media: TypeAlias = Any
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class VideoReader(Protocol):
+    """What is used of a `decord.VideoReader`."""
+
+    def get_batch(self, indices: list[int]) -> Any: ...
+
+
+# An array or tensor is uint8 (H, W, 3). A `Source` is an input that is open already, and is not probed again.
+Media: TypeAlias = (
+    "StrPath | bytes | bytearray | memoryview | BinaryIO | Image.Image | NDArray[np.uint8] | Tensor | Clip"
+    " | VideoReader | Source"
+)
 DECODERS = ("pyav", "decord")
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|(<\?xml[^>]*>\s*)?<MPD)")
 
 
 @contextmanager
 def open_media(media: Media, decoder: str = "pyav") -> Iterator[Source]:
+    """Probe an input. Its file stays open until the block ends."""
     require_choice("decoder", decoder, DECODERS)
     with ExitStack() as stack:
-        if isinstance(media, Clip):
+        if isinstance(media, Source):
+            yield media
+        elif isinstance(media, Clip):
             yield ClipSource(media)
-        elif isinstance(media, Image.Image) or hasattr(media, "shape"):
-            name = getattr(media, "filename", None) or ("PIL image" if isinstance(media, Image.Image) else "array")
-            yield ImageSource(name, array_pixels(name, media))
+        elif isinstance(media, Image.Image):
+            yield ImageSource(getattr(media, "filename", None) or "PIL image", media)
+        elif hasattr(media, "shape"):
+            yield ImageSource("array", Image.fromarray(array_pixels("array", media)))
         elif is_video_reader(media):
             yield DecordSource("VideoReader", media)
         else:
-            yield _open_content(*_as_file(media, stack), decoder)
+            name, file = _as_file(media, stack)
+            try:
+                source = _open_content(name, file, decoder)
+            except OSError as error:
+                raise MediaError(f"{name}: cannot be read ({error.strerror or error}). Check its drive.") from error
+            yield source
 
 
 def can_reopen(media: Media) -> bool:
@@ -47,7 +72,7 @@ def can_reopen(media: Media) -> bool:
     return not hasattr(media, "read") or (hasattr(media, "seekable") and media.seekable())
 
 
-def _as_file(media: Media, stack: ExitStack) -> tuple[str, BinaryIO]:
+def _as_file(media: Any, stack: ExitStack) -> tuple[str, BinaryIO]:
     if isinstance(media, str | os.PathLike):
         return os.fsdecode(media), stack.enter_context(_open_path(os.fsdecode(media)))
     if isinstance(media, bytes | bytearray | memoryview):

@@ -37,11 +37,22 @@ def sample_frames(source: Source, schedule: Schedule, samples: Iterable[int]) ->
 def read_frames(
     media: Media, sampling: Sampling | None = None, *, decoder: str = "pyav"
 ) -> Generator[Frame, None, None]:
-    """Lazily yield the sampled frames, upright and in sRGB, at their own size. The default is 2 per second.
+    """Lazily yield the sampled frames, upright and in sRGB, at their own size.
 
-    Of the sampling, only `fps`, `num_frames`, `start_seconds` and `end_seconds` apply: the rest concern a model.
+    Args:
+        media: An image or a video.
+        sampling: Only `fps`, `num_frames`, `start_seconds` and `end_seconds` apply. The default is 2 per second.
+        decoder: "pyav" or "decord".
+
+    Yields:
+        Frames with `.pixels`, uint8 (H, W, 3), and `.seconds`.
+
+    Raises:
+        MediaError: The input cannot be read, or is over a limit.
     """
     with open_media(media, decoder) as source:
         schedule = make_schedule(source, sampling_or_default(sampling), _DEFAULT_FPS)
         for sample, pixels in sample_frames(source, schedule, schedule.indices()):
-            yield Frame(np.array(over_white(pixels), order="C"), schedule.seconds(sample))  # a copy the caller owns
+            # The caller owns the array. A video's frame may be shown again, so it is copied.
+            owned = np.require(over_white(pixels), requirements="CW") if source.is_image else over_white(pixels).copy()
+            yield Frame(owned, schedule.seconds(sample))

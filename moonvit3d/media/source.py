@@ -1,5 +1,6 @@
 """What every kind of input has in common, and the limits on all of them."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from moonvit3d.errors import MediaError
+from moonvit3d.errors import MediaError, MediaWarning
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has been blended away
 
@@ -25,6 +26,7 @@ class Source(ABC):
     duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
     own_fps: float | None = None  # set where every frame is used by default
     tolerance = 0.002  # a frame counts as on screen this early, because Matroska rounds to milliseconds
+    warnings: tuple[str, ...] = ()  # the messages of `warn` so far
 
     @abstractmethod
     def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
@@ -33,6 +35,15 @@ class Source(ABC):
     def frame_times(self) -> Sequence[float]:
         """When each frame appears, in order."""
         return [0.0]
+
+    def warn(self, problem: str) -> None:
+        """Issue a `MediaWarning` that names the input, once, and keep its text."""
+        if (message := f"{self.name}: {problem}") not in self.warnings:
+            self.warnings += (message,)
+            warnings.warn(message, MediaWarning, stacklevel=2)
+
+    def verify(self) -> None:  # noqa: B027 (most inputs are checked as they are opened)
+        """Raise now what would stop the first frame from being read."""
 
 
 def check_size(name: str, width: int, height: int) -> None:
@@ -43,11 +54,9 @@ def check_size(name: str, width: int, height: int) -> None:
 
 
 def over_white(pixels: Pixels) -> Pixels:
-    return over_background(pixels, Image.new("RGB", pixels.shape[1::-1], "white")) if pixels.shape[2] == 4 else pixels
-
-
-def over_background(pixels: Pixels, background: Image.Image) -> Pixels:
-    picture = Image.fromarray(pixels)
+    if pixels.shape[2] == 3:
+        return pixels
+    picture, background = Image.fromarray(pixels), Image.new("RGB", pixels.shape[1::-1], "white")
     background.paste(picture, mask=picture)
     return np.asarray(background)
 

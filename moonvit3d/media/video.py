@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
-from typing import BinaryIO, NamedTuple
+from itertools import chain, tee
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
+from av.packet import Packet
 from av.video.frame import VideoFrame
 from av.video.reformatter import VideoReformatter
 
@@ -39,20 +40,23 @@ class VideoSource(Source):
         self.name, self._file, self._origin = name, file, 0
         self._reformatter = VideoReformatter()  # one per video: its table for HDR takes seconds to build
         with self._container() as container:
-            first = next(self._decode(container), None)
+            to_decode, to_time = tee(container.packets())
+            first = next(self._decode(container, to_decode), None)
+            del to_decode  # or `tee` would keep every later packet for it
             if first is None:
                 raise MediaError(f"{name}: no frame of its video can be decoded. Check that it opens in a player.")
             self._origin = first.start
             self._read_display(first.frame, float(container.stream.sample_aspect_ratio or 1))
-        with self._container() as container:
+            spans = container.spans(to_time)
+            first_span = next(spans)
             # AVI's decoded frames carry the decoder's delay, and its packets do not.
-            self._packet_origin = next(container.spans())[0] if container.format == "avi" else self._origin
-        with self._container() as container:
-            self.duration = container.seconds(max(container.find_end() - self._packet_origin, first.end - first.start))
+            self._packet_origin = first_span[0] if container.format == "avi" else self._origin
+            end = container.find_end(chain([first_span], spans))
+            self.duration = container.seconds(max(end - self._packet_origin, first.end - first.start))
 
     def frame_times(self) -> Sequence[float]:
         with self._container() as container:
-            starts = sorted(start - self._packet_origin for start, _ in container.spans())
+            starts = sorted(start - self._packet_origin for start, _ in container.spans(container.packets()))
             return [container.seconds(start) for start in starts if start >= 0]
 
     def has_open_gop(self) -> bool:
@@ -80,11 +84,13 @@ class VideoSource(Source):
                 yield container
         except av.FFmpegError as error:
             raise MediaError(f"{self.name}: the video is damaged ({error.strerror}). Re-encode it.") from error
+        except OSError as error:
+            raise MediaError(f"{self.name}: cannot be read ({error.strerror or error}). Check its drive.") from error
 
-    def _decode(self, container: VideoContainer) -> Iterator[_Decoded]:
-        """Frames in display order from the container's position."""
+    def _decode(self, container: VideoContainer, packets: Iterable["Packet[Any]"]) -> Iterator[_Decoded]:
+        """Frames in display order."""
         codec, end, failure = container.stream.codec_context, None, None
-        for packet in chain(container.packets(), [None]):  # None drains the decoder
+        for packet in chain(packets, [None]):  # None drains the decoder
             if failure and packet is not None:  # only a recording's first and last packets may be broken
                 seconds = container.seconds((end or 0) - self._origin)
                 raise MediaError(f"{self.name}: the video is damaged at {seconds:.1f} s. Re-encode it.") from failure
@@ -108,7 +114,7 @@ class VideoSource(Source):
             def seconds(ticks: int) -> float:
                 return container.seconds(ticks - self._origin)
 
-            frames = self._decode(container)
+            frames = self._decode(container, container.packets())
             current, upcoming = next(frames), next(frames, None)
             seek_gap = _SEEK_GAP_SECONDS
             for wanted in times:
@@ -131,7 +137,7 @@ class VideoSource(Source):
         back = 0.0
         while True:
             container.seek(self._origin + int(max(0.0, wanted - back) / container.tick))
-            frames = self._decode(container)
+            frames = self._decode(container, container.packets())
             first = next(frames, None)
             if first and container.seconds(first.start - self._origin) <= wanted:
                 return first, frames

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import MediaError
 from moonvit3d.media import Source
 from moonvit3d.preprocess.geometry import fit_frame
 
@@ -33,7 +34,7 @@ def _resolutions(config: MoonViT3DConfig, source: Source, max_patches: int) -> d
 def fit_budget(config: MoonViT3DConfig, source: Source, groups: int, max_patches: int, max_tokens: int) -> Choice:
     resolutions = _resolutions(config, source, max_patches)
     if min(resolutions) > max_tokens:
-        raise ValueError(
+        raise MediaError(
             f"{source.name}: does not fit in max_tokens={max_tokens}. The smallest budget that works is "
             f"{min(resolutions)}; for less, lower max_patches too."
         )

@@ -1,16 +1,18 @@
 """Gathers sampled frames into groups, one at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from moonvit3d.config import Grid, MoonViT3DConfig
-from moonvit3d.media import Pixels, Source, sample_frames
+from moonvit3d.media import ImageSource, Pixels, Source, sample_frames
 from moonvit3d.preprocess.changes import Cells, cell_means, is_cut, is_unchanged
 from moonvit3d.preprocess.input_plan import InputPlan
-from moonvit3d.preprocess.patches import cut_patches
+from moonvit3d.preprocess.patches import cut_patches, resize_frame, resize_strips
 from moonvit3d.sampling import Sampling
 
 CutTest = Callable[[Cells, Cells], bool]
@@ -31,14 +33,30 @@ class Sample(NamedTuple):
 
 
 def read_groups(
-    source: Source, input_plan: InputPlan, config: MoonViT3DConfig, sampling: Sampling, samples: range | None = None
+    source: Source,
+    input_plan: InputPlan,
+    config: MoonViT3DConfig,
+    sampling: Sampling,
+    samples: range | None = None,
+    pool: Executor | None = None,
 ) -> Iterator[Group]:
-    """`samples` limits the work to a part of the schedule, which must begin where a group does."""
+    """`samples` limits the work to a part of the schedule, which must begin where a group does.
+
+    With a `pool`, the frames of a group are resized in parallel.
+    """
     schedule, geometry = input_plan.schedule, input_plan.geometry
+    if isinstance(source, ImageSource):
+        resized = resize_strips(source.picture.strips(), source.height, geometry, config)
+        yield Group(cut_patches([resized], geometry, config), (1, geometry.rows, geometry.columns), 0.0, 0.0)
+        return
+    resize = partial(resize_frame, geometry=geometry, config=config)
     frames = sample_frames(source, schedule, schedule.indices() if samples is None else samples)
     measured = (Sample(k, pixels, cell_means(pixels) if sampling.content_aware else None) for k, pixels in frames)
     for members, unchanged in select_groups(measured, input_plan.frames_per_group, sampling):
-        patches = None if unchanged else cut_patches([member.pixels for member in members], geometry, config)
+        patches = None
+        if not unchanged:
+            pixels = [member.pixels for member in members]
+            patches = cut_patches(list(pool.map(resize, pixels) if pool else map(resize, pixels)), geometry, config)
         start, end = schedule.seconds(members[0].number), schedule.seconds(members[-1].number + 1)
         yield Group(patches, (len(members), geometry.rows, geometry.columns), start, end)
 

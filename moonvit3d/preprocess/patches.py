@@ -1,6 +1,6 @@
 """From a frame's pixels to the model's patches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -9,41 +9,64 @@ from PIL import Image
 from torch import Tensor
 
 from moonvit3d.config import Chessboard, MoonViT3DConfig
-from moonvit3d.media import Pixels, over_white
-from moonvit3d.media.source import over_background
+from moonvit3d.media import Pixels
 from moonvit3d.preprocess.geometry import Geometry
 
 
-def _blend(pixels: Pixels, board: Chessboard | None) -> Pixels:
-    if board is None or pixels.shape[2] == 3:
-        return over_white(pixels)
-    rows, columns = (np.arange(side) // board.square_pixels % 2 == 1 for side in pixels.shape[:2])
-    levels = np.where(rows[:, None] ^ columns, np.uint8(board.other), np.uint8(board.top_left))
-    return over_background(pixels, Image.fromarray(levels).convert("RGB"))
+def _blend(image: Image.Image, board: Chessboard | None, top: int = 0) -> Image.Image:
+    """Removes transparency. `top` is the image's first row within its frame."""
+    if image.mode == "RGB":
+        return image
+    if board is None:
+        background = Image.new("RGB", image.size, "white")
+    else:
+        rows, columns = (
+            pixels // board.square_pixels % 2 == 1 for pixels in (top + np.arange(image.height), np.arange(image.width))
+        )
+        levels = np.where(rows[:, None] ^ columns, np.uint8(board.other), np.uint8(board.top_left))
+        background = Image.fromarray(levels).convert("RGB")
+    background.paste(image, mask=image)
+    return background
 
 
-def _resize(pixels: Pixels, geometry: Geometry, config: MoonViT3DConfig) -> Pixels:
-    board = config.chessboard
-    if not (board and board.after_resize):
-        pixels = _blend(pixels, board)
-    if pixels.shape[:2] != (geometry.height, geometry.width):
-        resample = Image.Resampling[config.resample.upper()]
-        pixels = np.asarray(Image.fromarray(pixels).resize((geometry.width, geometry.height), resample))
-    return _blend(pixels, board)
+def resize_frame(pixels: Pixels, geometry: Geometry, config: MoonViT3DConfig) -> Pixels:
+    return resize_strips([(0, Image.fromarray(pixels))], len(pixels), geometry, config)
+
+
+def resize_strips(
+    strips: Iterable[tuple[int, Image.Image]], height: int, geometry: Geometry, config: MoonViT3DConfig
+) -> Pixels:
+    """Resizes a frame that comes as (top row, strip) pairs, and removes its transparency.
+
+    Pillow resizes across and then down. Doing the first step strip by strip gives the same bytes.
+    """
+    board, resample = config.chessboard, Image.Resampling[config.resample.upper()]
+    narrowed = None
+    for top, strip in strips:
+        if not (board and board.after_resize):
+            strip = _blend(strip, board, top)
+        if strip.mode == "RGBA" and (strip.width, height) != (geometry.width, geometry.height):
+            strip = strip.convert("RGBa")  # premultiplied through both steps, as Pillow does it
+        narrowed = narrowed or Image.new(strip.mode, (geometry.width, height))
+        narrowed.paste(strip.resize((geometry.width, strip.height), resample), (0, top))
+    assert narrowed is not None
+    resized = narrowed.resize((geometry.width, geometry.height), resample)
+    return np.asarray(_blend(resized.convert("RGBA") if resized.mode == "RGBa" else resized, board))
 
 
 def cut_patches(frames: Sequence[Pixels], geometry: Geometry, config: MoonViT3DConfig) -> Tensor:
-    """uint8 (frames * rows * columns, 3, P, P). What the resized frames do not fill is black."""
+    """uint8 (frames * rows * columns, 3, P, P). From resized frames. What they do not fill is black."""
     size = config.patch_size
     height, width = geometry.rows * size, geometry.columns * size
     canvas = np.zeros((len(frames), height, width, 3), np.uint8)
     for target, frame in zip(canvas, frames, strict=True):
-        target[: geometry.height, : geometry.width] = _resize(frame, geometry, config)[:height, :width]
+        target[: geometry.height, : geometry.width] = frame[:height, :width]
     patches = rearrange(canvas, "t (h ph) (w pw) c -> (t h w) c ph pw", ph=size, pw=size)
     return torch.from_numpy(np.ascontiguousarray(patches))
 
 
 def normalise(patches: Tensor, config: MoonViT3DConfig) -> Tensor:
     """uint8 to float32, on the device where the patches are."""
-    mean, std = torch.tensor([config.image_mean, config.image_std], device=patches.device)[..., None, None]
+    statistics = torch.tensor([config.image_mean, config.image_std], device="cpu", pin_memory=patches.is_cuda)
+    mean, std = statistics.to(patches.device, non_blocking=True)[..., None, None]
     return patches.to(torch.float32).div_(255).sub_(mean).div_(std)

@@ -49,8 +49,9 @@ def read_samples(path: Path) -> list[Sample]:
 
     @cache
     def locate(name: str) -> Path:
-        with open_media(located := path.absolute().parent / name):
-            return located
+        with open_media(located := path.absolute().parent / name) as source:
+            source.verify()
+        return located
 
     def parse(number: int, line: str) -> Sample:
         try:
