@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml $(wildcard kernels/moonvit3d_kernels/cpu/*.cpp kernels/moonvit3d_kernels/cpu/*.h)
 
 .PHONY: demo test lint
 
@@ -18,10 +19,10 @@ lint: .venv/dev-installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/demo-installed: pyproject.toml | $(BIN)/python
+.venv/demo-installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[transformers,index,plot]'
 	touch $@
 
-.venv/dev-installed: pyproject.toml | $(BIN)/python
+.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@ .venv/demo-installed

@@ -1,0 +1,89 @@
+"""What each CPU kernel computes, in plain PyTorch. Where the kernels are not compiled, these run in their place."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moonvit3d_kernels import reference
+
+ROTATION = 64  # channels that are mixed before quantizing; as in rows.cpp
+ZERO_LEVEL = 128
+
+
+class Rows(NamedTuple):
+    """A matrix on its way into or out of a product.
+
+    Float values stand for `values * scales + bias`, which finishes an int8 product. uint8 values are quantized:
+    `(values - ZERO_LEVEL) * scales` is the matrix after `rotate`.
+    """
+
+    values: Tensor  # (rows, width)
+    scales: Tensor | None = None  # float32 (rows, 1)
+    bias: Tensor | None = None  # float32 (width,)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Pads the rows with zeros, and multiplies each ROTATION channels by an orthogonal Hadamard matrix."""
+    hadamard = x.new_ones(1, 1)
+    while len(hadamard) < ROTATION:
+        hadamard = torch.kron(hadamard, x.new_tensor([[1, 1], [1, -1]]))
+    blocks = F.pad(x, (0, -x.shape[1] % ROTATION)).unflatten(1, (-1, ROTATION))
+    return (blocks @ (hadamard / math.sqrt(ROTATION))).flatten(1)
+
+
+def load(rows: Rows) -> Tensor:
+    x = rows.values.to(torch.promote_types(rows.values.dtype, torch.float32))
+    x = x if rows.scales is None else x * rows.scales
+    return x if rows.bias is None else x + rows.bias
+
+
+def convert(rows: Rows, dtype: torch.dtype) -> Rows:
+    """To a float dtype, or for uint8 rotated and quantized with one scale per row."""
+    if dtype != torch.uint8:
+        return Rows(load(rows).to(dtype))
+    rotated = rotate(load(rows))
+    scales = rotated.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
+    return Rows((rotated / scales + ZERO_LEVEL).round().to(dtype), scales)
+
+
+def add(x: Tensor, update: Rows, out: Tensor) -> None:
+    """Writes `x + update` into `out`."""
+    torch.add(x, load(update), out=out)
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, dtype: torch.dtype) -> Rows:
+    """LayerNorm or RMSNorm, converted to `dtype`."""
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    return convert(Rows(reference.norm(x, weight, bias, eps, rms)), dtype)
+
+
+def add_norm(
+    x: Tensor, update: Rows, out: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, dtype: torch.dtype
+) -> Rows:
+    """Writes `x + update` into `out`, and gives its norm."""
+    add(x, update, out)
+    return norm(out, weight, bias, eps, rms, dtype)
+
+
+def gelu(rows: Rows, dtype: torch.dtype) -> Rows:
+    """The tanh approximation, converted to `dtype`."""
+    return convert(Rows(F.gelu(load(rows), approximate="tanh")), dtype)
+
+
+def rope(qkv: Rows, rotary: Tensor | None, out: Tensor) -> None:
+    """Writes qkv into `out`, (rows, 3, heads, d), with q and k rotated if there is a `rotary`."""
+    values = load(qkv).view(out.shape)
+    out.copy_(values if rotary is None else reference.rope(values, rotary))
+
+
+def attention(
+    qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: reference.Keys | None = None
+) -> Tensor:
+    """As `moonvit3d_kernels.reference.attention`. With `keys`, a sequence attends to those rows instead of its own."""
+    if keys is None:
+        return reference.attention(qkv, cu_seqlens, key_weights)
+    weights = None if key_weights is None else key_weights[keys.rows]
+    return reference.attention(qkv[keys.rows], keys.cu_seqlens, weights)[keys.queries]

@@ -1,0 +1,24 @@
+// What this CPU can run, and safety under fork.
+
+#include <omp.h>
+#include <pthread.h>
+
+#include "vectors.h"
+
+// An index into build.INSTRUCTION_SETS. The compiler's check includes the operating system's support.
+EXPORT int widest_instruction_set() {
+#ifdef __x86_64__
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+        return 1;
+    return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+#else
+    return 0;
+#endif
+}
+
+// A forked child has none of its parent's OpenMP threads, and GNU OpenMP would wait for them for ever.
+// Ending them just before the fork lets both sides start new ones.
+__attribute__((constructor)) static void end_threads_before_fork() {
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+}
