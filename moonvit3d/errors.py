@@ -11,3 +11,10 @@ class CheckpointError(ValueError):
 
 class MediaWarning(UserWarning):
     """An image or video was read, but not all of it, or not as a player would show it."""
+
+
+class NotFiniteError(ValueError):
+    """The model's output for an input holds infinity or NaN."""
+
+
+INPUT_FAILURES = (MediaError, NotFiniteError, MemoryError)  # any other error is not the input's fault

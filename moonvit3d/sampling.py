@@ -1,10 +1,18 @@
 """Which frames of an input are used, and how large."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES
+
+
+class Method(NamedTuple):
+    """How a group becomes features and a vector. `Sampling` describes the fields."""
+
+    frames_apart: bool = False
+    reuse_patches: bool = False
+    pool_time_first: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +29,12 @@ class Sampling:
         max_tokens: A hard ceiling on tokens per input. Lowers the resolution, then the frame rate.
         skip_unchanged: Do not encode a group that shows the same as the last encoded one.
         split_at_cuts: Start a new group at each hard cut.
+        frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is on for
+            search jobs with an attention pool and a tower that never learned groups, and off elsewhere.
+        reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. Approximate.
+            Unset, it is on wherever `frames_apart` is on by default.
+        pool_time_first: Average a group's features over time before an attention pool, instead of pooling each
+            frame. It gives worse vectors, and is how those in version 1 files were made.
     """
 
     fps: float | None = None
@@ -32,11 +46,14 @@ class Sampling:
     max_tokens: int | None = None
     skip_unchanged: bool = False
     split_at_cuts: bool = False
+    frames_apart: bool | None = None
+    reuse_patches: bool | None = None
+    pool_time_first: bool = False
 
     def __post_init__(self) -> None:
         # Stored as plain Python numbers: NumPy's cannot be written to metadata.
         for name, value in self.to_dict().items():
-            if name in ("skip_unchanged", "split_at_cuts"):
+            if name in ("skip_unchanged", "split_at_cuts", *Method._fields):
                 require_choice(name, value, (True, False))
                 value = bool(value)
             elif name in ("fps", "start_seconds", "end_seconds"):
@@ -58,9 +75,13 @@ class Sampling:
         """Whether the groups depend on the pixels, and so cannot be known in advance."""
         return self.skip_unchanged or self.split_at_cuts
 
+    @property
+    def method(self) -> Method:
+        return Method(bool(self.frames_apart), bool(self.reuse_patches), self.pool_time_first)
+
     def to_dict(self) -> dict[str, Any]:
         """The options that are set."""
-        defaults = {"skip_unchanged": False, "split_at_cuts": False}
+        defaults = {"skip_unchanged": False, "split_at_cuts": False, "pool_time_first": False}
         return {name: value for name, value in asdict(self).items() if value is not defaults.get(name)}
 
     def __repr__(self) -> str:

@@ -114,7 +114,7 @@ class MoonViT3DBackbone(nn.Module):
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        """The final norm always stays: the tower fuses it with the last residual add."""
+        """The final norm always stays."""
         layers, deepest = feature_take_indices(len(self.tower.blocks), indices)
         self.tower.blocks = self.tower.blocks[: deepest + 1]
         if prune_head:

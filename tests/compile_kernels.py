@@ -1,6 +1,6 @@
 """Compiles every kernel for one GPU, without that GPU, and prints what came out as JSON.
 
-The real launchers run on CPU tensors, with each launch rotated into a warm-up, so that the tiles and the alignment
+The real launchers run on CPU tensors, with each launch turned into a warm-up, so that the tiles and the alignment
 hints are the real ones. It needs a process in which TRITON_INTERPRET is not set.
 """
 

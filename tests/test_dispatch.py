@@ -5,19 +5,20 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from helpers import K25, KERNEL_DEVICE, needs_triton, run_python
 from moonvit3d import Encoder
 from moonvit3d.model import placement
-from moonvit3d.model.backends import onednn as onednn_ops
-from moonvit3d.model.backends import selection as dispatch
-from moonvit3d.model.backends.cpu import CpuOps
-from moonvit3d.model.backends.reference import Ops, TritonOps, VarlenOps
+from moonvit3d.model.backends import onednn, selection, self_check
+from moonvit3d.model.backends.reference import Backend
+from moonvit3d.model.backends.triton import TritonBackend, VarlenBackend
+from moonvit3d_kernels.cpu import library
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
-class Right(Ops):
+class Right(Backend):
     name = "stand-in"
     built = 0
 
@@ -26,7 +27,7 @@ class Right(Ops):
 
 
 class Crashes(Right):
-    def attention(self, qkv, groups):
+    def attention(self, qkv, sequences):
         raise RuntimeError("out of shared memory")
 
 
@@ -36,66 +37,101 @@ class WrongOutput(Right):
 
 
 class NotANumber(Right):
-    def pool_merge(self, x, groups, merge):
-        return super().pool_merge(x, groups, merge) * torch.nan
+    def pool_merge(self, *arguments):
+        return super().pool_merge(*arguments) * torch.nan
 
 
 class WrongGradient(Right):
-    def attention(self, qkv, groups):
-        return super().attention(2 * qkv - qkv.detach(), groups)
+    def attention(self, qkv, sequences):
+        return super().attention(2 * qkv - qkv.detach(), sequences)
+
+
+class IgnoresKeyWeights(Right):
+    def attention(self, qkv, sequences):
+        return super().attention(qkv, sequences._replace(key_weights=None))
+
+
+class IgnoresNormWeights(Right):
+    def add_norm(self, x, update, weight, *rest):
+        return super().add_norm(x, update, torch.ones_like(weight), *rest)
+
+
+class WrongAfter256Keys(Right):
+    def attention(self, qkv, sequences):
+        return super().attention(qkv[torch.arange(len(qkv)) % 256], sequences)
 
 
 @pytest.fixture
 def choose_on_a_gpu(monkeypatch):
-    exercise = dispatch._run_ops
-    monkeypatch.setattr(dispatch, "_run_ops", lambda ops, device, *rest: exercise(ops, CPU, *rest))
-    dispatch.passes_self_check.cache_clear()
+    run_ops = self_check._run_ops
+    monkeypatch.setattr(self_check, "_run_ops", lambda backend, device, *rest: run_ops(backend, CPU, *rest))
+    self_check.passes_self_check.cache_clear()
 
-    def choose(stand_in):
-        monkeypatch.setattr(dispatch, "preferred_gpu_ops", lambda *_: stand_in)
-        return dispatch.choose_ops("auto", GPU, torch.bfloat16, 72)
+    def choose(*stand_ins):
+        monkeypatch.setattr(selection, "gpu_candidates", lambda *_: stand_ins)
+        return type(selection.choose_backend("auto", GPU, torch.bfloat16, 72))
 
     yield choose
-    dispatch.passes_self_check.cache_clear()
+    self_check.passes_self_check.cache_clear()
 
 
 def test_auto_checks_once_and_leaves_the_random_state_alone(choose_on_a_gpu):
     state, Right.built = torch.get_rng_state(), 0
     with torch.inference_mode():
-        assert [type(choose_on_a_gpu(Right)) for _ in range(3)] == [Right] * 3
+        assert [choose_on_a_gpu(Right) for _ in range(3)] == [Right] * 3
     assert Right.built == 1 + 3
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
-    ("stand_in", "message"),
-    [(Crashes, "out of shared memory"), (WrongOutput, "differs"), (NotANumber, "differs"), (WrongGradient, "differs")],
+    "stand_in",
+    [Crashes, WrongOutput, NotANumber, WrongGradient, IgnoresKeyWeights, IgnoresNormWeights, WrongAfter256Keys],
 )
-def test_auto_falls_back_with_one_warning(choose_on_a_gpu, stand_in, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        assert [type(choose_on_a_gpu(stand_in)) for _ in range(2)] == [Ops, Ops]
+def test_auto_falls_back_with_one_warning(choose_on_a_gpu, stand_in):
+    with pytest.warns(UserWarning, match="out of shared memory" if stand_in is Crashes else "differs") as caught:
+        assert [choose_on_a_gpu(stand_in) for _ in range(2)] == [Backend, Backend]
     assert len(caught) == 1
 
 
+def test_the_next_candidate_comes_before_torch(choose_on_a_gpu):
+    with pytest.warns(UserWarning, match="not used"):
+        assert choose_on_a_gpu(Crashes, Right) is Right
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_self_check_is_first_met_inside_a_checkpoint(choose_on_a_gpu):
+    chosen, x = [], torch.ones(3, requires_grad=True)
+    checkpoint(lambda x: chosen.append(choose_on_a_gpu(Right)) or x.exp(), x, use_reentrant=False).sum().backward()
+    assert chosen == [Right, Right]
+    assert torch.equal(x.grad, x.exp())
+
+
 @pytest.mark.parametrize(
-    ("capability", "dtype", "head_size", "expected"),
+    ("capability", "dtype", "head_size", "cudnn", "expected"),
     [
-        ((9, 0), torch.bfloat16, 128, VarlenOps),
-        ((9, 0), torch.bfloat16, 72, TritonOps),
-        ((9, 0), torch.float32, 128, TritonOps),
-        ((8, 0), torch.bfloat16, 128, TritonOps),
+        ((9, 0), torch.bfloat16, 128, True, [VarlenBackend, TritonBackend]),
+        ((9, 0), torch.bfloat16, 128, False, [TritonBackend]),
+        ((9, 0), torch.bfloat16, 128, "unknown to this torch", [TritonBackend]),
+        ((9, 0), torch.bfloat16, 72, True, [TritonBackend]),
+        ((9, 0), torch.float32, 128, True, [TritonBackend]),
+        ((8, 0), torch.bfloat16, 128, True, [TritonBackend]),
     ],
 )
-def test_the_rule(monkeypatch, capability, dtype, head_size, expected):
+def test_the_rule(monkeypatch, capability, dtype, head_size, cudnn, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert dispatch.preferred_gpu_ops(GPU, dtype, head_size) is expected
+    monkeypatch.setattr("torch.nn.attention.varlen._should_use_cudnn", lambda index: cudnn, raising=False)
+    if isinstance(cudnn, str):
+        monkeypatch.delattr("torch.nn.attention.varlen._should_use_cudnn")
+    assert selection.gpu_candidates(GPU, dtype, head_size) == expected
 
 
 @needs_triton
-@pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_real_kernels_pass_the_self_check(dtype, gradients):
-    assert dispatch.passes_self_check(TritonOps, torch.device(KERNEL_DEVICE), dtype, 72, gradients)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "gradients"), [(torch.float32, 72, False), (torch.float16, 64, True)], ids=str
+)
+def test_the_real_kernels_pass_the_self_check(dtype, head_size, gradients):
+    assert self_check.passes_self_check(TritonBackend, torch.device(KERNEL_DEVICE), dtype, head_size, gradients)
 
 
 @needs_triton
@@ -108,7 +144,9 @@ def test_varlen_attn_gets_the_right_arguments(monkeypatch):
         return torch.cat([F.scaled_dot_product_attention(*part) for part in parts], dim=1).transpose(0, 1)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", stand_in)
-    assert dispatch.passes_self_check.__wrapped__(VarlenOps, torch.device(KERNEL_DEVICE), torch.float32, 128, True)
+    assert self_check.passes_self_check.__wrapped__(
+        VarlenBackend, torch.device(KERNEL_DEVICE), torch.float32, 128, False
+    )
 
 
 @pytest.mark.parametrize(("supported", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -119,20 +157,34 @@ def test_default_dtype(monkeypatch, supported, expected):
 
 
 @pytest.mark.parametrize(
-    ("amd_with_avx512", "enabled", "expected"),
-    [(True, True, onednn_ops.OneDnnOps), (True, False, CpuOps), (False, True, CpuOps)],
+    ("options", "expected"),
+    [
+        ({}, f"backend='cpu', kernels={library.chosen()!r}"),
+        ({"dtype": "bfloat16"}, "backend='cpu'"),
+        ({"dtype": "float64"}, "backend='torch', decoder"),
+        ({"backend": "torch"}, "backend='torch', decoder"),
+    ],
 )
-def test_the_rule_on_a_cpu(monkeypatch, amd_with_avx512, enabled, expected):
-    monkeypatch.setattr(onednn_ops, "_is_amd_with_avx512", lambda: amd_with_avx512)
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
-    assert type(dispatch.choose_ops("auto", CPU, torch.float32, 72)) is Ops  # oneDNN's product has no gradient
-    with torch.no_grad():
-        assert type(dispatch.choose_ops("auto", CPU, torch.float32, 72)) is expected
+def test_repr_names_what_runs_on_a_cpu(options, expected):
+    assert expected in repr(Encoder.from_pretrained(K25, device="cpu", **options))
 
 
-def test_auto_is_torch_on_a_cpu(tiny):
-    assert "backend='torch'" in repr(tiny)
+def test_repr_says_when_the_kernels_are_not_compiled(tiny, monkeypatch):
+    monkeypatch.setattr(library, "available", tuple)
+    assert "not compiled" in repr(tiny)
+
+
+def test_cpu_by_name_runs_or_fails():
+    with pytest.raises(ValueError, match=r"cpu back end .* not torch\.float64"):
+        Encoder.from_pretrained(K25, backend="cpu", dtype="float64")
+
+
+@pytest.mark.parametrize("broken", [lambda x, *_: torch.ops.mkldnn.gone(x), lambda x, weight, bias: x @ weight.T])
+def test_a_private_op_that_is_gone_or_has_changed_is_not_used(monkeypatch, broken):
+    monkeypatch.setattr(onednn, "_linear", broken)
+    monkeypatch.setattr(onednn, "_works", onednn._works.__wrapped__)
+    arguments = torch.randn(3, 8), torch.randn(4, 8), torch.randn(4)
+    assert torch.equal(onednn.linear(*arguments), F.linear(*arguments))
 
 
 @pytest.mark.skipif(KERNEL_DEVICE != "cpu", reason="the interpreter is not in use")

@@ -1,10 +1,7 @@
 """Encoding: what holds for every input, streaming, and the stored result."""
 
 import random
-import threading
-import time
 from functools import partial
-from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -12,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, SIGLIP, noise, relative_error, run_python, small_config
+from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, noise, relative_error, run_python, small_config
 from moonvit3d import Clip, Embedding, Encoder, MediaError, MoonViT3D, MoonViT3DConfig, Sampling, pack, plan
 from moonvit3d.checkpoints.families import architectures
-from moonvit3d.model.backends import int8
 
 FIELDS = ("tokens", "vectors", "vector", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
 
@@ -154,78 +150,11 @@ def test_a_model_without_a_text_side_says_so(tiny):
         tiny.encode_text(["a cat"])
 
 
-def decoding_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "moonvit3d-decode"]
-
-
-def test_decoding_stays_a_bounded_step_ahead_and_ends_with_its_consumer(tiny):
-    made = []
-    camera = (made.append(index) or noise(28, 28, seed=index) for index in count())
-    stream = tiny.stream(Clip(camera, fps=30))
-    assert len(list(islice(stream, 2))) == 2
-    time.sleep(0.3)  # gives an unbounded thread the chance to run away
-    assert len(decoding_threads()) == 1
-    stream.close()
-    assert decoding_threads() == []
-    assert len(made) <= 4 * (2 + 2)
-
-
-def test_a_live_group_does_not_wait_for_the_next_frame(tiny):
-    consumed, buffer = threading.Event(), np.empty((28, 28, 3), np.uint8)
-
-    def camera():
-        for frame in noise(4, 28, 28):
-            buffer[:] = frame  # cameras reuse their buffer
-            yield buffer
-        assert consumed.wait(30)
-
-    for group in tiny.stream(Clip(camera(), fps=30)):
-        consumed.set()
-        assert torch.equal(group.tokens, tiny.encode(Clip(noise(4, 28, 28), fps=30)).tokens)
-    assert consumed.is_set()
-
-
-def test_failures_reach_the_caller_and_end_the_thread(tiny):
-    def camera():
-        yield from noise(5, 28, 28)
-        raise RuntimeError("unplugged")
-
-    with pytest.raises(RuntimeError, match="unplugged"):
-        tiny.encode(Clip(camera(), fps=2))
-    with pytest.raises(MediaError, match=r"empty\.mp4"):
-        tiny.encode([SAMPLE, MEDIA / "empty.mp4", SAMPLE])
-    assert decoding_threads() == []
-
-
-def test_overflow_and_a_full_gpu_are_named(monkeypatch):
-    encoder = Encoder(MoonViT3D(small_config()))
-    encoder.model.projector.proj.fc2.bias.data[0] = torch.inf
-    with pytest.raises(ValueError, match="not finite"):
-        encoder.encode(noise(28, 28))
-
-    def full(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(encoder.model.tower, "forward", full)
-    with pytest.raises(MemoryError, match="max_patches"):
-        encoder.encode(noise(28, 28))
-
-
 def test_a_home_folder_in_an_output_path(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     tiny.encode(noise(28, 28)).save("~/a.safetensors")
     assert len(Embedding.load("~/a.safetensors").vectors) == 1
     assert (tmp_path / "a.safetensors").exists()
-
-
-def test_a_stream_left_open_does_not_hold_up_exit():
-    code = f"""
-import av, moonvit3d
-av.logging.set_level(av.logging.DEBUG)
-stream = moonvit3d.Encoder.from_pretrained({str(K25)!r}).stream({str(SAMPLE)!r}, moonvit3d.Sampling(fps=500))
-print(next(stream).start_seconds.item())
-"""
-    assert run_python("-c", code).stdout == "0.0\n"
 
 
 def test_an_iterable_has_no_length(tiny):
@@ -286,30 +215,3 @@ def test_files_that_are_no_embedding(tmp_path, tiny):
     }.items():
         with pytest.raises(ValueError, match=f"{name}: .*{message}"):
             Embedding.load(tmp_path / name)
-
-
-@pytest.mark.skipif(not int8._int8_works(), reason="this CPU has no int8 kernels")
-def test_int8_stays_close_on_real_weights(siglip, tmp_path):
-    quantized, sampling = Encoder.from_pretrained(SIGLIP, quantize="int8"), Sampling(fps=0.5, frames_per_group=1)
-    cosines = (quantized.encode(SAMPLE, sampling).vectors * siglip.encode(SAMPLE, sampling).vectors).sum(1)
-    assert ((cosines > 0.99) & (cosines < 0.99999)).all()
-    assert quantized.model.identity.fingerprint == siglip.model.identity.fingerprint
-    assert "quantize='int8'" in repr(quantized)
-    with pytest.raises(ValueError, match="cannot be saved"):
-        quantized.save_pretrained(tmp_path)
-
-
-@pytest.mark.skipif(not int8._int8_works(), reason="this CPU has no int8 kernels")
-@pytest.mark.parametrize("bias", [True, False])
-def test_int8_linear_does_not_saturate_or_divide_by_zero(bias):
-    linear, x = torch.nn.Linear(200, 24, bias=bias).requires_grad_(False), torch.randn(4, 200)
-    linear.weight[0], x[0], x[1] = 0, 0, 3
-    linear.weight[1], x[2] = 0, 0
-    linear.weight[1, ::8], x[2, 8::8] = 1, 1  # the rotation turns these into runs of the largest levels
-    torch.testing.assert_close(int8.Int8Linear(linear)(x), linear(x), atol=0.08, rtol=0)
-
-
-def test_int8_on_a_cpu_without_it_says_so(monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "riscv64")
-    with pytest.raises(ValueError, match=r"this CPU \(riscv64\)"):
-        Encoder.from_pretrained(K25, quantize="int8")

@@ -19,7 +19,7 @@ from material import footage, photo, slide, write_video
 from moonvit3d import Encoder, MoonViT3D, Sampling
 from moonvit3d._utils.locking import exclusive_folder
 from moonvit3d.index import build_index, parts, search, searching, store
-from moonvit3d.inference import pipeline
+from moonvit3d.inference.runner import Runner
 
 
 @pytest.fixture
@@ -52,8 +52,8 @@ def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path
 
 
 def test_small_inputs_share_passes(library, tmp_path, tiny, monkeypatch):
-    passes, run_pass = [], pipeline._run_pass
-    monkeypatch.setattr(pipeline, "_run_pass", lambda *a: passes.append(len(a[1])) or run_pass(*a))
+    passes, run_pass = [], Runner._run
+    monkeypatch.setattr(Runner, "_run", lambda *a: passes.append(len(a[1])) or run_pass(*a))
     build_index(library, tmp_path / "index", tiny)
     assert sum(passes) == 12
     assert len(passes) <= 2

@@ -5,9 +5,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from moonvit3d_kernels.groups import Groups
+
 from helpers import KERNEL_DEVICE, relative_error
 from moonvit3d_kernels import add_norm, attention, pool_merge, reference, rope, tiles
-from moonvit3d_kernels.groups import Groups
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if KERNEL_DEVICE == "cuda" else [])]

@@ -1,22 +1,23 @@
-"""MoonViT3D as a module: its arguments, its gradients, its caches, and compiling it."""
+"""MoonViT3D as a module: its arguments, its gradients, and compiling it."""
 
 import copy
-import platform
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import KERNEL_DEVICE, needs_triton, random_patches, relative_error, small_config
 from moonvit3d import MoonViT3D, MoonViT3DConfig
-from moonvit3d.model import positions
-from moonvit3d.model.backends.cpu import gelu_tanh_
-from moonvit3d.model.backends.reference import Groups
+from moonvit3d.model.backends.triton import VarlenBackend
+from moonvit3d.model.extraction import extract_encoder
+from moonvit3d.model.layout import packed_layout
 from moonvit3d.preprocess import cost
+from moonvit3d_kernels import reference
 
 GRIDS = [(4, 4, 6), (1, 2, 2), (2, 6, 4), (2, 6, 4)]
-needs_onednn = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is chosen on x86-64 only")
 
 
 @pytest.mark.parametrize(
@@ -57,36 +58,6 @@ def test_nonsense_configs_are_refused(changes):
         MoonViT3DConfig(**changes)
 
 
-@pytest.fixture(params=["default products", pytest.param("oneDNN", marks=needs_onednn)])
-def either_cpu_path(request, monkeypatch):
-    monkeypatch.setattr("moonvit3d.model.backends.selection.onednn_is_faster", lambda: request.param == "oneDNN")
-
-
-@pytest.mark.parametrize("bias", [True, False])
-def test_inference_in_reused_buffers_equals_the_reference(either_cpu_path, bias):
-    model, inputs = MoonViT3D(small_config(bias=bias)), random_patches([(4, 24, 24), *GRIDS])  # several pieces of rows
-    before = inputs[0].clone()
-    with torch.inference_mode():
-        fast = model(*inputs), *model.forward_features(*inputs, layers=[0, -1])
-    for actual, expected in zip(fast, (model(*inputs), *model.forward_features(*inputs, layers=[0, 1])), strict=True):
-        assert relative_error(actual, expected) < 1e-6
-    assert torch.equal(inputs[0], before)
-
-
-def test_in_place_gelu():
-    x = torch.cat([torch.randn(600_000) * 3, torch.tensor([-1e4, -30, 0, 30, 1e4])])
-    torch.testing.assert_close(gelu_tanh_(x.clone()), F.gelu(x.double(), approximate="tanh").float())
-
-
-def test_hooks_on_linear_layers_run_during_inference(either_cpu_path):
-    model, calls = MoonViT3D(small_config()), []
-    for layer in (model.tower.blocks[0].wqkv, model.tower.blocks[1].mlp.fc2):
-        layer.register_forward_hook(lambda module, *_: calls.append(module))
-    with torch.no_grad():
-        model(*random_patches(GRIDS))
-    assert len(calls) == 2
-
-
 def gradients(model, inputs):
     model.zero_grad()
     model(*inputs).sin().sum().backward()
@@ -101,14 +72,14 @@ def test_every_gradient_matches_float64(backend, checkpointing):
     model.tower.backend = backend
     model.set_grad_checkpointing(checkpointing)
     with torch.inference_mode():
-        model(*inputs)  # what this leaves in the caches must serve training too
+        model(*inputs)  # must leave nothing behind that training cannot use
     expected = gradients(reference.double(), inputs)
     for name, gradient in gradients(model, inputs).items():
         assert relative_error(gradient, expected[name]) < 1e-5, name
 
 
 @pytest.mark.parametrize("name", ["positions.space", "blocks.0.mlp.fc1.weight"])
-def test_results_follow_any_change_to_the_weights(either_cpu_path, name):
+def test_results_follow_any_change_to_the_weights(name):
     model, inputs = MoonViT3D(small_config()), random_patches(GRIDS)
     with torch.no_grad():
         before = model(*inputs)
@@ -119,48 +90,42 @@ def test_results_follow_any_change_to_the_weights(either_cpu_path, name):
         assert relative_error(model(*inputs), before) > 1e-2
 
 
-def test_position_caches_are_used_and_bounded():
-    model = MoonViT3D(small_config())
-    positions.frame_rotary.cache_clear()
-    for columns in range(2, 100, 2):
-        model.tower.positions.rotary([(4, 2, columns)])
-    info = positions.frame_rotary.cache_info()
-    assert (info.misses, info.currsize) == (49, 32)
-
-
-def test_a_pass_reads_nothing_back_from_the_device():
+def test_a_batch_reads_nothing_back_from_the_device():
     """The meta device has no values, so anything that would wait for a GPU fails on it."""
     model = MoonViT3D(small_config()).to("meta")
     assert model(*random_patches(GRIDS)).shape == (19, 24)
 
 
-@needs_triton
-def test_a_triton_pass_reads_only_the_grids(monkeypatch):
-    model, (pixels, grid_thw) = MoonViT3D(small_config(), backend="triton").to(KERNEL_DEVICE), random_patches(GRIDS)
-    read = []
-    for method in ("tolist", "item", "__bool__", "__int__", "__index__"):
-        original = getattr(torch.Tensor, method)
-        monkeypatch.setattr(torch.Tensor, method, lambda self, original=original: read.append(self) or original(self))
-    with torch.no_grad():
-        model(pixels, grid_thw)
-    monkeypatch.undo()
-    assert read
-    assert all(tensor.device.type == "cpu" and torch.equal(tensor, grid_thw) for tensor in read)
+def opaque_varlen_attn(q, k, v, offsets, _key_offsets, longest, _longest_keys):
+    """As torch's, an op that is handed the longest length."""
+    return reference.attention(torch.stack([q, k, v], 1), offsets.cpu()) * (q.new_zeros(longest).sum() + 1)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize(
+    "backend", ["torch", "cpu", *(pytest.param(name, marks=needs_triton) for name in ("triton", "varlen"))]
+)
 @pytest.mark.parametrize("training", [False, True])
-def test_blocks_compile_without_a_graph_break(backend, training):
+def test_compiled_blocks_last_any_number_of_packings(backend, training, monkeypatch):
     torch.compiler.reset()
-    model, inputs = MoonViT3D(small_config(), backend=backend).to(KERNEL_DEVICE), random_patches(GRIDS)
-    compiled = copy.deepcopy(model)
+    config, device = small_config(num_attention_heads=1), "cpu" if backend == "cpu" else KERNEL_DEVICE
+    model = MoonViT3D(config, backend=backend.replace("varlen", "triton")).to(device)
+    if backend == "varlen":
+        monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", opaque_varlen_attn)
+        monkeypatch.setattr("moonvit3d.model.backends.selection.TritonBackend", VarlenBackend)
+    compiled, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
     for block in compiled.tower.blocks:
-        block.compile(fullgraph=True, backend="aot_eager")
-    with torch.set_grad_enabled(training):
-        assert relative_error(compiled(*inputs), model(*inputs)) < 1e-5
+        block.compile(fullgraph=True, backend=counter)
+
+    for index in range(12):
+        inputs = random_patches([(1 + index % 4, 2, 2 + 2 * index), (2, 2, 2), (1, 4, 2)][: 1 + index % 3])
+        with torch.set_grad_enabled(training):
+            tokens = compiled(*inputs)
+            if index % 5 == 0:
+                assert relative_error(tokens, model(*inputs)) < 1e-5
     if training:
         name = "tower.patch_embed.weight"
         assert relative_error(gradients(compiled, inputs)[name], gradients(model, inputs)[name]) < 1e-5
+    assert 1 <= counter.frame_count <= 3
 
 
 def test_the_whole_model_compiles():
@@ -168,10 +133,6 @@ def test_the_whole_model_compiles():
     model, inputs = MoonViT3D(small_config()), random_patches(GRIDS)
     with torch.no_grad():
         assert relative_error(torch.compile(model, backend="aot_eager")(*inputs), model(*inputs)) < 1e-5
-
-
-def test_equal_groups_share_one_call():
-    assert Groups(GRIDS).runs == ((1, (4, 4, 6)), (1, (1, 2, 2)), (2, (2, 6, 4)))
 
 
 def test_flop_count_matches_torch():
@@ -192,3 +153,50 @@ def test_identity_follows_the_weights(tiny):
     with torch.no_grad():
         model.tower.blocks[1].wo.weight[3, 5] += 1e-3
     assert model.identity != retrained
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_identity_survives_rounding_copying_and_saving(tmp_path, dtype):
+    MoonViT3D(small_config()).save_pretrained(tmp_path / "float32")
+    expected = MoonViT3D.from_pretrained(tmp_path / "float32").identity
+    rounded = MoonViT3D.from_pretrained(tmp_path / "float32", dtype=dtype)
+    for same in (rounded, copy.deepcopy(rounded), pickle.loads(pickle.dumps(rounded)), copy.deepcopy(rounded).float()):
+        assert same.identity == expected
+
+    copy.deepcopy(rounded).save_pretrained(tmp_path / "rounded")
+    extract_encoder(tmp_path / "rounded", tmp_path / "extracted")
+    MoonViT3D.from_pretrained(tmp_path / "extracted", dtype="bfloat16").save_pretrained(tmp_path / "again")
+    for name in ("rounded", "extracted", "again"):
+        assert MoonViT3D.from_pretrained(tmp_path / name).identity.fingerprint == expected.fingerprint
+
+    rounded.tower.final_norm.bias.data.add_(1)
+    rounded.save_pretrained(tmp_path / "changed")
+    assert MoonViT3D.from_pretrained(tmp_path / "changed").identity.fingerprint == rounded.identity.fingerprint
+    assert rounded.identity.fingerprint != expected.fingerprint
+
+
+@pytest.mark.parametrize("mode", ["bicubic", "bilinear"])
+@pytest.mark.parametrize("size", [(2, 2), (6, 8), (4, 30), (14, 6)])
+def test_positions_are_the_resized_table(mode, size):
+    config = small_config(position_table_size=(6, 8), position_interpolation=mode)
+    positions, patches = MoonViT3D(config).tower.positions, size[0] * size[1]
+    layout = packed_layout(torch.tensor([[1, *size]]), patches, config, torch.device("cpu"))
+    expected = F.interpolate(positions.space.permute(2, 0, 1)[None], size, mode=mode)[0].flatten(1).T
+    assert relative_error(positions(torch.zeros(patches, 32), layout.coordinates, layout.grids), expected) < 1e-6
+
+
+def test_the_vector_head_takes_groups_of_about_one_size_in_one_call():
+    head, calls = MoonViT3D(small_config(vector_pooling="attention")).vector_head, []
+    lengths = [5, 40, 8, 7, 1, 33]
+    features = torch.randn(sum(lengths), 4, 32)
+    expected = [F.normalize(head.attention(group.flatten(0, 1)[None])) for group in features.split(lengths)]
+    head.attention.register_forward_hook(lambda *_: calls.append(1))
+    assert relative_error(head(features, lengths), torch.cat(expected)) < 1e-6
+    assert len(calls) == 3
+
+
+def test_the_packed_forward_exports():
+    model, dynamic = MoonViT3D(small_config()).eval(), {0: torch.export.Dim.DYNAMIC}
+    exported = torch.export.export(model, random_patches(GRIDS), dynamic_shapes=(dynamic, dynamic)).module()
+    other = random_patches([(3, 8, 2), (1, 4, 4)])
+    assert relative_error(exported(*other), model(*other)) < 1e-5

@@ -1,37 +1,93 @@
-"""What each kernel computes, in plain differentiable PyTorch."""
+"""What each kernel computes, in plain differentiable PyTorch.
+
+`cu_seqlens` is int32 (sequences + 1,): where each sequence begins, and where the last one ends. It stays on the
+host, so that reading it never waits for a device.
+"""
+
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from moonvit3d_kernels.groups import Groups
+
+class Keys(NamedTuple):
+    """For sequences that also attend to rows outside themselves."""
+
+    rows: Tensor  # the rows that are each sequence's keys, one sequence after another
+    cu_seqlens: Tensor  # where each sequence's keys begin in `rows`
+    queries: Tensor  # (patches,): where in `rows` each row appears as a key of its own sequence
 
 
-def attention(qkv: Tensor, groups: Groups) -> Tensor:
-    """Non-causal attention inside each group: (patches, 3, heads, d) -> (patches, heads, d)."""
+def attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None) -> Tensor:
+    """Non-causal attention inside each sequence: (patches, 3, heads, d) -> (patches, heads, d).
+
+    A key with weight n, from `key_weights`, (patches,), counts as n copies of itself.
+    """
+    output: Tensor = (_attention_op if torch.compiler.is_compiling() else _attention)(qkv, cu_seqlens, key_weights)
+    return output
+
+
+def _attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None) -> Tensor:
+    """One call per run of equal lengths. A dense mask over the packed sequence would need quadratic memory."""
+    runs = [(length, len(list(run))) for length, run in groupby(cu_seqlens.diff().tolist())]
+    sizes = [length * count for length, count in runs]
+    biases = [None] * len(runs) if key_weights is None else key_weights.log().to(qkv.dtype).split(sizes)
+
     outputs = []
-    for (count, _), run in zip(groups.runs, groups.split_runs(qkv), strict=True):
-        q, k, v = rearrange(run, "(g n) three heads d -> three g heads n d", g=count).unbind()
-        outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v), "g heads n d -> (g n) heads d"))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    for (length, count), run, bias in zip(runs, qkv.split(sizes), biases, strict=True):
+        q, k, v = rearrange(run, "(s n) three heads d -> three s heads n d", s=count).unbind()
+        mask = None if bias is None else bias.view(count, 1, 1, length)
+        outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "s heads n d -> (s n) heads d"))
+    return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
+
+
+# Behind an op, the compiler does not see the lengths, and so does not compile again when they change.
+_attention_op = torch.library.custom_op("moonvit3d::reference_attention", _attention, mutates_args=())
+
+
+@torch.library.custom_op("moonvit3d::reference_attention_backward", mutates_args=())
+def _attention_backward_op(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None, d_output: Tensor) -> Tensor:
+    """Written out, because autograd is off inside an op. One head at a time bounds the memory."""
+    d_qkv, scale, offsets = qkv.new_empty(qkv.shape), qkv.shape[-1] ** -0.5, cu_seqlens.tolist()
+    for rows in map(slice, offsets, offsets[1:]):
+        bias = 0 if key_weights is None else key_weights[rows].log().to(qkv.dtype)
+        for head in range(qkv.shape[2]):
+            (q, k, v), d_out = qkv[rows, :, head].unbind(1), d_output[rows, head]
+            weights = (q @ k.T * scale + bias).softmax(1)
+            d_weights = d_out @ v.T
+            d_scores = weights * (d_weights - (weights * d_weights).sum(1, keepdim=True)) * scale
+            d_qkv[rows, :, head] = torch.stack([d_scores @ k, d_scores.T @ q, weights.T @ d_out], dim=1)
+    return d_qkv
+
+
+def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
+    return _attention_backward_op(*ctx.saved_tensors, d_output), None, None
+
+
+_attention_op.register_fake(lambda qkv, *_: qkv.new_empty(qkv.shape[0], *qkv.shape[2:]))
+_attention_op.register_autograd(_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+_attention_backward_op.register_fake(lambda qkv, *_: qkv.new_empty(qkv.shape))
 
 
 def rope(qkv: Tensor, rotary: Tensor) -> Tensor:
-    """Turn each pair of adjacent channels of q and k. `rotary` is float32 (patches, d / 2, 2): cosine, sine."""
-    even, odd = rearrange(qkv[:, :2], "n qk heads (pairs two) -> two n qk heads pairs", two=2).unbind()
+    """Rotate each pair of adjacent channels of q and k. `rotary` is float32 (patches, d / 2, 2): cosine, sine."""
+    qk, v = qkv.split([2, 1], dim=-3)
+    even, odd = qk.unflatten(-1, (-1, 2)).unbind(-1)
     cos, sin = rotary[:, None, None].unbind(-1)
     rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
-    return torch.cat([rotated.to(qkv.dtype), qkv[:, 2:]], dim=1)
+    return torch.cat([rotated.to(qkv.dtype), v], dim=-3)
 
 
-def pool_merge(x: Tensor, groups: Groups, merge: int) -> Tensor:
-    """The mean over each group's frames, in windows of merge x merge: (patches, D) -> (tokens, merge^2, D)."""
-    outputs = []
-    for (_, (t, h, w)), run in zip(groups.runs, groups.split_runs(x), strict=True):
-        pooled = rearrange(run, "(g t h w) d -> g t h w d", t=t, h=h, w=w).mean(1)
-        outputs.append(rearrange(pooled, "g (h mh) (w mw) d -> (g h w) (mh mw) d", mh=merge, mw=merge))
-    return torch.cat(outputs)
+def pool_merge(x: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
+    """(patches, D) -> (slots, D). Slot s is the mean of the rows `index[offsets[s]:offsets[s + 1]]`."""
+    return F.embedding_bag(index, x, offsets, mode="mean", include_last_offset=True)
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps) if rms else F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
 def add_norm(
@@ -39,4 +95,4 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """`x + update`, and that sum after LayerNorm or RMSNorm."""
     x = x + update
-    return x, F.rms_norm(x, weight.shape, weight, eps) if rms else F.layer_norm(x, weight.shape, weight, bias, eps)
+    return x, norm(x, weight, bias, eps, rms)

@@ -1,4 +1,4 @@
-"""Rotary positions on the packed qkv buffer, as a pass before attention.
+"""Rotary positions on the packed qkv buffer, in a kernel before attention.
 
 Rotating k inside the attention loop would repeat the work for every block of queries.
 """
@@ -70,9 +70,6 @@ rope_op.register_autograd(_backward, setup_context=_save)
 
 
 def rope(qkv: Tensor, rotary: Tensor) -> Tensor:
-    """Turn each pair of adjacent channels of q and k. Overwrites `qkv` unless it needs a gradient."""
-    if qkv.requires_grad:
-        rotated: Tensor = rope_op(qkv, rotary, False)
-        return rotated
-    rope_in_place_op(qkv, rotary)
-    return qkv
+    """Rotate each pair of adjacent channels of q and k. `rope_in_place_op` saves the copy."""
+    rotated: Tensor = rope_op(qkv, rotary, False)
+    return rotated

@@ -1,13 +1,12 @@
 """How attention is cut into programs: tile sizes per architecture, and the list of blocks to launch."""
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-
-from moonvit3d_kernels.groups import Grid, upload
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -29,7 +28,7 @@ def architecture() -> str:
 
 
 # A table, not `triton.autotune`: tuning needs a GPU, and would make results depend on timing.
-def forward_tile(head_size: int, dtype: torch.dtype) -> Tile:
+def forward_tile(head_size: int, dtype: torch.dtype, weighted: bool = False) -> Tile:
     arch = architecture()
     if arch == "interpreter":
         return Tile(128, 64, 4, 1)
@@ -37,7 +36,7 @@ def forward_tile(head_size: int, dtype: torch.dtype) -> Tile:
         return Tile(16, 16, 8, 2)
     if arch.startswith("gfx"):  # 64 KiB of shared memory
         return Tile(128, 64, 4, 1)
-    if arch == "sm_90" and head_size <= 80:  # with 128 registers, two programs share a multiprocessor
+    if arch == "sm_90" and head_size <= 80 and not weighted:  # with 128 registers, two programs share a multiprocessor
         return Tile(128, 64, 8, 3, registers=128)
     if arch in ("sm_80", "sm_90", "sm_100"):
         return Tile(128, 64, 8, 3)
@@ -64,17 +63,15 @@ def split_head(head_size: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=64)
-def block_table(grids: tuple[Grid, ...], block_m: int, device: torch.device) -> Tensor:
-    """int32 (blocks, 3): the group's first patch, its length, and the block's first row inside it.
+def block_table(cu_seqlens: tuple[int, ...], block_m: int, device: torch.device) -> Tensor:
+    """int32 (blocks, 3): the sequence's first patch, its length, and the block's first row inside it.
 
-    There is one row per block that has work, so small groups beside a huge one launch no idle programs.
-    The longest groups come first, so that the short programs fill the tail of the launch.
+    There is one row per block that has work, so short sequences beside a huge one launch no idle programs.
+    The longest come first, so that the short programs fill the tail of the launch.
     """
-    blocks: list[tuple[int, int, int]] = []
-    start = 0
-    for t, h, w in grids:
-        length = t * h * w
-        blocks += [(start, length, first) for first in range(0, length, block_m)]
-        start += length
+    blocks = [
+        (start, end - start, first) for start, end in pairwise(cu_seqlens) for first in range(0, end - start, block_m)
+    ]
     blocks.sort(key=lambda block: -block[1])
-    return upload(torch.tensor(blocks, dtype=torch.int32, device="cpu"), device)
+    table = torch.tensor(blocks, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return table.to(device, non_blocking=True)

@@ -33,6 +33,7 @@ class Checkpoint:
             self.family = self._identify(raw)
             preprocessor = None if self.family is native.NATIVE else files.find("preprocessor_config.json")
             self.config = self.family.read_config(raw, files.read_json(preprocessor) if preprocessor else {})
+            self.rounded_from: dict[str, str] = dict(raw.get("rounded_from", {}))  # see `IdentityTracker`
         self.text_encoder_files = None
         if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
             self.text_encoder_files = TextEncoderFiles(

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
 
 
-def change_stamp(module: nn.Module) -> tuple[object, ...]:
+def _change_stamp(module: nn.Module) -> tuple[object, ...]:
     """A value that is quick to take, and that changes when the weights do.
 
     Version counters catch any in-place op. Writes through `.data` pass them by, so some values are compared too.
@@ -48,3 +49,39 @@ def change_stamp(module: nn.Module) -> tuple[object, ...]:
     counters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
     samples = torch.cat([p.detach().flatten()[:: p.numel() // 61 + 1].float() for p in parameters])
     return *counters, samples.cpu().numpy().tobytes()
+
+
+class IdentityTracker:
+    """Keeps a model's identity for as long as its weights stay as they are.
+
+    Args:
+        identity: What the model is known as.
+        as_held: The fingerprint of the weights in memory. It differs from the identity's once they are rounded.
+        model: The model, which is not kept.
+    """
+
+    def __init__(
+        self, identity: ModelIdentity | None = None, as_held: str = "", model: nn.Module | None = None
+    ) -> None:
+        self._identity, self._as_held = identity or ModelIdentity(""), as_held
+        self._stamp = None if model is None else _change_stamp(model)
+
+    def current(self, config: MoonViT3DConfig, model: nn.Module) -> ModelIdentity:
+        if (stamp := _change_stamp(model)) != self._stamp:  # also true of a copy, whose values are the same
+            if (as_held := fingerprint(config, model.state_dict())) != self._as_held:
+                self._identity, self._as_held = ModelIdentity(as_held, quantize=self._identity.quantize), as_held
+            self._stamp = stamp
+        return self._identity
+
+    @property
+    def rounded_from(self) -> dict[str, str]:
+        """What a saved copy needs to be known as the same model: {the weights' fingerprint: the identity's}."""
+        return {} if self._as_held == self._identity.fingerprint else {self._as_held: self._identity.fingerprint}
+
+    @contextmanager
+    def quantizing(self, config: MoonViT3DConfig, model: nn.Module, kind: str) -> Iterator[None]:
+        """The model that is quantized inside this block stays the same model, less exactly computed."""
+        identity = replace(self.current(config, model), quantize=kind)
+        yield
+        self._identity, self._as_held = identity, fingerprint(config, model.state_dict())
+        self._stamp = _change_stamp(model)

@@ -58,7 +58,7 @@ def extract(
     folder: Annotated[Path, Argument(help="The folder to write.")],
 ) -> None:
     """Save a model's vision encoder as a standalone folder."""
-    from moonvit3d.model.moonvit import extract_encoder
+    from moonvit3d.model.extraction import extract_encoder
 
     extract_encoder(source, folder)
     print(f"Saved {source}'s vision encoder to {folder}")

@@ -20,7 +20,7 @@ Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
 Dtype = Annotated[str | None, Option(help="Such as float16 or float64. Default: bfloat16 on a GPU, else float32.")]
-Backend = Annotated[str, Option(help="auto, triton or torch.")]
+Backend = Annotated[str, Option(help="auto, cpu, triton or torch.")]
 Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
 
 

@@ -14,9 +14,8 @@ from moonvit3d._utils.progress import Advance, progress_bar
 from moonvit3d.index.discovery import discover
 from moonvit3d.index.parts import Settings, Stamp
 from moonvit3d.index.store import Store, stamp_of
-from moonvit3d.index.work import Estimate, Outcome, encode_jobs, estimate
+from moonvit3d.index.work import Estimate, Job, Outcome, encode_jobs, estimate
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.pipeline import Job
 from moonvit3d.sampling import Sampling, sampling_or_default
 
 

@@ -14,9 +14,8 @@ from moonvit3d._utils.progress import Advance
 from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.index.parts import Rows
 from moonvit3d.index.tasks import Task, make_tasks
-from moonvit3d.index.work import Estimate, Outcome, encode_jobs
+from moonvit3d.index.work import Estimate, Job, Outcome, encode_jobs
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.pipeline import Job
 from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.sampling import Sampling
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moonvit3d.index.work import Estimate
-from moonvit3d.inference.pipeline import Job
+from moonvit3d.index.work import Estimate, Job
 
 _TASKS_PER_WORKER = 8  # the last task to finish is then at most an eighth of a worker's share
 _MAX_TASK_FLOPS = 2e15  # seconds on a GPU; bounds what a lost worker costs

@@ -2,12 +2,13 @@
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moonvit3d._utils.progress import Advance
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
 from moonvit3d.index.parts import Rows
+from moonvit3d.inference import jobs as feed
 from moonvit3d.inference import pipeline
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import open_media
@@ -15,6 +16,12 @@ from moonvit3d.preprocess import plan_input
 from moonvit3d.sampling import Sampling
 
 Outcome = Rows | str  # or the cause of a failure
+
+
+@dataclass(frozen=True)
+class Job:
+    media: str
+    samples: range | None = None
 
 
 @dataclass(frozen=True)
@@ -35,12 +42,13 @@ def estimate(path: str, config: MoonViT3DConfig, sampling: Sampling) -> Estimate
 
 
 def encode_jobs(
-    encoder: Encoder, jobs: Iterable[pipeline.Job], sampling: Sampling, advance: Advance = lambda flops: None
+    encoder: Encoder, jobs: Iterable[Job], sampling: Sampling, advance: Advance = lambda flops: None
 ) -> Generator[Outcome, None, None]:
-    results = pipeline.embed_each(encoder.model, jobs, sampling, encoder.decoder, keep_tokens=False, advance=advance)
+    fed = [feed.Job(job.media, replace(sampling, pool_time_first=True), job.samples) for job in jobs]
+    results = pipeline.embed_each(encoder.model, fed, decoder=encoder.decoder, workers=encoder.workers, advance=advance)
     with closing(results):
-        for result in results:
-            if isinstance(result, Exception):
-                yield str(result)
+        for result, error, _ in results:
+            if result is None:
+                yield str(error)
             else:
                 yield Rows(result.start_seconds.numpy(), result.end_seconds.numpy(), result.vectors.numpy())

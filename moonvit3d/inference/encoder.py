@@ -3,33 +3,47 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import Any, Self, overload
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.progress import progress_bar
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.validation import require_choice, require_int
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference import pipeline
+from moonvit3d.inference.collector import Collector
 from moonvit3d.inference.embedding import Embedding
-from moonvit3d.inference.planning import planned_flops
+from moonvit3d.inference.jobs import Encoded, Finished, Job
+from moonvit3d.inference.runner import Runner
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.sampling import Sampling, sampling_or_default
 
+Inputs = list[Any] | tuple[Any, ...]
+
 
 class Encoder:
-    """A `MoonViT3D` with everything between it and a file."""
+    """Decodes, preprocesses and encodes images and videos.
 
-    def __init__(self, model: MoonViT3D, *, decoder: str = "pyav") -> None:
+    Args:
+        model: The network.
+        decoder: "pyav" or "decord".
+        workers: Threads that open, decode and resize. By default as many as torch uses, up to 8.
+
+    Raises:
+        ValueError: An argument is of the wrong kind.
+    """
+
+    def __init__(self, model: MoonViT3D, *, decoder: str = "pyav", workers: int | None = None) -> None:
         if not isinstance(model, MoonViT3D):
             raise ValueError(f"Encoder takes a MoonViT3D, not {model!r}. To load one, use Encoder.from_pretrained.")
-        require_choice("decoder", decoder, DECODERS)
+        _check_feed(decoder, workers)
         self.model = model
         self.decoder = decoder
+        self.workers = workers
 
     @classmethod
     def from_pretrained(
@@ -41,16 +55,35 @@ class Encoder:
         backend: str = "auto",
         quantize: str | None = None,
         decoder: str = "pyav",
+        workers: int | None = None,
         revision: str | None = None,
         cache_dir: StrPath | None = None,
         token: str | bool | None = None,
         local_files_only: bool = False,
     ) -> Self:
-        """Load from a hub id or a folder. Only files that hold vision tensors are fetched.
+        """Load a checkpoint. Only files that hold vision tensors are fetched.
 
-        By default it runs on a GPU if there is one, in bfloat16 there and in float32 on a CPU.
+        Args:
+            source: A hub id or a folder.
+            device: By default a GPU if there is one.
+            dtype: By default bfloat16 on a GPU that has it, and float32 otherwise.
+            backend: "auto", "cpu", "triton" or "torch".
+            quantize: "int8" for faster, approximate inference on a CPU.
+            decoder: "pyav" or "decord".
+            workers: Threads that open, decode and resize. The result does not depend on it.
+            revision: A branch, tag or commit on the hub.
+            cache_dir: Where hub files are kept.
+            token: For a private or gated repository.
+            local_files_only: Use only what is cached.
+
+        Returns:
+            The encoder.
+
+        Raises:
+            CheckpointError: The checkpoint cannot be found, read or matched to its config.
+            ValueError: The options cannot run here.
         """
-        require_choice("decoder", decoder, DECODERS)
+        _check_feed(decoder, workers)
         model = MoonViT3D.from_pretrained(
             source,
             device=device,
@@ -62,7 +95,7 @@ class Encoder:
             token=token,
             local_files_only=local_files_only,
         )
-        return cls(model, decoder=decoder)
+        return cls(model, decoder=decoder, workers=workers)
 
     @property
     def config(self) -> MoonViT3DConfig:
@@ -70,63 +103,115 @@ class Encoder:
 
     @overload
     def encode(  # type: ignore[overload-overlap]
+        self, media: Inputs, sampling: Sampling | None = None, *,
+        tokens: bool = True, progress: bool = False, on_error: Literal["raise"] = "raise",
+    ) -> list[Embedding]: ...  # fmt: skip
+
+    @overload
+    def encode(  # type: ignore[overload-overlap]
+        self, media: Inputs, sampling: Sampling | None = None, *,
+        tokens: bool = True, progress: bool = False, on_error: Literal["return"],
+    ) -> list[Embedding | Exception]: ...  # fmt: skip
+
+    @overload
+    def encode(
+        self, media: Media, sampling: Sampling | None = None, *, tokens: bool = True, progress: bool = False
+    ) -> Embedding: ...
+
+    def encode(
         self,
-        media: list[Any] | tuple[Any, ...],
+        media: "Media | Inputs",
         sampling: Sampling | None = None,
         *,
         tokens: bool = True,
         progress: bool = False,
-    ) -> list[Embedding]: ...
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> Any:
+        """Encode one input, or a list of inputs, which share batches.
 
-    @overload
-    def encode(
-        self, media: object, sampling: Sampling | None = None, *, tokens: bool = True, progress: bool = False
-    ) -> Embedding: ...
+        Args:
+            media: An image or a video, or a list of them.
+            sampling: Which frames to use, and how large.
+            tokens: Whether to keep the tokens as well as the vectors.
+            progress: Show a progress bar on stderr.
+            on_error: With "return", an input that fails has its error in its place, and the others go on.
 
-    def encode(
-        self, media: Media, sampling: Sampling | None = None, *, tokens: bool = True, progress: bool = False
-    ) -> Embedding | list[Embedding]:
-        """One input gives an `Embedding`. A list is several inputs, which share batches, and gives a list."""
-        sampling = sampling_or_default(sampling)
-        several = isinstance(media, list | tuple)
-        inputs = list(media) if several else [media]
-        total = planned_flops(inputs, self.config, sampling) if progress else None
-        embeddings = []
-        with progress_bar("Encoding", total, show=progress) as advance:
-            jobs = map(pipeline.Job, inputs)
-            results = pipeline.embed_each(self.model, jobs, sampling, self.decoder, keep_tokens=tokens, advance=advance)
+        Returns:
+            An `Embedding`, or for a list one per input.
+
+        Raises:
+            MediaError: An input cannot be read, or its tokens would not fit in memory.
+            MemoryError: One group alone is too large for the device.
+            ValueError: The model's output for an input is not finite.
+        """
+        require_choice("on_error", on_error, ("raise", "return"))
+        inputs = media if isinstance(media, list | tuple) else [media]
+        jobs = [Job(each, sampling_or_default(sampling), keep_tokens=tokens) for each in inputs]
+        outputs = []
+        with progress_bar("Encoding", len(jobs), show=progress) as advance:
+            results = pipeline.embed_each(
+                self.model, jobs, decoder=self.decoder, workers=self.workers, advance=advance, count_inputs=True
+            )
             with closing(results):
                 for result in results:
-                    if isinstance(result, Exception):
-                        raise result
-                    embeddings.append(result)
-        return embeddings if several else embeddings[0]
+                    if result.error and on_error == "raise":
+                        raise result.error
+                    outputs.append(result.error or result.embedding)
+        return outputs if inputs is media else outputs[0]
 
     def stream(self, media: Media, sampling: Sampling | None = None) -> Generator[Embedding, None, None]:
-        """One `Embedding` per encoded group, in constant memory. Decoding stops when the loop is left."""
+        """Encode a video of any length in constant memory. Decoding stops when the loop is left.
+
+        Args:
+            media: An image or a video, which may be live.
+            sampling: Which frames to use, and how large.
+
+        Yields:
+            One `Embedding` per encoded group.
+
+        Raises:
+            MediaError: As for `encode`, and so are the other errors.
+        """
         sampling, identity = sampling_or_default(sampling), self.model.identity
-        jobs = [pipeline.Job(media)]
-        events = pipeline.run(
-            self.model, jobs, sampling, self.decoder, keep_tokens=True, at_once=sampling.skip_unchanged
-        )
-        with closing(events):
-            for event in events:
-                if isinstance(event, pipeline.Encoded):
-                    collector = pipeline.Collector(self.config, identity, sampling)
+        batcher = pipeline.make_batcher(self.model, decoder=self.decoder, workers=self.workers, in_order=True)
+        batcher.submit(Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged))
+        batcher.close()
+        with closing(pipeline.run(batcher, Runner(self.model))) as events:
+            for _, event in events:
+                if isinstance(event, Encoded):
+                    collector = Collector(self.config, identity, sampling)
                     collector.add(event)
                     yield collector.finish()
-                elif isinstance(event, pipeline.Finished) and event.error:
+                elif isinstance(event, Finished) and event.error:
                     raise event.error
 
     def encode_text(self, texts: str | Sequence[str]) -> Tensor:
-        """float32 unit vectors, (texts, hidden), to compare with `vectors`. One string counts as a list of one."""
+        """Encode texts, to compare with `vectors`.
+
+        Args:
+            texts: One string counts as a list of one.
+
+        Returns:
+            float32 unit vectors, (texts, hidden).
+
+        Raises:
+            ValueError: The model has no text encoder, or there is no text.
+        """
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError("encode_text takes a string, or a list of one or more strings.")
         return self._text_encoder(texts)
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one."""
+        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one.
+
+        Args:
+            folder: May be new, hold other things, or hold an earlier save.
+
+        Raises:
+            CheckpointError: The folder holds another kind of model.
+            ValueError: The model is quantized.
+        """
         self.model.save_pretrained(folder)
 
     @cached_property
@@ -138,9 +223,16 @@ class Encoder:
     def __repr__(self) -> str:
         model, identity = self.model, self.model.identity
         with torch.no_grad():
-            backend = model.tower.ops().name
+            backend = model.tower.resolve_backend()
+        kernels = f", kernels={backend.kernels!r}" if backend.kernels else ""
         quantize = f", quantize={identity.quantize!r}" if identity.quantize else ""
         return (
             f"Encoder(source={identity.source!r}, device='{model.device}', dtype={model.dtype}, "
-            f"backend={backend!r}{quantize}, decoder={self.decoder!r})"
+            f"backend={backend.name!r}{kernels}{quantize}, decoder={self.decoder!r})"
         )
+
+
+def _check_feed(decoder: str, workers: int | None) -> None:
+    require_choice("decoder", decoder, DECODERS)
+    if workers is not None:
+        require_int("workers", workers)

@@ -2,13 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.media import Media, can_reopen, open_media
+from moonvit3d.media import Media, open_media
 from moonvit3d.media.schedule import require_length
 from moonvit3d.preprocess import InputPlan, cost, plan_input
 from moonvit3d.sampling import Sampling, sampling_or_default
@@ -27,11 +26,24 @@ class Plan:
     fps: float | None  # None for an image, and with num_frames
     max_patches: int
     grid_hw: tuple[int, int]  # patch rows and columns of each frame
-    is_upper_bound: bool  # with skip_unchanged or split_at_cuts, the pixels decide the true figures
+    is_upper_bound: bool  # with skip_unchanged, split_at_cuts or reuse_patches, the pixels decide the true figures
 
 
 def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sampling | None = None) -> Plan:
-    """Count frames, groups, tokens, FLOPs and bytes. The model is a hub id, a folder or a config."""
+    """Count frames, groups, tokens, FLOPs and bytes, without reading weights.
+
+    Args:
+        media: An image or a video.
+        source_or_config: A hub id, a folder or a config.
+        sampling: Which frames to use, and how large.
+
+    Returns:
+        The figures. They are upper bounds where the pixels decide them.
+
+    Raises:
+        MediaError: The input cannot be read, is over a limit, or has no known length.
+        CheckpointError: The model's config cannot be found or read.
+    """
     sampling = sampling_or_default(sampling)
     with open_media(media) as source:
         require_length(source, "plan")
@@ -45,7 +57,7 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
     frames, (_, _, rows, columns) = input_plan.schedule.samples or 0, input_plan.geometry
     grids = input_plan.grids()
     largest = max(map(math.prod, grids))
-    flops = input_plan.flops(config)
+    flops = sum(count * cost.group_flops(config, grid, sampling.method.frames_apart) for grid, count in grids.items())
     if sampling.split_at_cuts:  # every frame may follow a cut; shorter groups cost less, but for their projector
         grids = Counter({(1, rows, columns): frames})
         flops += (frames - input_plan.grids().total()) * cost.projector_flops(config, rows, columns)
@@ -61,13 +73,5 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
         fps=input_plan.schedule.fps,
         max_patches=input_plan.max_patches,
         grid_hw=(rows, columns),
-        is_upper_bound=sampling.content_aware and frames > 1,
+        is_upper_bound=(sampling.content_aware or sampling.method.reuse_patches) and frames > 1,
     )
-
-
-def planned_flops(inputs: Iterable[Media], config: MoonViT3DConfig, sampling: Sampling) -> int | None:
-    """The total for a progress bar. None if an input can be read only once, so that planning would use it up."""
-    inputs = list(inputs)
-    if not all(map(can_reopen, inputs)):
-        return None
-    return sum(plan(media, config, sampling).flops for media in inputs)

@@ -1,12 +1,12 @@
-"""How fast this hardware is, for has_texture the user how long to wait."""
+"""How fast this hardware is, to tell the user how long to wait."""
 
 import statistics
 import time
 
 import torch
-from torch import nn
+import torch.nn.functional as F
 
-from moonvit3d.model.backends.selection import choose_ops
+from moonvit3d.model.backends.selection import choose_backend
 
 TYPICAL_EFFICIENCY = 0.8  # of the rate below, for a whole model
 
@@ -15,12 +15,11 @@ TYPICAL_EFFICIENCY = 0.8  # of the rate below, for a whole model
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the MLP's first product, as the back end runs it: the practical limit of this hardware."""
     rows = 1024 if device.type == "cpu" else 16384
-    x, ops = torch.ones(rows, 1152, device=device, dtype=dtype), choose_ops("torch", device, dtype, head_size=72)
-    layer = nn.Linear(1152, 4304, bias=False, device="meta")  # leaves the caller's random state alone
-    layer.weight = nn.Parameter(x.new_ones(4304, 1152))
+    x, weight = (torch.ones(size, 1152, device=device, dtype=dtype) for size in (rows, 4304))
     seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        ops.linear(x, layer)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
+    with choose_backend("auto" if device.type == "cpu" else "torch", device, dtype, head_size=72).linear_layers():
+        for _ in range(6):
+            start = time.perf_counter()
+            F.linear(x, weight)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
     return 2 * rows * 1152 * 4304 / statistics.median(seconds[1:])

@@ -35,6 +35,6 @@ class TextEncoder:
             list(texts), padding="max_length", truncation=True, max_length=self._length, split_special_tokens=True
         )["input_ids"]
         if any(row[-2] != self._tokenizer.pad_token_id for row in ids):
-            warnings.warn(f"The text files reads only the first {self._length} tokens of a text.", stacklevel=3)
+            warnings.warn(f"The text encoder reads only the first {self._length} tokens of a text.", stacklevel=3)
         batches = torch.tensor(ids, device=self._model.device).split(_BATCH_TEXTS)
         return F.normalize(torch.cat([self._model(input_ids=batch).pooler_output for batch in batches]).float()).cpu()

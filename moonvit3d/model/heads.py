@@ -10,7 +10,8 @@ from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.model.tower import TanhGelu
+from moonvit3d.model.block import TanhGelu
+from moonvit3d.model.layout import offsets_of, upload
 
 
 class Projector(nn.Module):
@@ -46,11 +47,27 @@ class VectorHead(nn.Module):
                 act_layer=TanhGelu,  # type: ignore[arg-type]
             )
 
-    def forward(self, pooled: Tensor, tokens_per_group: Sequence[int]) -> Tensor:
-        """(tokens, merge^2, D) -> float32 unit vectors, (groups, D)."""
-        groups = [group.flatten(0, 1) for group in pooled.split(list(tokens_per_group))]
+    def forward(self, features: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
+        """Pools each run of rows: (rows, merge^2, D) -> float32 unit vectors, (runs, D). `lengths` is on the host."""
+        patches, lengths = features.flatten(0, 1), torch.as_tensor(lengths, device="cpu") * features.shape[1]
         if self.attention is None:
-            vectors = torch.stack([patches.float().mean(0) for patches in groups])
-        else:
-            vectors = torch.cat([self.attention(patches[None]) for patches in groups])
-        return F.normalize(vectors.float(), dim=1)
+            return mean_direction(patches, lengths)
+
+        # Runs of about the same length share a padded batch, so that padding at most doubles the work.
+        starts, buckets = offsets_of(lengths)[:-1], lengths.log2().ceil()
+        batches = [(buckets == bucket).nonzero()[:, 0] for bucket in buckets.unique()]
+        vectors = []
+        for runs in batches:
+            steps = torch.arange(int(lengths[runs].max()), device="cpu")
+            inside = steps < lengths[runs, None]  # (runs, longest)
+            padded = patches[upload(starts[runs, None] + steps * inside, patches.device)]
+            mask = None if inside.all() else upload(inside[:, None, None], patches.device)
+            vectors.append(self.attention(padded, attn_mask=mask))
+        in_order = torch.cat(vectors)[upload(torch.cat(batches).argsort(), patches.device)]
+        return F.normalize(in_order.float(), dim=1)
+
+
+def mean_direction(rows: Tensor, lengths: Tensor) -> Tensor:
+    """The mean of each run of rows, as a float32 unit vector: (rows, D) -> (runs, D). `lengths` is on the host."""
+    offsets = upload(offsets_of(lengths)[:-1], rows.device)
+    return F.normalize(F.embedding_bag(torch.arange(len(rows), device=rows.device), rows.float(), offsets), dim=1)

@@ -1,8 +1,7 @@
-"""MoonViT-3D: the tower and its heads, with loading and saving."""
+"""MoonViT-3D: the tower and its heads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Self
 
 import torch
@@ -10,18 +9,29 @@ from torch import Tensor, nn
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import require_choice
-from moonvit3d.checkpoints import Checkpoint, TextEncoderFiles, check_save_folder, open_checkpoint, save_checkpoint
-from moonvit3d.checkpoints.identity import ModelIdentity, change_stamp, fingerprint
+from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint, save_checkpoint
+from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
-from moonvit3d.model.heads import Projector, VectorHead
+from moonvit3d.model.heads import Projector, VectorHead, mean_direction
+from moonvit3d.model.layout import frame_sizes
+from moonvit3d.model.loading import load_model
 from moonvit3d.model.placement import resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
+from moonvit3d.sampling import Method
 
 
 class MoonViT3D(nn.Module):
-    """`MoonViT3D(config)` has random weights. `from_pretrained` loads trained ones."""
+    """The network, with random weights. `from_pretrained` loads trained ones.
+
+    Args:
+        config: The architecture.
+        backend: "auto", "cpu", "triton" or "torch".
+
+    Raises:
+        ValueError: The back end is unknown.
+    """
 
     def __init__(self, config: MoonViT3DConfig, *, backend: str = "auto") -> None:
         super().__init__()
@@ -31,25 +41,71 @@ class MoonViT3D(nn.Module):
         self.projector = Projector(config)
         self.vector_head = VectorHead(config)
         self.text_encoder_files: TextEncoderFiles | None = None
-        self._identity: ModelIdentity | None = None
-        self._stamp: object = None  # the state of the weights when the identity was last right
+        self._identity = IdentityTracker()
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor) -> Tensor:
-        """Normalised patches, (patches, 3, P, P), and their grids, (groups, 3) -> (tokens, width).
+        """Encode packed groups into tokens.
 
-        Keep `grid_thw` on the CPU, and the pass never waits for the device.
+        Args:
+            pixel_values: Normalised patches, (patches, 3, P, P).
+            grid_thw: (groups, 3): frames, patch rows and patch columns. On the CPU, nothing waits for the device.
+
+        Returns:
+            (tokens, width).
+
+        Raises:
+            ValueError: The grids do not describe these patches.
         """
-        tokens: Tensor = self.projector(self.tower(pixel_values, grid_thw))
-        return tokens
+        return self._project(self.tower(pixel_values, grid_thw))
 
     def forward_features(
         self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,)
     ) -> list[Tensor]:
-        """The output of each of these blocks, (patches, hidden), before the final norm and any pooling."""
+        """Give block outputs, before the final norm and any pooling.
+
+        Args:
+            pixel_values: As for `forward`.
+            grid_thw: As for `forward`.
+            layers: The blocks' indices. Later blocks do not run.
+
+        Returns:
+            One (patches, hidden) tensor per layer.
+
+        Raises:
+            ValueError: A layer does not exist, or the grids do not describe these patches.
+        """
         return self.tower.forward_features(pixel_values, grid_thw, layers)
 
+    def _vectors_and_tokens(
+        self, pixel_values: Tensor, grid_thw: Tensor, method: Method, with_tokens: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """(groups, hidden) and (tokens, width), from one run of the tower. `grid_thw` is on the host."""
+        patches: list[Tensor] = []
+        pooled = self.tower(
+            pixel_values,
+            grid_thw,
+            frames_apart=method.frames_apart,
+            reuse_patches=method.reuse_patches,
+            on_patches=patches.append,
+        )
+        with self.tower.resolve_backend().linear_layers():
+            if self.config.vector_pooling == "mean" or method.pool_time_first:
+                vectors = self.vector_head(pooled, grid_thw[:, 1:].prod(1) // pooled.shape[1])
+            else:  # an attention pool learned on single frames, and a mean over time blends what moves
+                vectors = mean_direction(self.vector_head(patches[0][:, None], frame_sizes(grid_thw)), grid_thw[:, 0])
+        return vectors, self._project(pooled) if with_tokens else None
+
+    def _project(self, pooled: Tensor) -> Tensor:
+        with self.tower.resolve_backend().linear_layers():
+            tokens: Tensor = self.projector(pooled)
+        return tokens
+
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Recompute each block in the backward pass instead of keeping its activations."""
+        """Trade time for memory in training.
+
+        Args:
+            enable: Recompute each block in the backward pass instead of keeping its activations.
+        """
         self.tower.grad_checkpointing = enable
 
     @property
@@ -63,13 +119,7 @@ class MoonViT3D(nn.Module):
     @property
     def identity(self) -> ModelIdentity:
         """The checkpoint's identity, until the weights change."""
-        stamp = change_stamp(self)
-        if self._identity is None or stamp != self._stamp:
-            current = fingerprint(self.config, self.state_dict())
-            if self._identity is None or current != self._identity.fingerprint:
-                self._identity = ModelIdentity(current, quantize=self._identity.quantize if self._identity else None)
-            self._stamp = stamp
-        return self._identity
+        return self._identity.current(self.config, self)
 
     @classmethod
     def from_pretrained(
@@ -85,61 +135,57 @@ class MoonViT3D(nn.Module):
         token: str | bool | None = None,
         local_files_only: bool = False,
     ) -> Self:
-        """Load from a hub id or a folder, strictly. Only files that hold vision tensors are fetched."""
+        """Load a checkpoint strictly. Only files that hold vision tensors are fetched.
+
+        Args:
+            source: A hub id or a folder.
+            device: By default a GPU if there is one.
+            dtype: By default bfloat16 on a GPU that has it, and float32 otherwise.
+            backend: "auto", "cpu", "triton" or "torch".
+            quantize: "int8" for faster, approximate inference on a CPU.
+            revision: A branch, tag or commit on the hub.
+            cache_dir: Where hub files are kept.
+            token: For a private or gated repository.
+            local_files_only: Use only what is cached.
+
+        Returns:
+            The model, in evaluation mode.
+
+        Raises:
+            CheckpointError: The checkpoint cannot be found, read or matched to its config.
+            ValueError: The options cannot run here.
+        """
         require_choice("backend", backend, BACKENDS)
         require_choice("quantize", quantize, (None, "int8"))
-        device = resolve_device("cpu" if quantize and device is None else device)
+        device = resolve_device("cpu" if device is None and (quantize or backend == "cpu") else device)
         dtype = resolve_dtype(dtype, device)
         if quantize:
             check_int8(device, dtype, backend)
         checkpoint = open_checkpoint(
             source, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
         )
-        model = cls._from_checkpoint(checkpoint, device, dtype, backend)
+        model, identity = load_model(checkpoint, partial(cls, backend=backend), device, dtype)
+        model._identity, model.text_encoder_files = identity, checkpoint.text_encoder_files
         if quantize:
             model._quantize()
         with torch.no_grad():
-            model.tower.ops()  # a back end that cannot run says so now
+            model.tower.resolve_backend()  # a back end that cannot run says so now
         return model
 
-    @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, backend: str) -> Self:
-        model, tensors = cls._read_strictly(checkpoint, backend)
-        # Copies, because the tensors are mapped from files that may be replaced while the model lives.
-        model.load_state_dict({name: t.to(device, dtype, copy=True) for name, t in tensors.items()}, assign=True)
-        model.text_encoder_files, files = checkpoint.text_encoder_files, checkpoint.files
-        model._identity = ModelIdentity(fingerprint(model.config, tensors), files.source, files.revision)
-        model._stamp = change_stamp(model)
-        return model.eval()
-
-    @classmethod
-    def _read_strictly(cls, checkpoint: Checkpoint, backend: str = "auto") -> tuple[Self, dict[str, Tensor]]:
-        """A model without storage, and exactly the tensors that fill it."""
-        config, tensors = checkpoint.read()
-        with torch.device("meta"):
-            model = cls(config, backend=backend)
-        checkpoint.check(tensors, {name: tensor.shape for name, tensor in model.state_dict().items()})
-        return model, tensors
-
     def _quantize(self) -> None:
-        identity = replace(self.identity, quantize="int8")  # it stays the same model, less exactly computed
-        quantize_blocks(self.tower.blocks)
-        self._identity, self._stamp = identity, change_stamp(self)
+        with self._identity.quantizing(self.config, self, "int8"):
+            quantize_blocks(self.tower.blocks)
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one."""
-        if self._identity and self._identity.quantize:
+        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one.
+
+        Args:
+            folder: May be new, hold other things, or hold an earlier save.
+
+        Raises:
+            CheckpointError: The folder holds another kind of model.
+            ValueError: The model is quantized.
+        """
+        if self.identity.quantize:
             raise ValueError("A quantized model cannot be saved. Save the float model, and quantize it when loading.")
-        save_checkpoint(folder, self.config, self.state_dict(), self.text_encoder_files)
-
-
-def extract_encoder(source: StrPath, folder: StrPath) -> None:
-    """Like loading and then saving, but the tensors keep the dtype that they were stored in."""
-    if Path(folder).resolve() == Path(source).resolve():
-        raise ValueError(f"{folder}: the output would overwrite the source. Choose another folder.")
-    check_save_folder(folder)
-    checkpoint = open_checkpoint(source)
-    model, tensors = MoonViT3D._read_strictly(checkpoint)
-    save_checkpoint(
-        folder, model.config, {name: t.clone() for name, t in tensors.items()}, checkpoint.text_encoder_files
-    )
+        save_checkpoint(folder, self.config, self.state_dict(), self.text_encoder_files, self._identity.rounded_from)

@@ -1,48 +1,39 @@
-"""Where a patch is: a learned table for space, a term for time, and 2D RoPE. All are worked out in float32.
+"""Where a patch is: a learned table for space, a term for time, and 2D RoPE. All are computed in float32.
 
-What is cached by grid does not depend on any weight, so no training step can leave it stale. For the learned
-table that is the pair of matrices that resize it: applying them costs under 0.1% of a pass, and unlike
-`F.interpolate` has a deterministic gradient.
+Each is a function of the patch's coordinates, so one call serves a batch of any grids, and nothing is cached.
 """
-
-from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
+from einops import rearrange
 from torch import Tensor, nn
 
-from moonvit3d.config import MAX_GROUP_FRAMES, Grid, MoonViT3DConfig
+from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
+
+_CUBIC_A = -0.75  # as in `F.interpolate`
 
 
-# Built outside inference mode, since a later training pass may have to save these tables for its backward.
-@lru_cache(maxsize=256)
-@torch.inference_mode(False)
-def resize_matrix(source: int, target: int, mode: str, device: torch.device) -> Tensor:
-    """(target, source): what `F.interpolate` does along one axis."""
-    identity = torch.eye(source, dtype=torch.float32, device=device)[None, None]
-    resized: Tensor = F.interpolate(identity, size=(target, source), mode=mode, align_corners=False)
-    return resized[0, 0]
-
-
-@lru_cache(maxsize=8)
-@torch.inference_mode(False)
-def time_sinusoid(width: int, device: torch.device) -> Tensor:
-    """(4, width): all the sines, then all the cosines."""
-    frequencies = 10000.0 ** -(torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
-    angles = torch.arange(MAX_GROUP_FRAMES, device=device)[:, None] * frequencies
-    return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-
-@lru_cache(maxsize=32)
-@torch.inference_mode(False)
-def frame_rotary(rows: int, columns: int, head_size: int, theta: float, device: torch.device) -> Tensor:
-    """(rows * columns, head_size / 2, 2): cosine and sine. Even pairs turn with the column, odd pairs with the row."""
-    frequencies = theta ** -(torch.arange(0, head_size, 4, dtype=torch.float32, device=device) / head_size)
-    row, column = torch.meshgrid(torch.arange(rows, device=device), torch.arange(columns, device=device), indexing="ij")
-    angles = rearrange(torch.stack([column, row])[..., None] * frequencies, "xy h w f -> (h w) (f xy)")
+def rotary_table(coordinates: Tensor, head_size: int, theta: float) -> Tensor:
+    """(patches, head_size / 2, 2): cosine and sine. Even pairs rotate with the column, odd pairs with the row."""
+    frequencies = theta ** -(torch.arange(0, head_size, 4, dtype=torch.float32, device=coordinates.device) / head_size)
+    _, row, column = coordinates.unbind(1)
+    angles = (torch.stack([column, row], dim=1)[:, None] * frequencies[:, None]).flatten(1)
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def _interpolation_taps(index: Tensor, size: Tensor, table_size: int, mode: str) -> tuple[Tensor, Tensor]:
+    """The table entries that `F.interpolate` mixes for entry `index` of `size`, and their weights: (patches, taps)."""
+    position = (table_size / size.float() * (index + 0.5) - 0.5)[:, None]
+    reach = 2 if mode == "bicubic" else 1
+    taps = position.floor() + torch.arange(1 - reach, 1 + reach, device=index.device)
+    distance = (position - taps).abs()
+    if mode == "bicubic":
+        near = ((_CUBIC_A + 2) * distance - (_CUBIC_A + 3)) * distance**2 + 1
+        far = _CUBIC_A * (distance - 1) * (distance - 2) ** 2
+        weights = torch.where(distance <= 1, near, far)
+    else:
+        weights = 1 - distance
+    return taps.long().clamp(0, table_size - 1), weights
 
 
 class Positions(nn.Module):
@@ -53,30 +44,31 @@ class Positions(nn.Module):
         learned = config.time_embedding == "learned"
         self.time = nn.Parameter(torch.zeros(MAX_GROUP_FRAMES, config.hidden_size)) if learned else None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # tracing would go around the caches
-    def forward(self, x: Tensor, grids: Sequence[Grid]) -> Tensor:
-        """Adds the space and time terms to x, (patches, D)."""
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            tables = {grid: self._group_table(*grid).to(self.space.dtype) for grid in dict.fromkeys(grids)}
-        return x + torch.cat([tables[grid] for grid in grids])
+    def forward(self, x: Tensor, coordinates: Tensor, grids: Tensor, with_time: bool = True) -> Tensor:
+        """Adds the space and time terms to x, (patches, D). The other two are those of the `PackedLayout`."""
+        terms = self._space_terms(coordinates, grids)
+        if with_time and (time := self.time_table()) is not None:
+            # A single frame gets no time term, but a row of zeros.
+            frame = torch.where(grids[:, 0] > 1, coordinates[:, 0], MAX_GROUP_FRAMES)
+            terms = terms + F.embedding(frame, F.pad(time.to(terms.dtype), (0, 0, 0, 1)))
+        return x + terms.to(self.space.dtype)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def rotary(self, grids: Sequence[Grid]) -> Tensor | None:
-        """(patches, head_size / 2, 2), the same for every frame of a group; None for a model without RoPE."""
-        size, theta, device = self.config.head_size, self.config.rope_theta, self.space.device
-        if theta is None:
-            return None
-        return torch.cat([frame_rotary(h, w, size, theta, device) for t, h, w in grids for _ in range(t)])
+    def time_table(self) -> Tensor | None:
+        """(4, D): the term of each frame of a group. The sinusoid has all its sines, then all its cosines."""
+        if self.config.time_embedding != "sinusoid":
+            return self.time
+        width, device = self.config.hidden_size, self.space.device
+        frequencies = 10000.0 ** -(torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
+        angles = torch.arange(MAX_GROUP_FRAMES, device=device)[:, None] * frequencies
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
 
-    def _group_table(self, t: int, h: int, w: int) -> Tensor:
+    def _space_terms(self, coordinates: Tensor, grids: Tensor) -> Tensor:
+        """The table, resized to each patch's grid. Unlike `F.interpolate`, this has a deterministic gradient."""
         table = self.space.to(torch.promote_types(self.space.dtype, torch.float32))
-        rows, columns, width = table.shape
-        if (h, w) != (rows, columns):
-            down = resize_matrix(rows, h, self.config.position_interpolation, table.device).to(table.dtype)
-            across = resize_matrix(columns, w, self.config.position_interpolation, table.device).to(table.dtype)
-            table = torch.bmm(across.expand(h, -1, -1), (down @ table.flatten(1)).view(h, columns, width))
-        table = repeat(table, "h w d -> t (h w) d", t=t)
-        if t > 1 and self.config.time_embedding != "none":  # a single frame gets no time term
-            time = time_sinusoid(width, table.device) if self.time is None else self.time
-            table = table + time[:t, None]
-        return table.flatten(0, 1)
+        (rows, row_weights), (columns, column_weights) = (
+            _interpolation_taps(coordinates[:, axis], grids[:, axis], size, self.config.position_interpolation)
+            for axis, size in enumerate(table.shape[:2], start=1)
+        )
+        entries = (rows[:, :, None] * table.shape[1] + columns[:, None]).flatten(1)
+        weights = (row_weights[:, :, None] * column_weights[:, None]).flatten(1).to(table.dtype)
+        return F.embedding_bag(entries, rearrange(table, "h w d -> (h w) d"), mode="sum", per_sample_weights=weights)

@@ -30,11 +30,11 @@ def projector_flops(config: MoonViT3DConfig, rows: int, columns: int) -> int:
     return 2 * config.count_tokens(rows, columns) * _projector_matrix_weights(config)
 
 
-def group_flops(config: MoonViT3DConfig, grid: Grid) -> int:
+def group_flops(config: MoonViT3DConfig, grid: Grid, frames_apart: bool = False) -> int:
     """The matrix products of the tower and projector, at two operations per multiply-add."""
     t, h, w = grid
     patches = t * h * w
-    attention = 4 * patches**2 * _attention_width(config) * config.num_hidden_layers
+    attention = 4 * patches * (h * w if frames_apart else patches) * _attention_width(config) * config.num_hidden_layers
     return 2 * patches * _tower_matrix_weights(config) + attention + projector_flops(config, h, w)
 
 

@@ -33,7 +33,19 @@ class Packed:
 
 
 def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Sampling | None = None) -> Packed:
-    """Decode, resize and join the inputs, with no padding between them. Needs no weights and starts no thread."""
+    """Decode, resize and join inputs, with no padding between them. It needs no weights and starts no thread.
+
+    Args:
+        media_list: Images and videos.
+        config: The model's.
+        sampling: Which frames to use, and how large.
+
+    Returns:
+        The model's arguments, with each group's input, token count and times.
+
+    Raises:
+        MediaError: An input cannot be read, or is over a limit.
+    """
     if not isinstance(media_list, list | tuple):
         raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
     sampling = sampling_or_default(sampling)

@@ -44,7 +44,11 @@ def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
 
 
 def save_checkpoint(
-    folder: StrPath, config: MoonViT3DConfig, tensors: Mapping[str, Tensor], text_encoder_files: TextEncoderFiles | None
+    folder: StrPath,
+    config: MoonViT3DConfig,
+    tensors: Mapping[str, Tensor],
+    text_encoder_files: TextEncoderFiles | None,
+    rounded_from: Mapping[str, str] | None = None,
 ) -> None:
     check_save_folder(folder)
     description = {
@@ -52,6 +56,7 @@ def save_checkpoint(
         "format_version": FORMAT_VERSION,
         "config": config.to_dict(),
         "text_config": None if text_encoder_files is None else text_encoder_files.config,
+        **({"rounded_from": rounded_from} if rounded_from else {}),
     }
     with atomic_folder(folder) as staged:
         (staged / "config.json").write_text(json.dumps(description, indent=2) + "\n")

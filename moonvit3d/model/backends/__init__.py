@@ -1,1 +1,5 @@
-"""The implementations of the tower's ops, and the choice between them."""
+"""The ways to run the tower, and the choice between them. Only this folder imports the kernels."""
+
+from moonvit3d_kernels.reference import Keys
+
+__all__ = ["Keys"]

@@ -1,88 +1,111 @@
-"""The torch back end for inference on a CPU: the same arithmetic in reused memory.
+"""The "cpu" back end: oneDNN's matrix products, and our C++ kernels for everything between them.
 
-A large fresh tensor comes from the operating system page by page, which costs a quarter as much as the matrix
-product that fills it. So every large result here is written into a buffer that lasts for the whole pass.
+The kernels are for inference. Where gradients are wanted, it runs as "torch" does.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
-from timm.layers.mlp import Mlp
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from moonvit3d.model.backends import onednn
+from moonvit3d.model.backends.cpu_kernels import cpu_kernels, describe_kernels, has_bfloat16
+from moonvit3d.model.backends.fusing import is_plain_inference, is_stock, norm_arguments
 from moonvit3d.model.backends.int8 import Int8Linear
-from moonvit3d.model.backends.reference import Norm, Ops
+from moonvit3d.model.backends.reference import Backend
+from moonvit3d.model.block import Block
+from moonvit3d.model.layout import Sequences
+from moonvit3d_kernels.cpu.ops import MAX_HEAD_SIZE
+from moonvit3d_kernels.cpu.reference import Rows
 
-_GELU_ELEMENTS = 2**19  # a piece and its temporary stay in the cache between the steps
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-
-
-def gelu_tanh_(x: Tensor) -> Tensor:
-    """In place, as `x * sigmoid(2u)`: that equals `x * (1 + tanh(u)) / 2`, and torch's sigmoid is the faster."""
-    slope = x.new_tensor(_GELU_SLOPE)
-    scratch = x.new_empty(min(x.numel(), _GELU_ELEMENTS))
-    for piece in x.view(-1).split(_GELU_ELEMENTS):
-        gate = torch.addcmul(slope, piece, piece, value=0.044715 * _GELU_SLOPE, out=scratch[: len(piece)])
-        piece.mul_(gate.mul_(piece).sigmoid_())
-    return x
+# Enough for a product to reach full speed. The widest result stays under the 32 MB up to which malloc reuses memory.
+_CHUNK_ROWS = 1024
 
 
-def _is_plain(*modules: nn.Module) -> bool:
-    """Whether going around the modules' `forward` is safe: no hook, no adapter, and nothing being traced."""
-    return not torch.compiler.is_compiling() and all(
-        type(module) in (nn.Linear, Int8Linear, Mlp) and not module._forward_hooks and not module._forward_pre_hooks
-        for module in modules
-    )
+def cpu_limitation(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
+    """Why this back end cannot run a model, if it cannot."""
+    if device.type != "cpu":
+        return f"the model is on '{device}'"
+    if dtype not in (torch.float32, torch.bfloat16):
+        return f"it takes float32 or bfloat16, not {dtype}"
+    return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {head_size}" if head_size > MAX_HEAD_SIZE else None
 
 
-class CpuOps(Ops):
-    """A result of `linear` or `mlp` is valid until the next one of the same width."""
+class _OneDnnLinear(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        if (
+            function is F.linear
+            and not keywords
+            and all(each is None or is_plain_inference(each) for each in arguments)
+        ):
+            return onednn.linear(*arguments)
+        return function(*arguments, **keywords or {})
 
-    chunk_rows = 2048  # of the MLP: bounds the widest buffer, and is enough for a product to reach full speed
 
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+class CpuBackend(Backend):
+    name = "cpu"
 
-    def linear(self, x: Tensor, layer: nn.Module) -> Tensor:
-        if not _is_plain(layer):
-            return super().linear(x, layer)
-        assert isinstance(layer, nn.Linear | Int8Linear)
-        return self._linear_into(x, layer, self._buffer("output", len(x), layer.out_features))
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.kernels = describe_kernels()
+        self._kernels, self._dtype = cpu_kernels(), dtype
 
-    def mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
-        if not _is_plain(mlp, mlp.fc1, mlp.fc2):
-            return super().mlp(x, mlp)
-        assert isinstance(mlp.fc1, nn.Linear | Int8Linear) and isinstance(mlp.fc2, nn.Linear | Int8Linear)
-        output = self._buffer("output", *x.shape)
-        for rows, output_rows in self._chunks(x, output):
-            self._linear_into(self._linear_gelu(rows, mlp.fc1), mlp.fc2, output_rows)
+    def run_block(self, block: nn.Module, x: Tensor, sequences: Sequences) -> Tensor:
+        """The result is float32 where the block is fused, so that rounding does not add up in the residual stream."""
+        if is_plain_inference(x) and is_stock(block):
+            return self._fused_block(block, x.float().contiguous(), sequences)
+        with self.linear_layers():
+            return super().run_block(block, x.to(self._dtype), sequences)
+
+    def linear_layers(self) -> AbstractContextManager[object]:
+        return nullcontext() if torch.is_grad_enabled() or torch.compiler.is_compiling() else _OneDnnLinear()
+
+    def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
+        if not is_plain_inference(qkv) or cpu_limitation(qkv.device, qkv.dtype, qkv.shape[-1]):
+            return super().attention(qkv, sequences)
+        return self._kernels.attention(qkv, sequences.cu_seqlens, sequences.key_weights)
+
+    def _fused_block(self, block: Block, x: Tensor, sequences: Sequences) -> Tensor:
+        """`Block.forward`, with one sweep over memory between any two products."""
+        kernels, rotary, fc1, fc2 = self._kernels, sequences.rotary, block.mlp.fc1, block.mlp.fc2
+        chunk_rows = math.ceil(len(x) / math.ceil(len(x) / _CHUNK_ROWS))
+        chunks = [slice(start, start + chunk_rows) for start in range(0, len(x), chunk_rows)]
+
+        qkv = x.new_empty(len(x), *block.qkv_shape, dtype=_result_dtype(block.wqkv))
+        for rows in chunks:
+            normed = kernels.norm(x[rows], *norm_arguments(block.norm0), _operand_dtype(block.wqkv))
+            kernels.rope(_product(normed, block.wqkv), None if rotary is None else rotary[rows], qkv[rows])
+        attended = kernels.attention(qkv, sequences.cu_seqlens, sequences.key_weights, sequences.keys).flatten(1)
+
+        output = torch.empty_like(x)
+        for rows in chunks:
+            heads = Rows(attended[rows])
+            if attended.dtype != _operand_dtype(block.wo):
+                heads = kernels.convert(heads, _operand_dtype(block.wo))
+            update = _product(heads, block.wo)
+            normed = kernels.add_norm(x[rows], update, output[rows], *norm_arguments(block.norm1), _operand_dtype(fc1))
+            hidden = kernels.gelu(_product(normed, fc1), _operand_dtype(fc2))
+            kernels.add(output[rows], _product(hidden, fc2), output[rows])
         return output
 
-    def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        return x.add_(update), norm(x)
 
-    def rope(self, qkv: Tensor, rotary: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # inductor has no complex numbers
-            return super().rope(qkv, rotary)
-        torch.view_as_complex(qkv[:, :2].unflatten(-1, (-1, 2))).mul_(torch.view_as_complex(rotary)[:, None, None])
-        return qkv
+def _operand_dtype(layer: Any) -> torch.dtype:
+    return torch.uint8 if isinstance(layer, Int8Linear) else layer.weight.dtype
 
-    def _chunks(self, x: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        count = math.ceil(len(x) / self.chunk_rows)
-        return zip(x.chunk(count), out.chunk(count), strict=True)
 
-    def _buffer(self, role: str, rows: int, width: int) -> Tensor:
-        if (role, width) not in self._buffers:  # the first request is the largest
-            self._buffers[role, width] = torch.empty(rows, width, dtype=torch.float32, device="cpu")
-        return self._buffers[role, width][:rows]
+def _result_dtype(layer: Any) -> torch.dtype:
+    if isinstance(layer, Int8Linear):  # bfloat16's rounding is small beside int8's
+        return torch.bfloat16 if has_bfloat16() else torch.float32
+    return _operand_dtype(layer)
 
-    def _linear_into(self, x: Tensor, layer: nn.Linear | Int8Linear, out: Tensor) -> Tensor:
-        if isinstance(layer, Int8Linear):
-            return layer.forward(x, out)
-        if layer.bias is None:
-            return torch.mm(x, layer.weight.T, out=out)
-        return torch.addmm(layer.bias, x, layer.weight.T, out=out)
 
-    def _linear_gelu(self, x: Tensor, layer: nn.Linear | Int8Linear) -> Tensor:
-        return gelu_tanh_(self._linear_into(x, layer, self._buffer("hidden", len(x), layer.out_features)))
+def _product(rows: Rows, layer: Any) -> Rows:
+    if isinstance(layer, Int8Linear):
+        return layer.product(rows, _result_dtype(layer))
+    return Rows(onednn.linear(rows.values, layer.weight, layer.bias))

@@ -1,45 +1,45 @@
-"""The CPU back end with oneDNN's float32 matrix products, for the CPUs on which torch's default is the slower."""
+"""Float matrix products through oneDNN. torch's default, MKL, reaches under half its speed on AMD CPUs."""
 
-import sys
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-
-from moonvit3d.model.backends.cpu import CpuOps
-from moonvit3d.model.backends.int8 import Int8Linear
+import torch.nn.functional as F
+from torch import Tensor
 
 
-@cache
-def _is_amd_with_avx512() -> bool:
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() != "AVX512":
+def passes_probe(probe: Callable[[], bool]) -> bool:
+    """Tries a private torch op, which any release may drop or change.
+
+    Off x86-64, oneDNN may fall back to a slow reference. A fresh thread is free of the caller's torch modes.
+    """
+    if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
-    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(probe).result()
+    except (AttributeError, RuntimeError):
+        return False
 
 
-def onednn_is_faster() -> bool:
-    """torch's default is MKL, which on AMD runs well below what AVX-512 allows. With AVX2 the two are level."""
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
-
-
-def onednn_linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
-    """On the weights as they are: a prepacked copy is barely faster, doubles the memory, and could go stale."""
-    activation, variant = ("gelu", "tanh") if gelu else ("none", "")
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], variant)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """On the weights as they are: a prepacked copy doubles the memory, and could go stale."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return output
 
 
-class OneDnnOps(CpuOps):
-    # oneDNN cannot write into a buffer. A piece of this size stays under the 32 MB up to which malloc reuses memory.
-    chunk_rows = 1024
+@cache
+def _works(dtype: torch.dtype) -> bool:
+    def probe() -> bool:
+        x, weight, bias = (torch.arange(9 * 32, device="cpu") % 5 - 2).view(9, 32).to(dtype).split([4, 4, 1])
+        return torch.equal(_linear(x, weight, bias[0, :4]), F.linear(x, weight, bias[0, :4]))
 
-    def _linear_into(self, x: Tensor, layer: nn.Linear | Int8Linear, out: Tensor) -> Tensor:
-        if isinstance(layer, Int8Linear):
-            return super()._linear_into(x, layer, out)
-        for rows, output_rows in self._chunks(x, out):
-            output_rows.copy_(onednn_linear(rows, layer))
-        return out
+    return dtype in (torch.float32, torch.bfloat16) and passes_probe(probe)
 
-    def _linear_gelu(self, x: Tensor, layer: nn.Linear | Int8Linear) -> Tensor:
-        return super()._linear_gelu(x, layer) if isinstance(layer, Int8Linear) else onednn_linear(x, layer, gelu=True)
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for inference on a CPU."""
+    usable = torch.backends.mkldnn.enabled and x.dtype == weight.dtype and x.ndim >= weight.ndim == 2 and x.numel()
+    return _linear(x, weight, bias) if usable and _works(x.dtype) else F.linear(x, weight, bias)

@@ -1,101 +1,46 @@
-"""The ops that a block is made of, once per back end. The only module that imports the kernels."""
+"""The "torch" back end: plain PyTorch that calls every submodule. The others must give its result."""
 
-from itertools import accumulate
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
-import torch
-from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 
+from moonvit3d.model.layout import Sequences
 from moonvit3d_kernels import reference
-from moonvit3d_kernels.groups import Groups, upload
-
-__all__ = ["Groups", "Norm", "Ops", "TritonOps", "VarlenOps"]
-
-Norm = nn.LayerNorm | nn.RMSNorm
 
 
-def _norm_arguments(norm: Norm) -> tuple[Tensor, Tensor | None, float, bool]:
-    assert norm.eps is not None
-    return norm.weight, getattr(norm, "bias", None), norm.eps, isinstance(norm, nn.RMSNorm)
-
-
-class Ops:
-    """Plain PyTorch: differentiable, on any device, and the reference for the other back ends.
-
-    An instance lives for one pass. An op may overwrite its first argument, which a block never reads again.
-    """
+class Backend:
+    """Differentiable, and runs on any device in any dtype."""
 
     name = "torch"
+    kernels: str | None = None  # which build of its kernels a back end uses, where there are several
 
-    def linear(self, x: Tensor, layer: nn.Module) -> Tensor:
-        output: Tensor = layer(x)
+    def run_block(self, block: nn.Module, x: Tensor, sequences: Sequences) -> Tensor:
+        output: Tensor = block(x, partial(self.attend, sequences=sequences))
         return output
 
-    def mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
-        output: Tensor = mlp(x)
-        return output
+    def linear_layers(self) -> AbstractContextManager[object]:
+        """A context in which `F.linear` runs as fast as this back end can make it."""
+        return nullcontext()
 
-    def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        return reference.add_norm(x, update, *_norm_arguments(norm))
+    def attend(self, qkv: Tensor, sequences: Sequences) -> Tensor:
+        """RoPE, then attention: (patches, 3, heads, d) -> (patches, heads, d)."""
+        if sequences.rotary is not None:
+            qkv = self.rope(qkv, sequences.rotary)
+        if (keys := sequences.keys) is None:
+            return self.attention(qkv, sequences)
+        return self.attention(qkv[keys.rows], Sequences(keys.cu_seqlens, sequences.max_seqlen, None))[keys.queries]
 
     def rope(self, qkv: Tensor, rotary: Tensor) -> Tensor:
         return reference.rope(qkv, rotary)
 
-    def attention(self, qkv: Tensor, groups: Groups) -> Tensor:
-        return reference.attention(qkv, groups)
+    def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
+        return reference.attention(qkv, sequences.cu_seqlens, sequences.key_weights)
 
-    def pool_merge(self, x: Tensor, groups: Groups, merge: int) -> Tensor:
-        return reference.pool_merge(x, groups, merge)
+    def add_norm(
+        self, x: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool
+    ) -> tuple[Tensor, Tensor]:
+        return reference.add_norm(x, update, weight, bias, eps, rms)
 
-
-class TritonOps(Ops):
-    """Our kernels. Matrix products stay with torch."""
-
-    name = "triton"
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        try:
-            from moonvit3d_kernels import add_norm, attention, launch, pool_merge, rope
-        except ImportError as error:
-            raise ValueError(f"Triton cannot be imported ({error}). Use backend='torch'.") from error
-        launch.check_runnable(device, dtype)
-        self._add_norm, self._attention = add_norm.add_norm, attention.attention
-        self._pool_merge, self._rope = pool_merge.pool_merge, rope.rope
-
-    def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        if torch.is_grad_enabled():
-            return super().add_norm(x, update, norm)
-        return self._add_norm(x, update, *_norm_arguments(norm))
-
-    def rope(self, qkv: Tensor, rotary: Tensor) -> Tensor:
-        return self._rope(qkv, rotary)
-
-    def attention(self, qkv: Tensor, groups: Groups) -> Tensor:
-        return self._attention(qkv, groups)
-
-    def pool_merge(self, x: Tensor, groups: Groups, merge: int) -> Tensor:
-        return self._pool_merge(x, groups, merge)
-
-
-class VarlenOps(TritonOps):
-    """Our kernels around torch's own packed attention."""
-
-    name = "triton+varlen_attn"
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        from torch.nn.attention.varlen import varlen_attn
-
-        super().__init__(device, dtype)
-        self._varlen_attn = varlen_attn
-        self._offsets: Tensor | None = None  # every block of a pass has the same groups
-
-    def attention(self, qkv: Tensor, groups: Groups) -> Tensor:
-        lengths = [t * h * w for t, h, w in groups.grids]
-        if self._offsets is None:
-            offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-            self._offsets = offsets if torch.compiler.is_compiling() else upload(offsets, qkv.device)
-        q, k, v = qkv.unbind(1)
-        offsets = self._offsets.to(qkv.device, non_blocking=True)
-        output = self._varlen_attn(q, k, v, offsets, offsets, max(lengths), max(lengths))
-        assert isinstance(output, Tensor)
-        return output
+    def pool_merge(self, x: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
+        return reference.pool_merge(x, index, offsets)

@@ -1,0 +1,69 @@
+"""One input's way through the model, as events.
+
+A job's events are `Started`, its groups in order, and `Finished`. A failure cuts that short, to a `Finished` that
+carries the error.
+"""
+
+from collections.abc import Generator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.media import Media, open_media
+from moonvit3d.preprocess import Group, InputPlan, plan_input, read_groups
+from moonvit3d.sampling import Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    media: Media
+    sampling: Sampling
+    samples: range | None = None  # a part of the input, beginning where a group does
+    keep_tokens: bool = False
+    at_once: bool = False  # no group waits for others to share its batch; always so for a live input
+
+
+@dataclass(frozen=True)
+class Started:
+    name: str
+    input_plan: InputPlan
+    is_live: bool
+
+
+@dataclass(frozen=True)
+class Encoded:
+    group: Group  # without its patches
+    tokens: Tensor | None
+    vector: Tensor
+
+
+@dataclass(frozen=True)
+class Finished:
+    error: BaseException | None = None
+    warnings: tuple[str, ...] = ()
+
+
+Event = Started | Group | Encoded | Finished  # after the model, a `Group` is one that was skipped
+Batch = list[tuple[Job, Event]]
+
+
+def patch_count(event: Event) -> int:
+    """How much work the event is for the model."""
+    return len(event.patches) if isinstance(event, Group) and event.patches is not None else 0
+
+
+def decode(job: Job, config: MoonViT3DConfig, decoder: str, resizing: Executor | None) -> Generator[Event, None, None]:
+    """The job's events, up to the model."""
+    try:
+        with open_media(job.media, decoder) as source:
+            input_plan = plan_input(source, config, job.sampling)
+            yield Started(source.name, input_plan, is_live=source.duration is None)
+            yield from read_groups(source, input_plan, config, job.sampling, job.samples, resizing)
+    except GeneratorExit:
+        raise
+    except BaseException as error:  # it is raised or reported on the consumer's thread
+        yield Finished(error)
+    else:
+        yield Finished(warnings=source.warnings)

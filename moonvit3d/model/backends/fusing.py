@@ -1,0 +1,68 @@
+"""When a back end may compute a block without calling its submodules: only if nobody could tell."""
+
+from typing import TypeGuard
+
+import torch
+from timm.layers.mlp import Mlp
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as global_hooks
+
+from moonvit3d.model.backends.int8 import Int8Linear
+from moonvit3d.model.block import Block, Norm
+
+_NORM, _LINEAR, _NOTHING = (nn.LayerNorm, nn.RMSNorm), (nn.Linear, Int8Linear), (nn.Identity, nn.Dropout)
+_STOCK_TYPES: dict[str, tuple[type[nn.Module], ...]] = {
+    "": (Block,),
+    "norm0": _NORM,
+    "wqkv": _LINEAR,
+    "wo": _LINEAR,
+    "norm1": _NORM,
+    "mlp": (Mlp,),
+    "mlp.fc1": _LINEAR,
+    "mlp.act": (nn.GELU,),
+    "mlp.fc2": _LINEAR,
+}
+
+
+def is_plain_inference(x: Tensor) -> bool:
+    """Whether x is just memory: no gradient is wanted, and nothing traces, transforms or casts it."""
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled())  # type: ignore[attr-defined]
+        and not torch.is_autocast_enabled(x.device.type)
+        and type(x) in (Tensor, nn.Parameter)
+        and torch.func.debug_unwrap(x) is x
+        and forward_ad.unpack_dual(x).tangent is None
+    )
+
+
+def is_stock(block: nn.Module) -> TypeGuard[Block]:
+    """Whether the block is as it was built: no hook, adapter, replaced submodule or compiled forward."""
+    if global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks:
+        return False
+    return all(
+        type(module) in _STOCK_TYPES.get(name, _NOTHING) and _is_untouched(module) and _has_stock_settings(module)
+        for name, module in block.named_modules(remove_duplicate=False)
+    )
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    return (
+        not (module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
+        and "forward" not in vars(module)
+        and all(map(is_plain_inference, module.parameters(recurse=False)))
+    )
+
+
+def _has_stock_settings(module: nn.Module) -> bool:
+    if isinstance(module, nn.GELU):
+        return module.approximate == "tanh"
+    if isinstance(module, nn.Dropout):
+        return not (module.training and module.p)
+    return not isinstance(module, _NORM) or (module.weight is not None and module.eps is not None)
+
+
+def norm_arguments(norm: Norm) -> tuple[Tensor, Tensor | None, float, bool]:
+    """The weight, bias, eps and whether it is RMSNorm, as the kernels take them."""
+    assert norm.eps is not None
+    return norm.weight, getattr(norm, "bias", None), norm.eps, isinstance(norm, nn.RMSNorm)

@@ -1,0 +1,36 @@
+"""One transformer block. The MLP's layers have timm's names, fc1 and fc2, where Moonshot has fc0 and fc1."""
+
+from collections.abc import Callable
+from functools import partial
+
+from timm.layers.mlp import Mlp
+from torch import Tensor, nn
+
+from moonvit3d.config import MoonViT3DConfig
+
+Norm = nn.LayerNorm | nn.RMSNorm
+Attend = Callable[[Tensor], Tensor]  # RoPE and attention: (..., 3, heads, d) -> (..., heads, d)
+TanhGelu = partial(nn.GELU, approximate="tanh")
+
+
+def make_norm(config: MoonViT3DConfig) -> Norm:
+    return (nn.RMSNorm if config.norm == "rmsnorm" else nn.LayerNorm)(config.hidden_size, eps=config.norm_eps)
+
+
+class Block(nn.Module):
+    def __init__(self, config: MoonViT3DConfig) -> None:
+        super().__init__()
+        self.qkv_shape = 3, config.num_attention_heads, config.head_size
+        width, inner = config.hidden_size, config.num_attention_heads * config.head_size
+        self.norm0 = make_norm(config)
+        self.wqkv = nn.Linear(width, 3 * inner, bias=config.bias)
+        self.wo = nn.Linear(inner, width, bias=config.bias)
+        self.norm1 = make_norm(config)
+        self.mlp = Mlp(width, config.intermediate_size, act_layer=TanhGelu, bias=config.bias)  # type: ignore[arg-type]
+
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        """(patches, D) -> (patches, D). Only `attend` knows which patches belong together."""
+        qkv = self.wqkv(self.norm0(x)).unflatten(-1, self.qkv_shape)
+        x = x + self.wo(attend(qkv).flatten(-2))
+        x = x + self.mlp(self.norm1(x))
+        return x
