@@ -102,6 +102,7 @@ def test_a_global_hook_sees_every_module():
     assert seen >= set(model.tower.blocks[0].modules())
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @torch.no_grad()
 def test_autocast_and_vmap_leave_the_fused_path():
     model, (pixels, grid_thw) = random_model(), random_patches(GRIDS)

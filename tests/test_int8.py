@@ -41,6 +41,14 @@ def test_either_back_end_on_every_instruction_set(tiny, monkeypatch, backend, in
 
 
 @on_x86
+@pytest.mark.parametrize("apart", [False, True])
+def test_with_patch_reuse(tiny, apart):
+    sampling = Sampling(reuse_patches=True, frames_apart=apart)
+    tokens = Encoder.from_pretrained(K25, quantize="int8").encode(SAMPLE, sampling).tokens
+    assert F.cosine_similarity(tokens, tiny.encode(SAMPLE, sampling).tokens).mean() > 0.99
+
+
+@on_x86
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_the_same_model(duplicate):
     encoder = Encoder.from_pretrained(K25, quantize="int8")

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from moonvit3d.cli import benchmarking, collection, encoding, language
+from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language
 
 app = typer.Typer(
     help="Embed images and video with MoonViT-3D.",
@@ -20,6 +20,7 @@ for command in (
     encoding.extract,
     collection.index,
     collection.search,
+    evaluating.evaluate,
     language.ask,
     language.train,
     benchmarking.benchmark,

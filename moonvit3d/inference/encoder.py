@@ -102,13 +102,13 @@ class Encoder:
         return self.model.config
 
     @overload
-    def encode(  # type: ignore[overload-overlap]
+    def encode(
         self, media: Inputs, sampling: Sampling | None = None, *,
         tokens: bool = True, progress: bool = False, on_error: Literal["raise"] = "raise",
     ) -> list[Embedding]: ...  # fmt: skip
 
     @overload
-    def encode(  # type: ignore[overload-overlap]
+    def encode(
         self, media: Inputs, sampling: Sampling | None = None, *,
         tokens: bool = True, progress: bool = False, on_error: Literal["return"],
     ) -> list[Embedding | Exception]: ...  # fmt: skip

@@ -30,9 +30,14 @@ class TextEncoder:
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> Tensor:
         """float32 (texts, hidden), unit length."""
-        # SigLIP reads its last position, and was trained on text padded to the full length.
+        # SigLIP reads its last position, and was trained on lower-case text padded to the full length.
+        # SigLIP 2's tokenizer does not lower the case by itself.
         ids = self._tokenizer(
-            list(texts), padding="max_length", truncation=True, max_length=self._length, split_special_tokens=True
+            [text.lower() for text in texts],
+            padding="max_length",
+            truncation=True,
+            max_length=self._length,
+            split_special_tokens=True,
         )["input_ids"]
         if any(row[-2] != self._tokenizer.pad_token_id for row in ids):
             warnings.warn(f"The text encoder reads only the first {self._length} tokens of a text.", stacklevel=3)

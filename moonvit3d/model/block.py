@@ -32,5 +32,5 @@ class Block(nn.Module):
         """(patches, D) -> (patches, D). Only `attend` knows which patches belong together."""
         qkv = self.wqkv(self.norm0(x)).unflatten(-1, self.qkv_shape)
         x = x + self.wo(attend(qkv).flatten(-2))
-        x = x + self.mlp(self.norm1(x))
-        return x
+        output: Tensor = x + self.mlp(self.norm1(x))
+        return output

@@ -117,6 +117,12 @@ class MoonViT3D(nn.Module):
         return self.tower.patch_embed.weight.dtype
 
     @property
+    def trained_on_groups(self) -> bool:
+        """Whether the tower has learned from groups of frames. An inflated one has a time table of zeros until then."""
+        time = self.tower.positions.time_table()
+        return time is not None and bool(time.any())
+
+    @property
     def identity(self) -> ModelIdentity:
         """The checkpoint's identity, until the weights change."""
         return self._identity.current(self.config, self)

@@ -80,7 +80,7 @@ class Tower(nn.Module):
         if on_patches:
             on_patches(x)
         pooled = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
-        return pooled.unflatten(0, (-1, self.config.merge_size**2))
+        return pooled.view(-1, self.config.merge_size**2, x.shape[1])
 
     def forward_features(self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int]) -> list[Tensor]:
         """The output of each of these blocks, (patches, D), before the final norm. Later blocks do not run."""

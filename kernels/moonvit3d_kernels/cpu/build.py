@@ -29,10 +29,15 @@ def library_path(instruction_set: str, folder: Path = FOLDER) -> Path:
 
 
 def compile_library(instruction_set: str, folder: Path = FOLDER, extra_flags: Sequence[str] = ()) -> Path:
-    """Uses the compiler that `CXX` names. Raises OSError if there is none, and CalledProcessError if it fails."""
+    """Honours `CXX` and `CXXFLAGS`. Raises OSError if there is none, and CalledProcessError if it fails."""
     library = library_path(instruction_set, folder)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = [*_FLAGS.split(), *INSTRUCTION_SETS[instruction_set], *extra_flags]
+    flags = [
+        *_FLAGS.split(),
+        *INSTRUCTION_SETS[instruction_set],
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+        *extra_flags,
+    ]
     subprocess.run([*compiler, *flags, *map(str, FOLDER.glob("*.cpp")), "-o", str(library)], check=True)
     return library
 

@@ -14,7 +14,7 @@ SWITCH = "MOONVIT3D_CPU_ISA"  # the widest instruction set to use, or "none"
 def available(folder: Path = FOLDER) -> tuple[str, ...]:
     """The instruction sets that were compiled and that this CPU has, narrowest first."""
     try:
-        widest = ctypes.CDLL(library_path("portable", folder)).widest_instruction_set()
+        widest = ctypes.CDLL(str(library_path("portable", folder))).widest_instruction_set()
     except OSError:  # not compiled, or compiled on another kind of machine
         return ()
     return tuple(name for name in list(INSTRUCTION_SETS)[: widest + 1] if library_path(name, folder).exists())

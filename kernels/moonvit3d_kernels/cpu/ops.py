@@ -47,7 +47,7 @@ class Kernels:
     """The functions of `moonvit3d_kernels.cpu.reference`, on contiguous tensors. `x` and its `out` are float32."""
 
     def __init__(self, library: Path) -> None:
-        self._library = ctypes.CDLL(library)
+        self._library = ctypes.CDLL(str(library))
 
     def convert(self, rows: Rows, dtype: torch.dtype) -> Rows:
         output = _empty_like(rows.values, dtype)
@@ -69,7 +69,8 @@ class Kernels:
         return self._add_norm(x, update, out, weight, bias, eps, rms, dtype)
 
     def gelu(self, rows: Rows, dtype: torch.dtype) -> Rows:
-        output = _empty_like(rows.values, dtype)
+        # In place where it can be: a second buffer of this size makes malloc hand memory back after every block.
+        output = Rows(rows.values) if rows.values.dtype == dtype else _empty_like(rows.values, dtype)
         self._call("gelu", rows, output, *rows.values.shape)
         return output
 

@@ -31,7 +31,7 @@ def rotate(x: Tensor) -> Tensor:
     while len(hadamard) < ROTATION:
         hadamard = torch.kron(hadamard, x.new_tensor([[1, 1], [1, -1]]))
     blocks = F.pad(x, (0, -x.shape[1] % ROTATION)).unflatten(1, (-1, ROTATION))
-    return (blocks @ (hadamard / math.sqrt(ROTATION))).flatten(1)
+    return blocks.matmul(hadamard / math.sqrt(ROTATION)).flatten(1)
 
 
 def load(rows: Rows) -> Tensor:
@@ -69,7 +69,7 @@ def add_norm(
 
 
 def gelu(rows: Rows, dtype: torch.dtype) -> Rows:
-    """The tanh approximation, converted to `dtype`."""
+    """The tanh approximation, converted to `dtype`. The kernel may overwrite `rows`."""
     return convert(Rows(F.gelu(load(rows), approximate="tanh")), dtype)
 
 

@@ -20,6 +20,7 @@ namespace {
 
 constexpr int ROTATION = 64;  // as in reference.py
 
+// Loops copy their bound, because a store through `x` could alias the member, and would stop vectorising.
 class Row {
   public:
     explicit Row(int64_t width) : width(width), padded(round_up(width, ROTATION)), lanes(padded / LANES) {}
@@ -39,20 +40,15 @@ class Row {
 
     void add(const float* other) {
         float* x = data();
-        for (int64_t c = 0; c < width; c++) x[c] += other[c];
+        for (int64_t c = 0, end = width; c < end; c++) x[c] += other[c];
     }
 
     void norm(const float* weight, const float* bias, float eps, bool rms) {
         float* x = data();
-        float sum = 0, squares = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t c = 0; c < width; c++) sum += x[c];
-        const float mean = rms ? 0 : sum / width;
-#pragma omp simd reduction(+ : squares)
-        for (int64_t c = 0; c < width; c++) squares += (x[c] - mean) * (x[c] - mean);
-
-        const float inverse_std = 1 / std::sqrt(squares / width + eps);
-        for (int64_t c = 0; c < width; c++) x[c] = (x[c] - mean) * inverse_std * weight[c];
+        const float mean = rms ? 0 : sum([](Floats values) { return values; }) / width;
+        for (int64_t c = 0, end = width; c < end; c++) x[c] -= mean;
+        const float inverse_std = 1 / std::sqrt(sum([](Floats values) { return values * values; }) / width + eps);
+        for (int64_t c = 0, end = width; c < end; c++) x[c] *= inverse_std * weight[c];
         if (bias) add(bias);
     }
 
@@ -78,15 +74,25 @@ class Row {
     template <typename Element>
     void store_to(Element* target) {
         const float* x = data();
-        for (int64_t c = 0; c < width; c++) ::store(target + c, x[c]);
+        for (int64_t c = 0, end = width; c < end; c++) ::store(target + c, x[c]);
     }
 
   private:
+    // Over the whole buffer, whose padding is zero.
+    template <typename Term>
+    float sum(Term term) const {
+        Floats sums = {};
+        for (const Lanes& each : lanes) sums += term(each.values);
+        float total = 0;
+        for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+        return total;
+    }
+
     template <typename Element>
     void load_from(const Element* source, const Rows& rows, int64_t row) {
         float* x = data();
         const float scale = rows.scales ? rows.scales[row] : 1;
-        for (int64_t c = 0; c < width; c++) x[c] = to_float(source[c]) * scale;
+        for (int64_t c = 0, end = width; c < end; c++) x[c] = to_float(source[c]) * scale;
         std::fill(x + width, x + padded, 0);
         if (rows.bias) add(rows.bias);
     }
@@ -118,7 +124,7 @@ class Row {
         for (int64_t c = 0; c < padded; c += ROTATION) hadamard(reinterpret_cast<Floats*>(x + c));
 
         uint32_t peak_bits = bit_cast<uint32_t>(1e-30f);  // compared as integers, so that a NaN is kept
-        for (int64_t c = 0; c < padded; c++) peak_bits = std::max(peak_bits, bit_cast<uint32_t>(x[c]) & 0x7fffffff);
+        for (int64_t c = 0, end = padded; c < end; c++) peak_bits = std::max(peak_bits, bit_cast<uint32_t>(x[c]) & 0x7fffffff);
         const float step = bit_cast<float>(peak_bits) / 127, inverse = 1 / step;
         for (int64_t c = 0, end = padded; c < end; c++) levels[c] = int32_t(x[c] * inverse + 128.5f);
         *scale = step / std::sqrt(float(ROTATION));

@@ -27,4 +27,4 @@ def has_bfloat16() -> bool:
     """Whether this CPU multiplies bfloat16 in hardware. Without that it is 8 times slower than float32."""
     if library.available():
         return library.chosen() == "avx512_bf16"
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))  # new in torch 2.14
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # 2.14

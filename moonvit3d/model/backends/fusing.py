@@ -28,7 +28,7 @@ _STOCK_TYPES: dict[str, tuple[type[nn.Module], ...]] = {
 def is_plain_inference(x: Tensor) -> bool:
     """Whether x is just memory: no gradient is wanted, and nothing traces, transforms or casts it."""
     return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled())  # type: ignore[attr-defined]
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled())  # type: ignore[attr-defined,no-untyped-call]
         and not torch.is_autocast_enabled(x.device.type)
         and type(x) in (Tensor, nn.Parameter)
         and torch.func.debug_unwrap(x) is x

@@ -84,11 +84,11 @@ class Int8Linear(nn.Module):
         return output.view(*x.shape[:-1], self.out_features)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": _unpack(self._packed)}  # oneDNN's layout cannot be copied
+        return {**vars(self), "_packed": _unpack(self._packed)}  # oneDNN's layout cannot be copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_int8(torch.device("cpu"), torch.float32, "auto")
-        super().__setstate__({**state, "_packed": _pack(state["_packed"])})
+        vars(self).update(state, _packed=_pack(state["_packed"]))
         if self._top > (_weight_levels() or 0):  # pickled on a CPU with a wider range
             self._set_weight(state["_packed"] * self._scales[:, None])
 

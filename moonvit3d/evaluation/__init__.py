@@ -1,0 +1,7 @@
+"""Measures a model on your own labelled clips, beside frame-by-frame baselines."""
+
+from moonvit3d.evaluation.evaluating import Evaluation, MethodResult, evaluate
+from moonvit3d.evaluation.labels import Labels, read_labels
+from moonvit3d.evaluation.scoring import Score, score_vectors
+
+__all__ = ["Evaluation", "Labels", "MethodResult", "Score", "evaluate", "read_labels", "score_vectors"]

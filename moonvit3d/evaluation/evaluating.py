@@ -1,0 +1,167 @@
+"""Encodes labelled clips by the method under test and by two baselines, and scores each."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.progress import progress_bar
+from moonvit3d.evaluation.labels import Labels, read_labels
+from moonvit3d.evaluation.scoring import Score, score_vectors
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.search_method import search_sampling
+from moonvit3d.sampling import Sampling
+
+DEFAULT_TEMPLATE = "a video of {}"
+_CLIPS_PER_TURN = 32  # the methods take turns, so that a machine whose speed drifts favours none
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    name: str
+    sampling: Sampling
+    scores: dict[str, Score]
+    seconds: float  # from files to vectors, without the texts
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    kind: str  # "label" or "caption"
+    split: str | None
+    clips: int
+    texts: int
+    methods: list[MethodResult]  # the one under test, then the baselines
+    problems: list[str]  # one for each row or clip that was left out
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for JSON."""
+        methods = [
+            vars(method)
+            | {
+                "sampling": method.sampling.to_dict(),
+                "scores": {name: score._asdict() for name, score in method.scores.items()},
+            }
+            for method in self.methods
+        ]
+        return vars(self) | {"methods": methods}
+
+    def __str__(self) -> str:
+        where = f" of the {self.split} split" if self.split else ""
+        lines = [
+            f"{self.clips:,} clips{where}, {self.texts:,} {self.kind}s. Percent, with 95% intervals.",
+            f"{'':28}{''.join(f'{name:20}' for name in self.methods[0].scores)}seconds",
+        ]
+        for method in self.methods:
+            cells = (
+                f"{100 * value:.1f} ({100 * low:.0f} to {100 * high:.0f})"
+                for value, low, high in method.scores.values()
+            )
+            lines.append(f"{method.name:28}{''.join(f'{cell:20}' for cell in cells)}{method.seconds:.1f}")
+        return "\n".join(lines)
+
+
+def evaluate(
+    labels: StrPath | Labels,
+    encoder: Encoder,
+    sampling: Sampling | None = None,
+    *,
+    split: str | None = None,
+    template: str = DEFAULT_TEMPLATE,
+    baselines: bool = True,
+    progress: bool = False,
+) -> Evaluation:
+    """Measure zero-shot accuracy or text-to-video recall, and the time that the vectors take.
+
+    Args:
+        labels: A CSV file of `path,label` or `path,caption`, with an optional `split` column.
+        encoder: A model with a text encoder.
+        sampling: What is under test. Where it sets no method, that of a new index is used.
+        split: Which rows to score, or "all". By default "test" if there is one, and else all.
+        template: Turns a label into a text, at `{}`. Captions are used as they are.
+        baselines: Also run every frame apart, and half of the frames apart.
+        progress: Show a progress bar on stderr.
+
+    Returns:
+        Each method's scores on the same clips. A bad row or clip is left out, and named in `problems`.
+
+    Raises:
+        ValueError: The file has nothing to score, or the model has no text encoder.
+    """
+    check_template(template)
+    labels = labels if isinstance(labels, Labels) else read_labels(labels)
+    split, examples = labels.of_split(split)
+    # A class is a rival even if this split has no clip of it.
+    texts = list(dict.fromkeys(example.text for example in (labels.examples if labels.kind == "label" else examples)))
+    text_vectors = encoder.encode_text(
+        [template.replace("{}", text) if labels.kind == "label" else text for text in texts]
+    )
+
+    sampling = search_sampling(encoder.model, sampling)
+    methods = {_describe(sampling): sampling} | (_baselines(sampling, encoder.config.fps) if baselines else {})
+    lines = {example.path: example.line for example in reversed(examples)}
+    vectors, seconds, failures = _encode(encoder, sorted(lines, key=lines.__getitem__), methods, progress)
+    problems = labels.problems + [f"{labels.file}, line {lines[path]}: {error}" for path, error in failures.items()]
+    clips = {path: index for index, path in enumerate(path for path in lines if path not in failures)}
+    if not clips:
+        raise ValueError(f"{problems[-1]} No other clip can be read.")
+
+    text_index = {text: index for index, text in enumerate(texts)}
+    matches = [(clips[example.path], text_index[example.text]) for example in examples if example.path in clips]
+    results = []
+    for name, each in methods.items():
+        clip_vectors = torch.stack([vectors[name, path] for path in clips])
+        results.append(
+            MethodResult(name, each, score_vectors(labels.kind, clip_vectors, text_vectors, matches), seconds[name])
+        )
+    return Evaluation(labels.kind, split, len(clips), len(texts), results, problems)
+
+
+def check_template(template: str) -> None:
+    if "{}" not in template:
+        raise ValueError(
+            f"The template must hold {{}} where the label goes, as in {DEFAULT_TEMPLATE!r}, not {template!r}."
+        )
+
+
+def _describe(sampling: Sampling) -> str:
+    frames_apart, reuse_patches, _ = sampling.method
+    return f"groups: {'apart' if frames_apart else 'joint'}{', patch reuse' if reuse_patches else ''}"
+
+
+def _baselines(sampling: Sampling, default_fps: float) -> dict[str, Sampling]:
+    """The same range, rate and size, with every frame encoded exactly, as an image."""
+    kept = ("fps", "num_frames", "start_seconds", "end_seconds", "max_patches")
+    every = Sampling(frames_per_group=1, **{name: getattr(sampling, name) for name in kept})
+    if every.num_frames:
+        half = replace(every, num_frames=math.ceil(every.num_frames / 2))
+    else:
+        half = replace(every, fps=(every.fps or default_fps) / 2)
+    return {"every frame apart": every, "half of the frames apart": half}
+
+
+def _encode(
+    encoder: Encoder, paths: Sequence[Path], methods: Mapping[str, Sampling], progress: bool
+) -> tuple[dict[tuple[str, Path], Tensor], dict[str, float], dict[Path, Exception]]:
+    """Each method's vector of each clip, each method's time, and the clips that failed."""
+    vectors, seconds, failures = {}, dict.fromkeys(methods, 0.0), {}
+    encoder.encode([paths[0]], Sampling(num_frames=1), tokens=False, on_error="return")  # nobody pays for starting up
+    with progress_bar("Evaluating", len(paths) * len(methods), show=progress) as advance:
+        for turn, first in enumerate(range(0, len(paths), _CLIPS_PER_TURN)):
+            chunk = list(paths[first : first + _CLIPS_PER_TURN])
+            for name in list(methods)[:: -1 if turn % 2 else 1]:
+                start = time.perf_counter()
+                results = encoder.encode(chunk, methods[name], tokens=False, on_error="return")
+                seconds[name] += time.perf_counter() - start
+                for path, result in zip(chunk, results, strict=True):
+                    if isinstance(result, Exception):
+                        failures[path] = result
+                    else:
+                        vectors[name, path] = result.vector
+                advance(len(chunk))
+    return vectors, seconds, failures

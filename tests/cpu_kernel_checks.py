@@ -1,0 +1,136 @@
+"""Each C++ kernel against its reference in float64. `test_cpu_kernels.py` runs these, also under AddressSanitizer."""
+
+import sys
+from itertools import accumulate, product
+
+import torch
+
+from moonvit3d_kernels.cpu import ops, reference
+from moonvit3d_kernels.cpu.reference import Rows
+from moonvit3d_kernels.reference import Keys
+
+TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 5e-3, torch.uint8: 2e-2}
+FLOATS = (torch.float32, torch.bfloat16)
+SHAPES = [(1, 1152), (7, 1), (3, 63), (5, 65), (33, 200)]
+
+
+def randn(*shape, dtype=torch.float32, scale=1, shift=0):
+    """Through `new_empty`, which the tests surround with NaN."""
+    return torch.empty(0, dtype=dtype).new_empty(shape).copy_(scale * torch.randn(shape) + shift)
+
+
+def exact(value):
+    if isinstance(value, Rows):
+        return Rows(*map(exact, value))
+    return value.double() if isinstance(value, torch.Tensor) else value
+
+
+def assert_close(actual, expected, tolerance=None):
+    if isinstance(actual, Rows):
+        tolerance, quantized = TOLERANCE[actual.values.dtype], actual.values.dtype == torch.uint8
+        expected = reference.rotate(expected.values) if quantized else expected.values
+        actual = (actual.values.double() - reference.ZERO_LEVEL) * actual.scales if quantized else actual.values
+    assert actual.shape == expected.shape
+    error = (actual.double() - expected).norm() / expected.norm()
+    assert error < (tolerance or TOLERANCE[actual.dtype]), error
+
+
+def product_results(rows, width):
+    """What a float product and an int8 product hand over."""
+    for dtype in FLOATS:
+        yield Rows(randn(rows, width, dtype=dtype, scale=3))
+        yield Rows(randn(rows, width, dtype=dtype), randn(rows, 1), randn(width))
+
+
+def offsets(lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def attention(kernels):
+    cases = [([1], 64), ([15, 16, 17], 72), ([63, 64, 65, 2], 128), ([95, 96, 97, 301], 72)]
+    cases += [([33, 7], head_size) for head_size in (1, 3, 8, 36, 64, 127)]
+    for (lengths, head_size), dtype, weighted in product(cases, FLOATS, (False, True)):
+        qkv = randn(sum(lengths), 3, 2, head_size, dtype=dtype)
+        weights = randn(sum(lengths)).exp_() if weighted else None
+        expected = reference.attention(qkv.double(), offsets(lengths), exact(weights))
+        assert_close(kernels.attention(qkv, offsets(lengths), weights), expected)
+
+
+def attention_with_large_logits(kernels):
+    """Logits near +-300 overflow or vanish in a plain exp. float32 holds them to 3e-5, which bounds the error."""
+    for sign, dtype in product((1, -1), FLOATS):
+        qkv = randn(200, 3, 2, 72, dtype=dtype)
+        qkv[:, 0] += 6
+        qkv[:, 1] += 6 * sign
+        expected = reference.attention(qkv.double(), offsets([200]))
+        assert_close(kernels.attention(qkv, offsets([200])), expected, max(3e-4, TOLERANCE[dtype]))
+
+
+def attention_keeps_nan_in_its_sequence(kernels):
+    for dtype in FLOATS:
+        qkv = randn(100, 3, 2, 72, dtype=dtype)
+        qkv[29, 1] = qkv[95, 2] = torch.nan
+        output = kernels.attention(qkv, offsets([30, 65, 5]))
+        assert output[30:95].isfinite().all()
+        assert output[:30].isnan().all() and output[95:].isnan().all()
+
+
+def attention_to_other_rows(kernels):
+    """Three sequences of 20 keys. The second has 5 rows of its own, and the third none."""
+    rows = torch.cat([torch.arange(25), torch.randint(20, (15,)), torch.randint(25, (20,))])
+    keys = Keys(rows, offsets([20, 20, 20]), torch.arange(25))
+    for dtype in FLOATS:
+        qkv = randn(25, 3, 2, 36, dtype=dtype)
+        expected = reference.attention(qkv.double(), offsets([20, 5, 0]), keys=keys)
+        assert_close(kernels.attention(qkv, offsets([20, 5, 0]), keys=keys), expected)
+
+
+def convert_and_gelu(kernels):
+    for shape, name, dtype in product(SHAPES, ("convert", "gelu"), TOLERANCE):
+        for rows in product_results(*shape):
+            expected = getattr(reference, name)(exact(rows), torch.float64)
+            assert_close(getattr(kernels, name)(rows, dtype), expected)
+    extremes = Rows(torch.tensor([[-1e20, -1e4, -30, 0, 30, 1e4, 1e20]]))
+    torch.testing.assert_close(*(each.gelu(extremes, torch.float32).values for each in (reference, kernels)))
+    assert kernels.convert(Rows(torch.tensor([[1, torch.nan]])), torch.uint8).scales.isnan().all()
+
+
+def add_and_norm(kernels):
+    for (count, width), rms, dtype in product(SHAPES, (False, True), TOLERANCE):
+        x, total, expected_total = (
+            randn(count, width, scale=30, shift=10),
+            randn(count, width),
+            torch.empty(count, width).double(),
+        )
+        options = randn(width), None if rms else randn(width), 0.5, rms
+        assert_close(kernels.norm(x, *options, dtype), reference.norm(x.double(), *options, torch.float64))
+        for update in product_results(count, width):
+            expected = reference.add_norm(x.double(), exact(update), expected_total, *options, torch.float64)
+            assert_close(kernels.add_norm(x, update, total, *options, dtype), expected)
+            assert_close(total, expected_total)
+            kernels.add(x, update, total.zero_())
+            assert_close(total, expected_total)
+
+
+def rope(kernels):
+    for (count, head_size), dtype, rotates in product([(1, 64), (7, 72), (33, 4), (5, 128)], FLOATS, (True, False)):
+        angles = 7 * torch.rand(count, head_size // 2)
+        rotary = (
+            randn(count, head_size // 2, 2).copy_(torch.stack([angles.cos(), angles.sin()], -1)) if rotates else None
+        )
+        for qkv in product_results(count, 9 * head_size):
+            actual, expected = randn(count, 3, 3, head_size, dtype=dtype), torch.empty(count, 3, 3, head_size).double()
+            kernels.rope(qkv, rotary, actual)
+            reference.rope(exact(qkv), rotary, expected)
+            assert_close(actual, expected)
+
+
+CHECKS = [
+    attention, attention_with_large_logits, attention_keeps_nan_in_its_sequence, attention_to_other_rows,
+    convert_and_gelu, add_and_norm, rope,
+]  # fmt: skip
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for library, check in product(sys.argv[1:], CHECKS):
+        check(ops.Kernels(library))

@@ -1,0 +1,95 @@
+"""The C++ kernels: on every instruction set that this CPU has, and how they are built."""
+
+import os
+import shutil
+import subprocess
+import threading
+import zipfile
+
+import psutil
+import pytest
+import torch
+
+from cpu_kernel_checks import CHECKS, offsets
+from helpers import ROOT, run_python
+from moonvit3d_kernels.cpu import build, library, ops
+
+MARGIN = 1024
+needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
+
+
+def widest():
+    return ops.Kernels(build.library_path(library.available()[-1]))
+
+
+@needs_compiler
+def test_the_install_compiled_the_current_sources():
+    assert library.available(), "Run: python kernels/moonvit3d_kernels/cpu/build.py"
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    assert expected in library.available()
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("instruction_set", library.available())
+def test_against_float64_with_nan_around_every_buffer(monkeypatch, instruction_set, check):
+    buffers = []
+
+    def new_empty(self, *shape, dtype=None):
+        shape, dtype = torch.Size(shape[0] if isinstance(shape[0], tuple) else shape), dtype or self.dtype
+        buffers.append(torch.full((shape.numel() + 2 * MARGIN,), 0 if dtype == torch.uint8 else torch.nan, dtype=dtype))
+        return buffers[-1][MARGIN:-MARGIN].view(shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    check(ops.Kernels(build.library_path(instruction_set)))
+    for buffer in buffers:
+        margins = torch.cat([buffer[:MARGIN], buffer[-MARGIN:]])
+        assert (margins.isnan() if buffer.is_floating_point() else margins == 0).all()
+
+
+@needs_compiler
+def test_under_address_sanitizer(tmp_path):
+    runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
+    sanitized = build.compile_library(library.available()[-1], tmp_path, ["-O1", "-fsanitize=address"])
+    environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    run_python(ROOT / "tests" / "cpu_kernel_checks.py", sanitized, env=environment)
+
+
+@needs_compiler
+def test_the_thread_count_is_torchs_and_changes_no_bit():
+    qkv, outputs, started, before = torch.randn(900, 3, 2, 72), [], [], torch.get_num_threads()
+
+    def attend(threads):  # on a thread of its own, OpenMP starts a new team
+        known = {thread.id for thread in psutil.Process().threads()}
+        torch.set_num_threads(threads)
+        outputs.append(widest().attention(qkv, offsets([900])))
+        started.append(len({thread.id for thread in psutil.Process().threads()} - known))
+
+    for threads in (1, 5):
+        (thread := threading.Thread(target=attend, args=(threads,))).start()
+        thread.join()
+    torch.set_num_threads(before)
+    assert started[0] == 0 and started[1] >= 4
+    assert torch.equal(*outputs)
+
+
+def test_the_switch_forces_a_narrower_set(monkeypatch):
+    for name in (None, *library.available()):
+        monkeypatch.setenv(library.SWITCH, name or "none")
+        assert library.chosen() == name
+    monkeypatch.setenv(library.SWITCH, "mmx")
+    with pytest.raises(ValueError, match="must be one of none, portable"):
+        library.chosen()
+
+
+@pytest.mark.parametrize("compiler", [pytest.param("c++", marks=needs_compiler), "no-such-compiler"])
+def test_a_wheel_has_the_kernels_if_there_is_a_compiler(tmp_path, compiler):
+    environment = os.environ | {"CXX": compiler, "CXXFLAGS": "-O0"}
+    run_python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT, env=environment)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    compiled = compiler != "no-such-compiler"
+    assert library.available(tmp_path / "site" / "moonvit3d_kernels" / "cpu") == (
+        library.available() if compiled else ()
+    )
+    assert wheel.name.endswith("-any.whl") != compiled
