@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 
 
 def _staging_path(path: Path) -> Path:
@@ -22,7 +22,7 @@ def _flush(path: Path) -> None:
 @contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yields a path to write to, which replaces `path` when the block succeeds."""
-    path = Path(path).expanduser().resolve()
+    path = expand_home(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = _staging_path(path)
     try:
@@ -42,7 +42,7 @@ def atomic_folder(folder: StrPath) -> Iterator[Path]:
 
     Where `folder` exists, the finished files move into it, and whatever else it holds stays.
     """
-    folder = Path(folder).expanduser().resolve()
+    folder = expand_home(folder).resolve()
     existed = folder.exists()
     staged = _staging_path(folder / "inside" if existed else folder)  # on the same file system, even if a mount point
     staged.mkdir(parents=True)

@@ -7,16 +7,25 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+def expand_home(path: StrPath) -> Path:
+    """Expand a leading `~` or `~user`. A name such as `~draft.png`, which is no user's, stays as it is."""
+    path = Path(path)
+    first = next(iter(path.parts), "")
+    if first != "~" and os.path.lexists(first):  # a file called `~backup` comes before the user `backup`
+        return path
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def check_output_file(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
     """Refuse, before any work is done, an output that cannot be written or that would replace an input.
 
     An input that is a folder, such as a model, stands for every file in it.
     """
-    named = Path(path).expanduser().absolute()
+    named = expand_home(path).absolute()
     path = named.resolve()
     if path.exists() and not path.is_file():
         raise ValueError(f"{path}: the output is a folder or a device. Give a file name.")
-    for source in (Path(each).expanduser() for each in inputs):
+    for source in map(expand_home, inputs):
         if path.exists() and source.exists() and (path.samefile(source) or any(map(source.samefile, named.parents))):
             raise ValueError(f"{path}: the output would overwrite an input. Choose another name.")
     nearest = next(parent for parent in path.parents if parent.exists())

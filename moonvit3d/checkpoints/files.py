@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d.errors import CheckpointError
 
 Json = dict[str, Any]
@@ -30,7 +30,7 @@ class CheckpointFiles:
             raise CheckpointError(f"A model is named by a hub id or a folder, not {source!r}.")
         self._cache_dir = None if cache_dir is None else Path(cache_dir)
         self._token, self._local_files_only = token, local_files_only
-        path = Path(source).expanduser()
+        path = expand_home(source)
         self.on_hub = not path.is_dir()
         if not self.on_hub:
             self.folder = path.resolve()

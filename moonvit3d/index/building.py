@@ -9,7 +9,7 @@ from pathlib import Path
 
 from moonvit3d._utils.extras import require_extra
 from moonvit3d._utils.locking import exclusive_folder
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.progress import Advance, progress_bar
 from moonvit3d.index.discovery import discover
 from moonvit3d.index.parts import Settings, Stamp
@@ -51,7 +51,7 @@ def build_index(
 
     A bad file adds no rows and is listed in the report. `scheduler` is the address of a Dask cluster.
     """
-    sampling, folder = sampling_or_default(sampling), Path(folder).expanduser()
+    sampling, folder = sampling_or_default(sampling), expand_home(folder)
     if scheduler is not None:
         require_extra("dask", "Indexing on a cluster")
     found = discover([paths] if isinstance(paths, str | os.PathLike) else paths)

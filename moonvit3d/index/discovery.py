@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 
 _IMAGES = "jpg jpeg jpe jfif png apng gif webp avif heic heif hif bmp tif tiff mpo jp2 ppm pgm qoi"
 _VIDEOS = (
@@ -36,7 +36,7 @@ def discover(paths: Iterable[StrPath]) -> Found:
 
     Links are followed, last, and whatever is reached twice counts once, so a file is known by its own name.
     """
-    roots = [Path(os.path.abspath(Path(path).expanduser())) for path in paths]  # noqa: PTH100 (keeps links as named)
+    roots = [Path(os.path.abspath(expand_home(path))) for path in paths]  # noqa: PTH100 (keeps links as named)
     if absent := [root for root in roots if not root.exists()]:
         raise ValueError(f"{absent[0]}: no such file or folder. Check the path; the index was not changed.")
     found, seen, waiting = Found(roots), set(), deque(roots)

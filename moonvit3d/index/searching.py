@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.validation import require_int
 from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.index.parts import Floats, Part, Settings, list_parts
@@ -41,7 +41,7 @@ def search(
         raise ValueError("Search for either a text or an example (like=, --like), one of the two.")
     if text is not None and not (isinstance(text, str) and text.strip()):
         raise ValueError(f"The text to search for is {text!r}. Describe what to find.")
-    top, parts = require_int("top", top), list_parts(Path(folder).expanduser())
+    top, parts = require_int("top", top), list_parts(expand_home(folder))
     if not parts:
         raise ValueError(f"{folder}: holds no index. Build one with `moonvit3d index`.")
     with parts[0].open("rb") as file:

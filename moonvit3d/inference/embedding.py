@@ -2,14 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Self
 
 import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.tensor_files import save_tensors
 from moonvit3d._utils.validation import check_format_version
 from moonvit3d.checkpoints.identity import ModelIdentity
@@ -53,7 +52,7 @@ class Embedding:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        if not (path := Path(path).expanduser()).is_file():
+        if not (path := expand_home(path)).is_file():
             raise ValueError(f"{path}: no such file. Check the path.")
         try:
             with safe_open(path, framework="pt") as file:

@@ -7,14 +7,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.validation import require_choice
 from moonvit3d.errors import MediaError
 from moonvit3d.media.clip import Clip, ClipSource, array_pixels
@@ -96,7 +95,7 @@ def _open_path(name: str) -> BinaryIO:
     if re.match(r"[A-Za-z][\w+.-]+://", name):
         raise MediaError(f"{name}: is a URL, and only local files are read. Download it first.")
     try:
-        path = Path(name).expanduser()
+        path = expand_home(name)
         if path.exists() and not path.is_file():
             raise MediaError(f"{name}: is a folder, pipe or device. Pass an image or video file.")
         return path.open("rb")

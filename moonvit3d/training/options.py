@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from moonvit3d._utils.paths import expand_home
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.sampling import Sampling
 
@@ -30,7 +31,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("data", "output"):  # a shell leaves --output=~/run as it is
-            object.__setattr__(self, name, getattr(self, name).expanduser())
+            object.__setattr__(self, name, expand_home(getattr(self, name)))
         require_choice("--train", self.train, ("projector", "tower"))
         for name in ("steps", "batch_size", "gradient_accumulation", "merge", "save_every"):
             require_int(f"--{name.replace('_', '-')}", getattr(self, name))

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from moonvit3d._utils.locking import exclusive_folder
+from moonvit3d._utils.paths import expand_home
 from moonvit3d._utils.progress import progress_bar
 from moonvit3d.checkpoints import check_save_folder
 from moonvit3d.inference.encoder import Encoder
@@ -40,7 +41,7 @@ def train(options: Options, *, progress: bool = False) -> bool:
     resuming = (options.output / CHECKPOINT).exists()
     if not resuming and (options.output / "config.json").exists():
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
-    if options.output.resolve() == Path(options.model).expanduser().resolve():
+    if options.output.resolve() == expand_home(options.model).resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
     if not resuming:
         check_log(options.output / METRICS)

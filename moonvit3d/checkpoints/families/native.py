@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_folder
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.tensor_files import save_tensors
 from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
@@ -33,7 +32,7 @@ def recognises(raw: Json) -> bool:
 
 def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
     """A folder may be new, hold other things, or hold an earlier save. It may not hold someone else's model."""
-    folder = Path(folder).expanduser()
+    folder = expand_home(folder)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
     config = folder / "config.json"
