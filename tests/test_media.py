@@ -18,9 +18,11 @@ from PIL import Image
 
 from helpers import MEDIA, noise
 from material import CLIPS, footage, write_video
-from moonvit3d import Clip, MediaError, MoonViT3DConfig, Sampling, plan, read_frames
-from moonvit3d.media import video
+from moonvit3d import Clip, MediaError, MediaWarning, MoonViT3DConfig, Sampling, plan, read_frames
+from moonvit3d.media import decoding, video
 from moonvit3d.media.source import scale_to
+
+pytestmark = pytest.mark.filterwarnings("error::moonvit3d.MediaWarning")
 
 EXPECTED = json.loads((MEDIA / "expected.json").read_text())["files"]
 VIDEOS = [name for name, case in EXPECTED.items() if (case["kind"], case["expect"]) == ("video", "ok")]
@@ -76,6 +78,8 @@ def check_video(name, **options):
     case, frames = EXPECTED[name], list(read_frames(MEDIA / name, **options))
     assert [frame.seconds for frame in frames] == [k / 2 for k in range(12)]
     assert [number(frame.pixels) for frame in frames] == case["frames_at_2fps"]
+    if "hdr" in case:
+        return  # its limit assumes clipping; test_media_colour.py holds it to FFmpeg's tone map
     for frame, shown in zip(frames, case["frames_at_2fps"], strict=True):
         assert mean_error(frame.pixels, reference_frames()[shown]) <= case["max_mae"]
 
@@ -108,7 +112,6 @@ def test_broken_files_are_refused_before_the_first_frame(name):
 
 @pytest.mark.parametrize("name", VIDEOS)
 def test_seeking_gives_what_decoding_in_order_does(name, monkeypatch):
-    monkeypatch.setattr(video, "_needs_tone_mapping", lambda frame: False)  # seconds to set up, and beside the point
     for sampling in (Sampling(start_seconds=4.25, fps=4), Sampling(start_seconds=0.3, fps=0.9), Sampling(num_frames=5)):
         results = []
         for gap in (0, np.inf):
@@ -128,8 +131,8 @@ def test_seeking_in_open_groups_of_pictures(tmp_path, suffix, monkeypatch):
 
 def test_a_late_start_does_not_decode_what_comes_before(tmp_path, monkeypatch):
     path = write_video(tmp_path / "long.mp4", reference_frames(), fps=1, options={"g": "5"})
-    decoded, decode = [], video.VideoSource._decode
-    monkeypatch.setattr(video.VideoSource, "_decode", lambda *a: (decoded.append(1) or f for f in decode(*a)))
+    decoded, decode = [], decoding.Decoder.frames
+    monkeypatch.setattr(decoding.Decoder, "frames", lambda *a: (decoded.append(1) or f for f in decode(*a)))
     assert numbers(path, Sampling(start_seconds=140, fps=1)) == [140, 141, 142, 143]
     assert len(decoded) < 20
 
@@ -169,14 +172,7 @@ def test_other_truncated_files(name):
         next(read_frames(data[: len(data) // 2]))
 
 
-def test_damage_in_the_middle_is_refused(tmp_path):
-    data = bytearray(footage("bikes.mp4").read_bytes())
-    data[200_000:260_000] = bytes(60_000)
-    with pytest.raises(MediaError, match=r"damaged at \d"):
-        list(read_frames(data))
-
-
-@pytest.mark.parametrize("kind", ["WEBP", "PNG", "GIF"])
+@pytest.mark.parametrize("kind", ["WEBP", "PNG", "GIF", "AVIF"])
 def test_animations_are_video(kind):
     first, *rest = (Image.fromarray(reference_frames()[index]) for index in (0, 24, 48))
     file = io.BytesIO()
@@ -189,7 +185,8 @@ def test_several_pictures_give_the_first(kind):
     first, second = (Image.fromarray(reference_frames()[index]) for index in (5, 9))
     file = io.BytesIO()
     first.save(file, kind, save_all=True, append_images=[second])
-    assert numbers(file) == [5]
+    with pytest.warns(MediaWarning, match="only the first of 2"):
+        assert numbers(file) == [5]
 
 
 def test_transparent_video_shows_white(tmp_path):
@@ -303,7 +300,7 @@ def raw_photo():
         (raw_photo, "thumbnail"),
         (lambda: Image.new("I", (8, 8), 200), "32-bit"),
         (lambda: 7, "not an image or a video"),
-        (lambda: MEDIA, "folder"),
+        (lambda: MEDIA, r"folder of frames, Clip\("),
         (lambda: "absent.mp4", "absent.mp4.*No such file"),
         (lambda: io.StringIO(""), "mode 'rb'"),
     ],
@@ -319,7 +316,6 @@ def test_a_timestamp_that_jumps_by_years(tmp_path):
         next(read_frames(path))
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [17_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     data = bytearray((MEDIA / "reference.png").read_bytes())

@@ -1,6 +1,7 @@
 """Bytes to timed RGB frames, as a player would show them."""
 
 from moonvit3d.media.clip import Clip
+from moonvit3d.media.files import READABLE_SUFFIXES
 from moonvit3d.media.images import ImageSource
 from moonvit3d.media.opening import DECODERS, Media, can_reopen, open_media
 from moonvit3d.media.reading import Frame, read_frames, sample_frames
@@ -9,6 +10,7 @@ from moonvit3d.media.source import Pixels, Source, over_white
 
 __all__ = [
     "DECODERS",
+    "READABLE_SUFFIXES",
     "Clip",
     "Frame",
     "ImageSource",

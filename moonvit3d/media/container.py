@@ -4,20 +4,28 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from itertools import chain, pairwise
 from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
-from av.format import Flags
 from av.packet import Packet
-from av.stream import Disposition
+from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
 
 from moonvit3d.errors import MediaError
+from moonvit3d.media.headers.tracks import (
+    Track,
+    has_several_movies,
+    is_matroska_intact,
+    read_matroska_track,
+    read_mov_track,
+)
+from moonvit3d.media.joins import JOINABLE, Timeline
 from moonvit3d.media.source import MAX_PIXELS, check_size
 
 TRUNCATION_SECONDS = 1.0
-_CLOCK_JUMP_SECONDS = 10.0  # in MPEG-TS, a larger step forward is a new recording, not a pause; FFmpeg's own rule
+_MAX_READ_ERRORS = 100  # in a row
 _NOT_VIDEO = re.compile(r"tty|bin|xbin|adf|idf|image2|.*_pipe")  # FFmpeg draws text files and opens broken images
 _AVI_UNKNOWN_LENGTH = 2**30  # what a writer that cannot seek leaves in the header
 
@@ -42,16 +50,39 @@ class _UnnamedFile:
         return self._position
 
 
-class VideoContainer:
-    """The first real video stream of a file. Times are in ticks of that stream's own clock."""
+def _ogg_packets(packets: Iterable["Packet[Any]"], end: int) -> Iterator["Packet[Any]"]:
+    """With the times that Ogg means, and no empty ones. `end` is the time on the last page.
 
-    def __init__(self, name: str, file: BinaryIO) -> None:
+    A page states when its last frame ends. FFmpeg gives that time to the next packet, so after a pause a frame comes
+    early by the whole pause. An empty packet repeats a frame, so it lengthens the packet before it.
+    """
+    held = None
+    timed = (packet for packet in packets if packet.size or packet.pts is not None)
+    for packet, following in pairwise(chain(timed, [None])):
+        assert packet is not None
+        stop = end if following is None else following.pts
+        if held and held.pts is not None and packet.pts is not None and stop is not None:
+            packet.pts = packet.dts = max(packet.pts, stop - (packet.duration or 0))
+            held.duration = max(0, packet.pts + (0 if packet.size else packet.duration or 0) - held.pts)
+
+        if packet.size:
+            yield from [held] if held else []
+            held = packet
+    yield from [held] if held else []
+
+
+class VideoContainer:
+    """The video stream that a player would show. Times are in ticks of that stream's own clock."""
+
+    def __init__(self, name: str, file: BinaryIO, format_name: str | None = None) -> None:
         self.name, self._file = name, file
+        self.had_read_error = self._clock_restarted = False
         # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 has no such argument.
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
         options = {"protocol_whitelist": "none", "max_pixels": str(2 * MAX_PIXELS)}  # no other file, and no network
+        options["merge_pmt_versions"] = "1"  # in joined MPEG-TS, a programme's video may move to another stream id
         try:
-            self._container: InputContainer = av.open(_UnnamedFile(file), "r", options=options, **lenient)
+            self._container: InputContainer = av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)
         except av.FFmpegError as error:
             file.seek(4)
             if file.read(4) == b"ftyp":
@@ -79,16 +110,25 @@ class VideoContainer:
         streams = [s for s in self._container.streams.video if not s.disposition & Disposition.attached_pic]
         if not streams:
             raise MediaError(f"{self.name}: has no video stream, only audio or cover art. Pass a video or an image.")
-        self.stream: VideoStream = streams[0]
+        # The first of the best. Several tracks can be flagged as default, and one of them can be a poster.
+        self.stream: VideoStream = max(streams, key=lambda s: (Disposition.default in s.disposition, s.frames != 1))
         if self.stream.codec_context is None:
             raise MediaError(f"{self.name}: there is no decoder for its video codec. Re-encode it as H.264.")
         if self.stream.codec_context.width:
             check_size(self.name, self.stream.codec_context.width, self.stream.codec_context.height)
-        assert self.stream.time_base is not None
+        if not self.stream.time_base:
+            raise self._unreadable()
         self.tick: Fraction = self.stream.time_base
         self.usual_duration = max(1, round(1 / ((self.stream.guessed_rate or 25) * self.tick)))
         self.indexed = self.format in ("mov", "matroska")  # where seeking is dependable
-        self._restarts_clock = bool(Flags(self._container.format.flags) & Flags.ts_discont)
+        self.timeline = Timeline(self.format, self.tick, self.usual_duration)
+
+    def read_track(self) -> Track:
+        if self.format == "mov":
+            return read_mov_track(self._file, self.stream.id)
+        if self.format == "matroska":
+            return read_matroska_track(self._file, self._container.streams.video.index(self.stream))
+        return Track()
 
     def seconds(self, ticks: float) -> float:
         return ticks * self.tick.numerator / self.tick.denominator
@@ -99,17 +139,44 @@ class VideoContainer:
 
     def packets(self) -> Iterator["Packet[Any]"]:
         """From the present position. Where joined recordings restart the clock, the times run on."""
-        offset, end, previous = 0, 0, None
-        for packet in self._container.demux(self.stream):
-            if not packet.size:
-                continue
-            if self._restarts_clock and packet.pts is not None and packet.dts is not None:
-                if previous is not None and not 0 <= self.seconds(packet.dts - previous) <= _CLOCK_JUMP_SECONDS:
-                    offset = end - packet.pts
-                previous = packet.dts
-                packet.pts, packet.dts = packet.pts + offset, packet.dts + offset
-                end = max(end, packet.pts + (packet.duration or self.usual_duration))
+        packets = self._demux(self.stream)
+        if self.format == "ogg":
+            packets = _ogg_packets(packets, (self.stream.start_time or 0) + (self.stream.duration or 0))
+        packets = (self.timeline.place(packet) for packet in packets if packet.size)
+        return packets if self.format in JOINABLE or self.format == "mov" else self._watch_clock(packets)
+
+    def is_joined(self) -> bool:
+        """After `find_end`: whether files were joined end to end, in a format where time cannot run on."""
+        return has_several_movies(self._file) if self.format == "mov" else self._clock_restarted
+
+    def _watch_clock(self, packets: Iterable["Packet[Any]"]) -> Iterator["Packet[Any]"]:
+        """Notes a restart. Flags the packet after damage in Matroska, which FFmpeg skips to the next cluster."""
+        latest, position = None, None
+        for packet in packets:
+            if packet.pts is not None:
+                step = 0 if latest is None else packet.pts - latest
+                self._clock_restarted |= packet.is_keyframe and self.seconds(step) < -TRUNCATION_SECONDS
+                if self.format == "matroska" and step > 1.75 * self.usual_duration and position and packet.pos:
+                    packet.is_corrupt |= not is_matroska_intact(self._file, position, packet.pos)
+                latest, position = packet.pts - min(step, 0), packet.pos
             yield packet
+
+    def _demux(self, *streams: Stream) -> Iterator["Packet[Any]"]:
+        """Reads on after data that the demuxer rejects, and flags the packet that follows."""
+        errors = 0
+        while True:
+            try:
+                for packet in self._container.demux(*streams):
+                    if errors:
+                        packet.is_corrupt, errors = True, 0
+                    yield packet
+                return
+            except IndexError:  # av raises it after the last packet, if a stream began in the middle of the file
+                return
+            except av.InvalidDataError:
+                self.had_read_error, errors = True, errors + 1
+                if errors > _MAX_READ_ERRORS:
+                    raise
 
     def spans(self, packets: Iterable["Packet[Any]"]) -> Iterator[tuple[int, int]]:
         """When each shown frame starts and ends, in file order."""
@@ -164,5 +231,5 @@ class VideoContainer:
         self.seek(self.stream.start_time or 0)
         if self.format == "mov":
             return 0 < self.stream.frames <= sum(1 for _ in self.packets())
-        ends = (((p.pts or 0) + (p.duration or 0)) * p.time_base for p in self._container.demux() if p.size)
+        ends = (((p.pts or 0) + (p.duration or 0)) * p.time_base for p in self._demux() if p.size)
         return max(ends, default=0) >= declared - TRUNCATION_SECONDS

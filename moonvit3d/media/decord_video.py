@@ -29,6 +29,8 @@ def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
     require_extra("decord", "decoder='decord'", MediaError)
     import decord
 
+    if expected.is_cropped:
+        raise MediaError(f"{name}: its container crops the picture, which decord ignores. Use decoder='pyav'.")
     file.seek(0)
     try:
         source = DecordSource(name, decord.VideoReader(file), size=(expected.width, expected.height))
@@ -42,7 +44,7 @@ def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
     (first,), (true_first,) = (each.frames_at([0.0], source.tolerance) for each in (source, expected))
     if np.abs(first.astype(np.int16) - over_white(true_first)).mean() > _MAX_FIRST_FRAME_ERROR:
         raise MediaError(f"{name}: decord gets its colours or orientation wrong. Use decoder='pyav'.")
-    source.duration = expected.duration
+    source.duration, source.warnings = expected.duration, expected.warnings
     return source
 
 

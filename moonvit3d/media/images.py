@@ -1,92 +1,74 @@
-"""Still and animated images, through Pillow."""
+"""Still and animated images."""
 
-import io
-import struct
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from typing import BinaryIO
+from dataclasses import replace
+from typing import Any, BinaryIO
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
-from moonvit3d._utils.extras import require_extra
 from moonvit3d.errors import MediaError
-from moonvit3d.media.picture import Picture, check_mode, upright_size
-from moonvit3d.media.source import MAX_PIXELS, Pixels, Source, check_size
+from moonvit3d.media.colour import ColourTags
+from moonvit3d.media.files import translating_os_errors
+from moonvit3d.media.headers.heif import read_heif
+from moonvit3d.media.headers.metadata import Metadata
+from moonvit3d.media.headers.png import EXIF_KEYWORD, XMP_KEYWORD, exif_from_text, read_png
+from moonvit3d.media.headers.tiff import read_orientation
+from moonvit3d.media.image_files import decode, open_image_file, translating_errors
+from moonvit3d.media.picture import Picture, check_mode, shown_size
+from moonvit3d.media.source import Pixels, Source, check_size, scale_to
 
-# Not every format that Pillow has: it would claim MPEG video, and run Ghostscript on PostScript.
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "AVIF", "TIFF", "BMP", "PPM", "JPEG2000", "QOI")
-_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # an MPO or TIFF with several pictures is no video
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_pillow_limit_lock = threading.Lock()
-
-
-@contextmanager
-def _translating_errors(name: str) -> Iterator[None]:
-    """For calls into Pillow only: around our own code, it would report a bug as a damaged file."""
-    try:
-        yield
-    except Image.DecompressionBombError as error:
-        raise MediaError(f"{name}: is over the limit on pixels ({MAX_PIXELS:,}). Scale it down first.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error) as error:
-        raise MediaError(f"{name}: the image is truncated or damaged ({error}). Get a whole copy.") from error
+_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a HEIC or TIFF with several pictures is no video
+_KEPT_TAGS = "moonvit3d_colour_tags"  # a key of `Image.info`
 
 
-def _open(file: BinaryIO, formats: Sequence[str]) -> Image.Image | None:
-    # Pillow's limit is a global, and lower than a phone's largest photos. Ours stands in while the header is read.
-    with _pillow_limit_lock:
-        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
-        try:
-            return Image.open(file, formats=tuple(formats))
-        except UnidentifiedImageError:
-            return None
-        finally:
-            Image.MAX_IMAGE_PIXELS = usual
-
-
-def open_image(name: str, file: BinaryIO, head: bytes) -> Source | None:
-    """None if the content is no image. Of a still image, only the header is read."""
-    with _translating_errors(name):
-        image = _open(file, _FORMATS)
-    if image is None and head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS:
-        require_extra("heif", f"{name}: reading HEIC", MediaError)
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-        with _translating_errors(name):
-            if (image := _open(file, ["HEIF"])) is None:
-                raise OSError("its HEIF header cannot be read")
-    if image is None:
+def open_image(name: str, file: BinaryIO) -> Source | None:
+    """None if the content is no image. A still image is not decoded yet. Raises `JoinedJpegs` for raw MJPEG."""
+    if (opened := open_image_file(name, file)) is None:
         return None
+    image, metadata = opened
     check_size(name, *image.size)
-    with _translating_errors(name):
-        is_thumbnail = image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+
+    with translating_errors(name):
         is_animation = image.format in _ANIMATED and getattr(image, "is_animated", False)
-    if is_thumbnail:
-        raise MediaError(f"{name}: begins with a thumbnail, as camera RAW files do. Export it as JPEG or PNG.")
-    return AnimationSource(name, image) if is_animation else ImageSource(name, image)
+    return AnimationSource(name, image, metadata) if is_animation else ImageSource(name, image, metadata)
 
 
-def _orientation(image: Image.Image) -> int:
-    """The EXIF orientation that is still to be applied, without decoding the image."""
-    if image.format == "TIFF":  # Pillow applies it
-        return 1
-    if image.format == "PNG" and not getattr(image, "is_animated", False) and (file := getattr(image, "fp", None)):
-        image.info.update(_trailing_png_exif(file))
-    return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's override would decode
+def _with_info(metadata: Metadata, image: Image.Image) -> Metadata:
+    """Completed from what Pillow has read."""
+
+    def text(key: str) -> bytes:
+        value = image.info.get(key)
+        return value.encode(errors="ignore") if isinstance(value, str) else value if isinstance(value, bytes) else b""
+
+    orientation = metadata.orientation
+    if orientation is None and image.format != "TIFF":  # Pillow rotates a TIFF whose tags it has seen
+        exif = text("exif") or exif_from_text(text(EXIF_KEYWORD))
+        orientation = read_orientation(exif, text(XMP_KEYWORD) or text("xmp"))
+    return replace(metadata, orientation=orientation, icc_profile=metadata.icc_profile or text("icc_profile"))
 
 
-def _trailing_png_exif(file: BinaryIO) -> dict[str, bytes]:
-    """Some writers put the eXIf chunk after the pixels, where Pillow finds it only by decoding them."""
-    file.seek(8)
-    while len(header := file.read(8)) == 8 and header[4:] != b"IEND":
-        length = int.from_bytes(header[:4])
-        if header[4:] == b"eXIf":
-            return {"exif": file.read(min(length, 2**20))}
-        file.seek(length + 4, io.SEEK_CUR)
-    return {}
+def _pil_metadata(name: str, image: Image.Image) -> Metadata:
+    """Of an image that the caller opened: what Pillow leaves out, or would find only by decoding."""
+    metadata = Metadata()
+    file: Any = getattr(image, "fp", None)
+    if getattr(image, "tile", None) and (file is None or getattr(file, "closed", False)):
+        raise MediaError(f"{name}: the PIL image was closed before it was read. Pass its path, or call load().")
+
+    is_unread_still = getattr(image, "tile", None) and not getattr(image, "is_animated", False)
+    if is_unread_still and image.format in ("PNG", "AVIF"):
+        header = (read_png if image.format == "PNG" else read_heif)(name, file)
+        metadata.orientation = header.orientation
+        if header.colour_tags and header.colour_tags.needs_conversion:
+            image.info[_KEPT_TAGS] = header.colour_tags  # decoding closes the file, and the image may come again
+
+    if nclx := image.info.get("nclx_profile"):  # from pillow-heif
+        peak_nits = image.info.get("content_light_level", {}).get("max_content_light_level", 0)
+        metadata.colour_tags = ColourTags(nclx["color_primaries"], nclx["transfer_characteristics"], peak_nits)
+    else:
+        metadata.colour_tags = image.info.get(_KEPT_TAGS)
+    return metadata
 
 
 class ImageSource(Source):
@@ -94,21 +76,27 @@ class ImageSource(Source):
 
     is_image = True
 
-    def __init__(self, name: str, image: Image.Image) -> None:
+    def __init__(self, name: str, image: Image.Image, metadata: Metadata | None = None) -> None:
         check_size(name, *image.size)
         check_mode(name, image)
-        if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
-            raise MediaError(f"{name}: the PIL image was closed before it was read. Pass its path, or call load().")
         self.name, self._image = name, image
-        with _translating_errors(name):
-            self._orientation = _orientation(image)
-        self.width, self.height = upright_size(image.size, self._orientation)
+        # One PIL image may be passed twice, and so reach two threads, while its pixels are still in its file.
+        self._lock = vars(image).setdefault("_moonvit3d_lock", threading.Lock())
+        with self._lock:
+            self._metadata = _with_info(metadata or _pil_metadata(name, image), image)
+        self._picture: Picture | None = None
+        self.width, self.height = shown_size(image.size, self._metadata)
+        self._warn_of_others(self._metadata.pictures)
 
-    @cached_property
+    @property
     def picture(self) -> Picture:
-        with _translating_errors(self.name):
-            self._image.load()
-        return Picture(self._image, self._orientation)
+        with self._lock:  # in Python 3.11, `cached_property` holds one lock for all instances
+            if self._picture is None:
+                self._picture = Picture(decode(self.name, self._image), self._metadata)
+                if self._metadata.count_after_decoding:
+                    with translating_os_errors(self.name):
+                        self._warn_of_others(self._metadata.count_after_decoding())
+            return self._picture
 
     def verify(self) -> None:
         _ = self.picture
@@ -116,34 +104,44 @@ class ImageSource(Source):
     def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
         return (self.picture.to_array() for _ in times)
 
+    def _warn_of_others(self, count: int) -> None:
+        if count > 1:
+            unit = "pages" if self._image.format == "TIFF" else "pictures"
+            self.warn(f"only the first of {count} {unit} is read. Save the others as files of their own.")
+
 
 class AnimationSource(Source):
-    def __init__(self, name: str, image: Image.Image) -> None:
-        self.name, self._image = name, image
+    def __init__(self, name: str, image: Image.Image, metadata: Metadata) -> None:
+        self.name, self._image, self._metadata = name, image, _with_info(metadata, image)
         self._first = int(image.info.get("default_image", False))  # a PNG's poster is not part of its animation
+        with translating_errors(name):
+            count = getattr(image, "n_frames", 1)
+
         self._times: list[float] = []
         milliseconds = 0.0
-        with _translating_errors(name):
-            count = getattr(image, "n_frames", 1)
         for index in range(self._first, count):
-            with _translating_errors(name):
-                image.seek(index)
-                image.load()  # WebP gives a frame's duration only once it is decoded
+            self._load(index)  # WebP and AVIF give a frame's duration only once it is decoded
             self._times.append(milliseconds / 1000)
             delay = image.info.get("duration") or 0
             milliseconds += delay if delay > 10 else 100  # as browsers play them
+
         self.duration = milliseconds / 1000
-        self.height, self.width = self._pixels(0).shape[:2]
+        self.width, self.height = shown_size(image.size, self._metadata)
 
     def frame_times(self) -> Sequence[float]:
         return self._times
 
     def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
-        return (self._pixels(bisect_right(self._times, seconds + tolerance) - 1) for seconds in times)
+        for seconds in times:
+            self._load(self._first + bisect_right(self._times, seconds + tolerance) - 1)
+            yield scale_to(Picture(self._image, self._metadata).to_array(), self.width, self.height)
 
-    def _pixels(self, frame: int) -> Pixels:
-        with _translating_errors(self.name):
-            if self._first + frame < self._image.tell():
+    def _load(self, index: int) -> None:
+        with translating_errors(self.name):
+            if index < self._image.tell():
                 self._image.seek(0)
-            self._image.seek(self._first + frame)
-        return ImageSource(self.name, self._image).picture.to_array()
+            self._image.seek(index)
+        check_size(self.name, *self._image.size)  # a GIF's frame can enlarge the canvas
+
+        with translating_errors(self.name):
+            self._image.load()

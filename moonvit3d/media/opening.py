@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from moonvit3d._utils.paths import StrPath, expand_home
+from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import require_choice
 from moonvit3d.errors import MediaError
 from moonvit3d.media.clip import Clip, ClipSource, array_pixels
 from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord
+from moonvit3d.media.files import open_path, translating_os_errors
+from moonvit3d.media.headers.jpeg import JoinedJpegs
 from moonvit3d.media.images import ImageSource, open_image
 from moonvit3d.media.source import Source
 
@@ -57,10 +59,8 @@ def open_media(media: Media, decoder: str = "pyav") -> Iterator[Source]:
             yield DecordSource("VideoReader", media)
         else:
             name, file = _as_file(media, stack)
-            try:
+            with translating_os_errors(name):
                 source = _open_content(name, file, decoder)
-            except OSError as error:
-                raise MediaError(f"{name}: cannot be read ({error.strerror or error}). Check its drive.") from error
             yield source
 
 
@@ -73,11 +73,13 @@ def can_reopen(media: Media) -> bool:
 
 def _as_file(media: Any, stack: ExitStack) -> tuple[str, BinaryIO]:
     if isinstance(media, str | os.PathLike):
-        return os.fsdecode(media), stack.enter_context(_open_path(os.fsdecode(media)))
+        return os.fsdecode(media), stack.enter_context(open_path(os.fsdecode(media)))
     if isinstance(media, bytes | bytearray | memoryview):
         return "bytes", io.BytesIO(media)
     if isinstance(media, io.TextIOBase):
         raise MediaError(f"{getattr(media, 'name', 'file')}: is open as text. Open it with mode 'rb'.")
+    if isinstance(media, list | tuple):
+        raise MediaError(f"This {type(media).__name__} is not an image or a video. For frames, pass Clip(frames, fps).")
     if not hasattr(media, "read"):
         raise MediaError(
             f"This {type(media).__name__} is not an image or a video. "
@@ -91,18 +93,6 @@ def _as_file(media: Any, stack: ExitStack) -> tuple[str, BinaryIO]:
     return name, copy
 
 
-def _open_path(name: str) -> BinaryIO:
-    if re.match(r"[A-Za-z][\w+.-]+://", name):
-        raise MediaError(f"{name}: is a URL, and only local files are read. Download it first.")
-    try:
-        path = expand_home(name)
-        if path.exists() and not path.is_file():
-            raise MediaError(f"{name}: is a folder, pipe or device. Pass an image or video file.")
-        return path.open("rb")
-    except OSError as error:
-        raise MediaError(f"{name}: cannot be opened ({error.strerror}). Check the path.") from error
-
-
 def _open_content(name: str, file: BinaryIO, decoder: str) -> Source:
     file.seek(0)
     head = file.read(256)
@@ -110,9 +100,15 @@ def _open_content(name: str, file: BinaryIO, decoder: str) -> Source:
         raise MediaError(f"{name}: is empty (0 bytes). Get a whole copy.")
     if _PLAYLIST.match(head):
         raise MediaError(f"{name}: is a playlist, and only the file given is read. Join its parts into one file.")
-    if image := open_image(name, file, head):
-        return image
+
+    video_format = None
+    try:
+        if image := open_image(name, file):
+            return image
+    except JoinedJpegs:
+        video_format = "mjpeg"  # FFmpeg would take a short one for an image
+
     from moonvit3d.media.video import VideoSource  # only video files need av
 
-    video = VideoSource(name, file)
+    video = VideoSource(name, file, video_format)
     return open_with_decord(video, file) if decoder == "decord" else video

@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from moonvit3d.errors import MediaError
+from moonvit3d.media.colour import to_srgb
+from moonvit3d.media.headers.metadata import Metadata
 from moonvit3d.media.source import Pixels
 
 _STRIP_PIXELS = 2**19  # 2 MB in Pillow, which stays in the cache while it is converted and resized
@@ -25,8 +27,13 @@ _UPRIGHT = {
 }
 
 
-def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+def shown_size(size: tuple[int, int], metadata: Metadata) -> tuple[int, int]:
     """The width and height on screen of an image that is stored at `size`."""
+    left, top, right, bottom = metadata.margins.box(*size)
+    return _upright((right - left, bottom - top), metadata.orientation)
+
+
+def _upright(size: tuple[int, int], orientation: int | None) -> tuple[int, int]:
     return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
 
 
@@ -36,9 +43,14 @@ def check_mode(name: str, image: Image.Image) -> None:
 
 
 class Picture:
-    def __init__(self, image: Image.Image, orientation: int = 1) -> None:
-        self._image, self._orientation = image, orientation
-        self.width, self.height = upright_size(image.size, orientation)
+    def __init__(self, image: Image.Image, metadata: Metadata) -> None:
+        self._image, self._orientation = image, metadata.orientation or 1
+        self._origin = metadata.margins.box(*image.size)[:2]
+        self.width, self.height = shown_size(image.size, metadata)
+
+        # A profile comes before colour tags, except in HDR, which a profile can only approximate.
+        tags, self._profile = metadata.colour_tags, metadata.icc_profile
+        self._tags = tags if tags and tags.needs_conversion and (tags.is_hdr or not self._profile) else None
 
     def strips(self) -> Iterator[tuple[int, Image.Image]]:
         """Each strip's top row and its pixels: RGB, or RGBA if the image has transparency."""
@@ -56,8 +68,11 @@ class Picture:
         transposition, from_far_end = _UPRIGHT.get(self._orientation, (None, False))
         if from_far_end:
             top, bottom = self.height - bottom, self.height - top
-        corners = upright_size((0, top), self._orientation), upright_size((self.width, bottom), self._orientation)
-        strip = self._image.crop((*corners[0], *corners[1]))
+        left, upper = _upright((0, top), self._orientation)
+        right, lower = _upright((self.width, bottom), self._orientation)
+
+        x, y = self._origin
+        strip = self._image.crop((x + left, y + upper, x + right, y + lower))
         return strip if transposition is None else strip.transpose(transposition)
 
     def _to_srgb(self, strip: Image.Image) -> Image.Image:
@@ -68,9 +83,12 @@ class Picture:
             colour = strip.getchannel(0)
         else:
             colour = strip if strip.mode in ("L", "CMYK", "RGB") else (rgba or strip).convert("RGB")
-        profile = self._image.info.get("icc_profile")
-        if profile and (transform := _transform_to_srgb(profile, colour.mode)):
+
+        if self._tags:
+            colour = Image.fromarray(to_srgb(np.asarray(colour.convert("RGB")), self._tags))
+        elif self._profile and (transform := _transform_to_srgb(self._profile, colour.mode)):
             colour = transform.apply(colour)
+
         rgb = colour if colour.mode == "RGB" else colour.convert("RGB")
         if rgba:
             rgb.putalpha(rgba.getchannel("A"))

@@ -54,5 +54,6 @@ def read_frames(
         schedule = make_schedule(source, sampling_or_default(sampling), _DEFAULT_FPS)
         for sample, pixels in sample_frames(source, schedule, schedule.indices()):
             # The caller owns the array. A video's frame may be shown again, so it is copied.
-            owned = np.require(over_white(pixels), requirements="CW") if source.is_image else over_white(pixels).copy()
+            shown = over_white(pixels)
+            owned = np.require(shown, requirements=["C", "W"]) if source.is_image else shown.copy()
             yield Frame(owned, schedule.seconds(sample))
