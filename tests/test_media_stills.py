@@ -146,6 +146,11 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(mode, options):
             read(data[:end])
 
 
+def test_a_tiff_that_is_cut_before_its_directory():
+    with pytest.raises(MediaError, match="truncated"):
+        read(encoded("TIFF", compression="tiff_lzw")[:500])
+
+
 def test_joined_jpegs_of_one_size_are_a_video():
     frames = [encoded("JPEG", Image.new("RGB", (32, 32), (8 * k,) * 3)) for k in range(26)]
     for separator in (b"", bytes(5), b"\r\n--frame\r\nContent-Type: image/jpeg\r\n\r\n"):

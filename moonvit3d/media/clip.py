@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -111,9 +111,9 @@ class ClipSource(Source):
                         return
             yield scale_to(self._pixels(frame), self.width, self.height)
 
-    def _pixels(self, frame: Any) -> Pixels:
+    def _pixels(self, frame: object) -> Pixels:
         if frame is self._first:  # converted already, and it may have alpha
-            return cast(Pixels, frame)
+            return self._first
         if not isinstance(frame, str | os.PathLike):
             return array_pixels(self.name, frame)
 

@@ -145,11 +145,12 @@ def _heic_class(name: str) -> Any:
 
 def decode(name: str, image: Image.Image) -> Image.Image:
     """The image with its pixels loaded."""
+    has_scan = bool(getattr(image, "tile", None))
     try:
         with translating_errors(name):
             image.load()
     except MediaError:
-        if isinstance(image, JpegImageFile) and (whole := _decode_without_end_marker(name, image)):
+        if isinstance(image, JpegImageFile) and has_scan and (whole := _decode_without_end_marker(name, image)):
             return whole
         raise
     return image

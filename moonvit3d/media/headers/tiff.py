@@ -8,7 +8,7 @@ from typing import BinaryIO, Literal
 from moonvit3d.errors import MediaError
 from moonvit3d.media.headers.metadata import Edit, Metadata, read_at
 
-_SUBFILE_TYPE, _ORIENTATION, _ICC_PROFILE = 254, 274, 34675
+_SUBFILE_TYPE, _WIDTH, _ORIENTATION, _ICC_PROFILE = 254, 256, 274, 34675
 _THUMBNAIL, _MASK = 1, 4  # bits of the subfile type
 _MAX_PAGES = 10_000  # counting stops here
 
@@ -85,6 +85,8 @@ def read_orientation(exif: bytes, xmp: bytes = b"") -> int | None:
 
 def read_tiff(name: str, file: BinaryIO) -> Metadata:
     first = Directory(file)
+    if _WIDTH not in first:  # many writers put the directory last
+        raise MediaError(f"{name}: this TIFF is truncated or damaged: its directory is missing. Get a whole copy.")
     if (first.integer(_SUBFILE_TYPE) or 0) & _THUMBNAIL:
         raise MediaError(f"{name}: begins with a thumbnail, as camera RAW files do. Export it as JPEG or PNG.")
 
@@ -93,7 +95,7 @@ def read_tiff(name: str, file: BinaryIO) -> Metadata:
     while page.next_offset and page.next_offset not in seen and len(seen) < _MAX_PAGES:
         seen.add(page.next_offset)
         page = Directory(file, page.next_offset)
-        pages += 256 in page and not (page.integer(_SUBFILE_TYPE) or 0) & (_THUMBNAIL | _MASK)  # 256 is the width
+        pages += _WIDTH in page and not (page.integer(_SUBFILE_TYPE) or 0) & (_THUMBNAIL | _MASK)
 
     edits = [first.keep_only(_PIXEL_TAGS)]
     return Metadata(first.integer(_ORIENTATION), first.data(_ICC_PROFILE), pictures=pages, edits=edits)
