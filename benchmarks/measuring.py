@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from moonvit3d.benchmark.report import hardware, write_json
+from moonvit3d.model.backends.cpu_kernels import has_bfloat16
 
 RESULTS = Path(__file__).parent / "results"
 SIGLIP = "google/siglip-base-patch16-224"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DTYPE = "bfloat16" if has_bfloat16() else "float32"  # as `index`, `search` and `ask` run
 
 
 def seconds_of(work: Callable[[], object]) -> float:

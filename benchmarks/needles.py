@@ -23,10 +23,11 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from material import CLIPS, THINGS, footage, photo
-from measuring import RESULTS, SIGLIP, publish
+from measuring import DTYPE, RESULTS, SIGLIP, publish
 from moonvit3d import Clip, Encoder, Sampling, read_frames
 from moonvit3d.preprocess import changes
 from moonvit3d.preprocess.grouping import Sample, select_groups
+from moonvit3d.sampling import Method
 
 SIZE, PATCHES = (240, 128), 120  # fewer than SigLIP's 196, for every method alike, to keep the run short
 LENGTHS, DEPTHS, NEEDLE_COUNTS, DURATIONS = (40, 160, 640, 2000), (0.0, 0.25, 0.5, 0.75, 1.0), (1, 2, 3), (1, 2, 3, 4)
@@ -37,11 +38,13 @@ CAPTIONS = {
     "astronaut": "a photo of an astronaut",
 }
 SKIP, CUTS = {"skip_unchanged": True}, {"split_at_cuts": True}
+REUSE = {"frames_apart": True, "reuse_patches": True}
 METHODS = {  # a name -> one frame in how many is kept, and the sampling
-    "4-frame groups": (1, Sampling(frames_per_group=4)),
-    "groups, skip_unchanged": (1, Sampling(frames_per_group=4, **SKIP)),
-    "groups, split_at_cuts": (1, Sampling(frames_per_group=4, **CUTS)),
-    "groups, both options": (1, Sampling(frames_per_group=4, **SKIP, **CUTS)),
+    "joint groups": (1, Sampling(frames_per_group=4)),
+    "joint, skip and cuts": (1, Sampling(frames_per_group=4, **SKIP, **CUTS)),
+    "apart, patch reuse": (1, Sampling(frames_per_group=4, **REUSE)),
+    "apart, reuse, split_at_cuts": (1, Sampling(frames_per_group=4, **REUSE, **CUTS)),
+    "one frame in two": (2, Sampling(frames_per_group=1)),
     "one frame in four": (4, Sampling(frames_per_group=1)),
     "every frame": (1, Sampling(frames_per_group=1)),
 }
@@ -51,6 +54,7 @@ METHODS = {  # a name -> one frame in how many is kept, and the sampling
 class Needle:
     thing: str
     frames: range
+    picture: int | None = None  # by default, the photo fills the frame
 
 
 def make_trial(length: int, depth: float, count: int, duration: int) -> list[Needle]:
@@ -70,28 +74,34 @@ class Bench:
     """A video is a list of numbers into `pictures`, which lets everything about a frame or group be worked out once."""
 
     def __init__(self) -> None:
-        self.encoder = Encoder.from_pretrained(SIGLIP, device="cpu")
+        self.encoder = Encoder.from_pretrained(SIGLIP, device="cpu", dtype=DTYPE)
         passes = (read_frames(footage(name), Sampling(start_seconds=k / 8)) for k in range(4) for name in CLIPS)
         loop = [Image.fromarray(frame.pixels) for frames in passes for frame in frames]
         pictures = [*loop, *(photo(THINGS[thing]) for thing in CAPTIONS)]
-        self.loop, self.pictures = len(loop), [np.asarray(ImageOps.fit(picture, SIZE)) for picture in pictures]
-        self.cells = [changes.cell_means(picture) for picture in self.pictures]
+        self.loop, self.pictures, self.cells, self._number_of = len(loop), [], [], {}
+        for picture in pictures:
+            self.add(np.asarray(ImageOps.fit(picture, SIZE)))
         self.queries = dict(zip(CAPTIONS, self.encoder.encode_text(list(CAPTIONS.values())), strict=True))
-        self.vector, number_of = cache(self._vector), {id(cells): n for n, cells in enumerate(self.cells)}
+        self.vector = cache(self._vector)
         between = cache(lambda a, b: changes.is_cut(self.cells[a], self.cells[b]))
-        self.is_cut = lambda a, b: between(number_of[id(a)], number_of[id(b)])
+        self.is_cut = lambda a, b: between(self._number_of[id(a)], self._number_of[id(b)])
 
-    def _vector(self, group: tuple[int, ...]) -> torch.Tensor:
+    def add(self, picture: np.ndarray) -> int:
+        self.pictures.append(picture)
+        self.cells.append(changes.cell_means(picture))
+        self._number_of[id(self.cells[-1])] = len(self.pictures) - 1
+        return len(self.pictures) - 1
+
+    def _vector(self, group: tuple[int, ...], method: Method) -> torch.Tensor:
         clip = Clip([self.pictures[n] for n in group], fps=2)
-        return self.encoder.encode(clip, Sampling(max_patches=PATCHES), tokens=False).vector
+        return self.encoder.encode(clip, Sampling(max_patches=PATCHES, **method._asdict()), tokens=False).vector
 
     def run(self, length: int, needles: list[Needle], stride: int, sampling: Sampling) -> tuple[bool, int]:
         """Whether every needle was found in order, and how many vectors the video took."""
         video = list(islice(cycle(range(self.loop)), length))
         for needle in needles:
-            video[needle.frames.start : needle.frames.stop] = [self.loop + list(CAPTIONS).index(needle.thing)] * len(
-                needle.frames
-            )
+            picture = needle.picture or self.loop + list(CAPTIONS).index(needle.thing)
+            video[needle.frames.start : needle.frames.stop] = [picture] * len(needle.frames)
         samples = (Sample(k, self.pictures[video[k]], self.cells[video[k]]) for k in range(0, length, stride))
         spans, vectors = [], []
         for members, unchanged in select_groups(samples, sampling.frames_per_group, sampling, self.is_cut):
@@ -100,11 +110,24 @@ class Bench:
                 spans[-1] = range(spans[-1].start, end)
             else:
                 spans.append(range(members[0].number, end))
-                vectors.append(self.vector(tuple(video[member.number] for member in members)))
+                vectors.append(self.vector(tuple(video[member.number] for member in members), sampling.method))
         best = [int((torch.stack(vectors) @ self.queries[needle.thing]).argmax()) for needle in needles]
-        # Keeping one frame in four must have kept the needle: a lucky hit on the frame beside it does not count.
+        # Dropping frames must have kept the needle: a lucky hit on the frame beside it does not count.
         covered = all(set(spans[b][::stride]) & set(needle.frames) for b, needle in zip(best, needles, strict=True))
         return covered and best == sorted(best), len(vectors)
+
+
+def small_needles(bench: Bench, length: int = 40, trials: int = 40) -> dict[str, float]:
+    """One photo covers a tenth of one frame. The haystack is the first `length` frames of the loop."""
+    rng, found, side = random.Random(0), defaultdict(list), round((SIZE[0] * SIZE[1] / 10) ** 0.5)
+    for thing in islice(cycle(CAPTIONS), trials):
+        at = rng.randrange(length)
+        picture = Image.fromarray(bench.pictures[at])
+        picture.paste(ImageOps.fit(photo(THINGS[thing]), (side, side)), [rng.randrange(edge - side) for edge in SIZE])
+        needle = Needle(thing, range(at, at + 1), bench.add(np.asarray(picture)))
+        for method, (stride, sampling) in METHODS.items():
+            found[method].append(bench.run(length, [needle], stride, sampling)[0])
+    return {method: float(np.mean(each)) for method, each in found.items()}
 
 
 def draw(trials: list[dict[str, Any]]) -> None:
@@ -152,7 +175,7 @@ def main() -> None:
         "groups_encoded": bench.vector.cache_info().misses,
         "seconds": time.perf_counter() - start,
     }
-    publish("needles", run | {"methods": summary})
+    publish("needles", run | {"dtype": DTYPE, "methods": summary, "a_tenth_for_one_sample": small_needles(bench)})
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def test_reuse_is_exact_on_identical_frames(rows_per_block, backend, apart, chan
         [Clip([first, first, second, first], fps=2), Clip([second] * 3, fps=2)],
     )
     reused, exact = (encoder.encode(clips, Sampling(frames_apart=apart, reuse_patches=on)) for on in (True, False))
-    assert rows_per_block == [8 * 3] * 2
+    assert rows_per_block == [8 * 3] * 3
     for ours, expected in zip(reused, exact, strict=True):
         assert relative_error(ours.tokens, expected.tokens) < 1e-5
         assert relative_error(ours.vectors, expected.vectors) < 1e-5

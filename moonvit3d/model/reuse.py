@@ -15,8 +15,17 @@ from torch import Tensor
 from moonvit3d.model.backends import Keys
 from moonvit3d.model.layout import Sequences, frame_sizes, offsets_of, upload
 
-MIN_COSINE = 0.9
 _CHUNK_PATCHES = 1024  # bounds the table of cosines
+
+
+def min_cosine(layer: int) -> float | None:
+    """How close a patch must be to be dropped before this block. None: nothing is compared.
+
+    Before the first block only near-equal pixels match. Few patches begin to match later on, so the checks thin out.
+    """
+    if layer == 0:
+        return 0.99
+    return 0.9 if layer.bit_count() == 1 else None
 
 
 class Survivors:
@@ -40,10 +49,10 @@ class Survivors:
         patches = torch.arange(int(self._frame_patches[-1]), device=device)
         self._patch_of_row, self._row_of_patch = patches, patches
 
-    def drop_repeats(self, x: Tensor, normed: Tensor) -> Tensor:
+    def drop_repeats(self, x: Tensor, normed: Tensor, min_cosine: float) -> Tensor:
         """(survivors, D) -> (fewer, D), and `sequences` then describes those. This waits for the device."""
         rows = torch.arange(len(x), device=x.device)
-        stand_in = self._find_stand_ins(F.normalize(normed.detach().float(), dim=1), rows)
+        stand_in = self._find_stand_ins(F.normalize(normed.detach().float(), dim=1), rows, min_cosine)
         kept = stand_in == rows
         if kept.all():
             return x
@@ -59,7 +68,7 @@ class Survivors:
         """(survivors, D) -> (patches, D): every patch takes its survivor's state."""
         return x[self._row_of_patch]
 
-    def _find_stand_ins(self, states: Tensor, rows: Tensor) -> Tensor:
+    def _find_stand_ins(self, states: Tensor, rows: Tensor, min_cosine: float) -> Tensor:
         """For each row, the row that stands for it, or itself. Frames go in order, so a stand-in is never dropped."""
         stand_in = rows.clone()
         for own, earlier, frame, frame_size in self._later_frames():
@@ -72,7 +81,7 @@ class Survivors:
                 candidates = stand_in[self._row_of_patch[same_place]]  # (rows, earlier frames)
                 cosines = (states[own, None] * states[candidates]).sum(2)
             best, choice = cosines.max(1, keepdim=True)
-            stand_in[own] = torch.where(best >= MIN_COSINE, candidates.gather(1, choice), rows[own, None])[:, 0]
+            stand_in[own] = torch.where(best >= min_cosine, candidates.gather(1, choice), rows[own, None])[:, 0]
         return stand_in
 
     def _later_frames(self) -> Iterator[tuple[slice, slice, int, int]]:

@@ -23,7 +23,7 @@ from moonvit3d.model.backends.selection import choose_backend
 from moonvit3d.model.block import Block, make_norm
 from moonvit3d.model.layout import PackedLayout, Sequences, check_packed, packed_layout
 from moonvit3d.model.positions import Positions
-from moonvit3d.model.reuse import Survivors
+from moonvit3d.model.reuse import Survivors, min_cosine
 
 
 class PatchEmbed(nn.Conv2d):
@@ -123,8 +123,8 @@ class Tower(nn.Module):
     def _run_survivors(self, x: Tensor, survivors: Survivors, backend: Backend) -> Tensor:
         dtype = x.dtype
         for layer, block in enumerate(self.blocks):
-            if layer:
+            if cosine := min_cosine(layer):
                 with backend.linear_layers():
-                    x = survivors.drop_repeats(x, block.get_submodule("norm0")(x.to(dtype)))
+                    x = survivors.drop_repeats(x, block.get_submodule("norm0")(x.to(dtype)), cosine)
             x = self._run_block(block, x, survivors.sequences, backend)
         return survivors.expand(x)
