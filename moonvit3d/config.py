@@ -12,7 +12,14 @@ Grid = tuple[int, int, int]  # frames, patch rows, patch columns
 
 @dataclass(frozen=True, kw_only=True)
 class Chessboard:
-    """What shows through transparent pixels, as grey levels."""
+    """The background of transparent pixels.
+
+    Attributes:
+        square_pixels: The side of a square.
+        top_left: The grey level of the top left square.
+        other: The grey level of its neighbours.
+        after_resize: Whether it is drawn after resizing, rather than before.
+    """
 
     square_pixels: int = 8
     top_left: int = 255
@@ -22,24 +29,59 @@ class Chessboard:
 
 @dataclass(frozen=True, kw_only=True)
 class MoonViT3DConfig:
-    """The defaults are Kimi K2.5's."""
+    """The architecture and its preprocessing. The defaults are Kimi K2.5's.
+
+    Attributes:
+        hidden_size: The tower's width.
+        intermediate_size: The width inside a block's MLP.
+        num_hidden_layers: The number of blocks.
+        num_attention_heads: The heads of each block.
+        qkv_size: Heads x head size, where that is not `hidden_size`.
+        patch_size: The side of a patch, in pixels.
+        norm: The kind of the tower's norms.
+        norm_eps: Their epsilon.
+        bias: Whether the linear layers have biases.
+        position_table_size: The rows and columns of the learned position embedding.
+        position_interpolation: How that is resized to a grid.
+        time_embedding: What is added to each frame of a group.
+        rope_theta: The base of 2D RoPE, or None for no RoPE.
+        merge_size: A token is this many patches square.
+        projector: What maps merged patches to the language model's width.
+        projector_eps: The epsilon of its norm.
+        text_hidden_size: The language model's width.
+        vector_pooling: How a group becomes one vector.
+        resize: "pad" shrinks to the patch limit and pads. "stretch" scales to it and rounds each side.
+        resample: Pillow's filter.
+        crop_pixels: A frame is resized that much larger, then cropped at the right and bottom.
+        image_mean: Subtracted from RGB values of 0 to 1.
+        image_std: Then divides them.
+        chessboard: The background of transparent pixels, or None for white.
+        max_image_patches: The patch limit of an image.
+        max_frame_patches: The patch limit of a video frame.
+        max_side_patches: The patch limit of one side.
+        frames_per_group: How many frames attend to each other, 1 to 4.
+        fps: The default sampling rate.
+
+    Raises:
+        ValueError: A value is out of range, or the sizes do not fit each other.
+    """
 
     # Tower
     hidden_size: int = 1152
     intermediate_size: int = 4304
     num_hidden_layers: int = 27
     num_attention_heads: int = 16
-    qkv_size: int | None = None  # heads x head size, where that is not hidden_size
+    qkv_size: int | None = None
     patch_size: int = 14
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     norm_eps: float = 1e-5
     bias: bool = True
 
     # Positions
-    position_table_size: tuple[int, int] = (64, 64)  # rows, columns
+    position_table_size: tuple[int, int] = (64, 64)
     position_interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     time_embedding: Literal["sinusoid", "learned", "none"] = "sinusoid"
-    rope_theta: float | None = 10000.0  # None: no RoPE
+    rope_theta: float | None = 10000.0
 
     # Outputs
     merge_size: int = 2
@@ -49,12 +91,12 @@ class MoonViT3DConfig:
     vector_pooling: Literal["mean", "attention"] = "mean"
 
     # Preprocessing
-    resize: Literal["pad", "stretch"] = "pad"  # shrink to the limit and pad; or scale to it and round each side
+    resize: Literal["pad", "stretch"] = "pad"
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
-    crop_pixels: int = 0  # resized that much larger, then cut from the right and bottom
+    crop_pixels: int = 0
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    chessboard: Chessboard | None = None  # None: transparency shows white
+    chessboard: Chessboard | None = None
     max_image_patches: int = 16384
     max_frame_patches: int = 4096
     max_side_patches: int = 512
@@ -89,6 +131,7 @@ class MoonViT3DConfig:
 
     @property
     def head_size(self) -> int:
+        """The width of one attention head."""
         return (self.qkv_size or self.hidden_size) // self.num_attention_heads
 
     @property
@@ -98,16 +141,42 @@ class MoonViT3DConfig:
 
     @property
     def token_size(self) -> int:
+        """The width of an output token."""
         return self.merged_size if self.projector == "none" else self.text_hidden_size
 
     def count_tokens(self, rows: int, columns: int) -> int:
-        """The tokens that one group gives, whatever its number of frames."""
+        """Count the tokens of one group, which do not depend on its number of frames.
+
+        Args:
+            rows: Patch rows of a frame.
+            columns: Patch columns of a frame.
+
+        Returns:
+            The number of tokens.
+        """
         return rows * columns // self.merge_size**2
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert to plain values.
+
+        Returns:
+            Every field, ready for JSON.
+        """
         return asdict(self)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Invert `to_dict`.
+
+        Args:
+            values: Fields by name. Absent ones get their default.
+
+        Returns:
+            The config.
+
+        Raises:
+            TypeError: A name is unknown.
+            ValueError: A value is out of range.
+        """
         chessboard = values.get("chessboard")
         return cls(**{**values, "chessboard": chessboard and Chessboard(**chessboard)})

@@ -22,6 +22,20 @@ __all__: list[str] = []  # timm adds the models' names
 
 
 class MoonViT3DBackbone(nn.Module):
+    """The tower, with timm's interface.
+
+    Args:
+        model: Gives the tower and, if it has one, the attention pool.
+        num_classes: The classifier's outputs; 0 for no classifier.
+        global_pool: "avg", "max", "map" (the attention pool, and the default where there is one), or "" for none.
+        in_chans: Must be 3.
+        drop_rate: Dropout before the classifier.
+        img_size: Ignored, since every size works.
+
+    Raises:
+        ValueError: An option is not supported.
+    """
+
     def __init__(
         self,
         model: MoonViT3D,
@@ -30,7 +44,7 @@ class MoonViT3DBackbone(nn.Module):
         global_pool: str | None = None,
         in_chans: int = 3,
         drop_rate: float = 0.0,
-        img_size: object = None,  # every size works
+        img_size: object = None,
     ) -> None:
         super().__init__()
         require_choice("in_chans", in_chans, (3,))
@@ -49,9 +63,19 @@ class MoonViT3DBackbone(nn.Module):
         self.train()
 
     def get_classifier(self) -> nn.Module:
+        """Returns the classifier, which is `nn.Identity` without classes."""
         return self.head
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        """Replace the classifier with a new one.
+
+        Args:
+            num_classes: Its outputs; 0 for no classifier.
+            global_pool: A new pooling, or None to keep it.
+
+        Raises:
+            ValueError: The pooling is not supported.
+        """
         if global_pool is not None:
             require_choice("global_pool", global_pool, ("", "avg", "max", *(["map"] if self.attn_pool else [])))
             self.global_pool = global_pool
@@ -59,21 +83,54 @@ class MoonViT3DBackbone(nn.Module):
         self.head: nn.Module = nn.Linear(self.num_features, num_classes).to(weight) if num_classes else nn.Identity()
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute each block in the backward pass instead of keeping its activations.
+
+        Args:
+            enable: False switches it off.
+        """
         self.tower.grad_checkpointing = enable
 
     def no_weight_decay(self) -> set[str]:
+        """Returns the names of the parameters that timm's optimizers should not decay."""
         return {"tower.positions.space", "tower.positions.time", "attn_pool.latent"}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        """Group the parameters for layer-wise learning rate decay.
+
+        Args:
+            coarse: Ignored.
+
+        Returns:
+            Patterns for the stem and the blocks.
+        """
         blocks = [(r"^tower\.blocks\.(\d+)", None), (r"^tower\.final_norm", (99999,))]
         return {"stem": r"^tower\.(patch_embed|positions)", "blocks": blocks}
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """(B, groups * rows * columns, C): the patches after the final norm, pooled over each group's frames."""
+        """Run the tower.
+
+        Args:
+            x: Normalised images, (B, 3, H, W), or clips, (B, 3, T, H, W).
+
+        Returns:
+            (B, groups * rows * columns, C): the patches after the final norm, pooled over each group's frames.
+
+        Raises:
+            ValueError: The input has another shape, or is smaller than a patch.
+        """
         features: Tensor = self.tower(*self._pack(x))
         return features.reshape(len(x), -1, self.num_features)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        """Pool and classify.
+
+        Args:
+            x: The result of `forward_features`.
+            pre_logits: Stop before the classifier.
+
+        Returns:
+            (B, classes), or (B, C) without a classifier. Without pooling, the patch axis stays.
+        """
         if self.global_pool == "map" and self.attn_pool:
             x = self.attn_pool(x)
         elif self.global_pool:
@@ -83,6 +140,7 @@ class MoonViT3DBackbone(nn.Module):
         return output
 
     def forward(self, x: Tensor) -> Tensor:
+        """`forward_features`, then `forward_head`."""
         return self.forward_head(self.forward_features(x))
 
     def forward_intermediates(
@@ -94,7 +152,22 @@ class MoonViT3DBackbone(nn.Module):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """Block outputs before any pooling. For a clip, "NCHW" gives (B, C, T, rows, columns)."""
+        """Run the tower, and keep block outputs from before any pooling.
+
+        Args:
+            x: As for `forward_features`.
+            indices: The blocks, a number n for the last n, or None for all.
+            norm: Apply the final norm to each output.
+            stop_early: Skip the blocks after the last one asked for.
+            output_fmt: "NLC", or "NCHW", which for a clip is (B, C, T, rows, columns).
+            intermediates_only: Leave out the final features.
+
+        Returns:
+            The final features and the list of outputs, or only the list.
+
+        Raises:
+            ValueError: The input's shape or the format is not supported.
+        """
         require_choice("output_fmt", output_fmt, ("NCHW", "NLC"))
         depth, size = len(self.tower.blocks), self.tower.config.patch_size
         layers, deepest = feature_take_indices(depth, indices)
@@ -114,7 +187,16 @@ class MoonViT3DBackbone(nn.Module):
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        """The final norm always stays."""
+        """Remove the blocks after the last one that is needed.
+
+        Args:
+            indices: As for `forward_intermediates`.
+            prune_norm: Ignored: the final norm always stays.
+            prune_head: Remove the pooling and the classifier.
+
+        Returns:
+            The indices of the blocks asked for.
+        """
         layers, deepest = feature_take_indices(len(self.tower.blocks), indices)
         self.tower.blocks = self.tower.blocks[: deepest + 1]
         if prune_head:
@@ -168,11 +250,22 @@ def _create(variant: str, config: MoonViT3DConfig, pretrained: bool, options: di
 
 @register_model
 def moonvit3d_so400m(pretrained: bool = False, **options: Any) -> nn.Module:
-    """The vision tower of Kimi K2.5."""
+    """The vision tower of Kimi K2.5.
+
+    Args:
+        pretrained: Load the released weights.
+        **options: timm's options, and those of `MoonViT3DBackbone`.
+
+    Returns:
+        The backbone, in training mode.
+
+    Raises:
+        CheckpointError: The weights cannot be loaded.
+    """
     return _create("moonvit3d_so400m", architectures.K25, pretrained, options)
 
 
 @register_model
 def moonvit3d_base_siglip(pretrained: bool = False, **options: Any) -> nn.Module:
-    """SigLIP-base, inflated to 3D."""
+    """SigLIP-base, inflated to 3D. Its arguments, result and errors are those of `moonvit3d_so400m`."""
     return _create("moonvit3d_base_siglip", architectures.SIGLIP_BASE, pretrained, options)

@@ -85,9 +85,9 @@ def test_moonvit_so400m_layout(tmp_path):
 
 @pytest.mark.parametrize("original_format", [True, False])
 def test_a_kimi_saved_by_transformers(tmp_path, original_format):
-    host, inputs = tiny_kimi(), random_patches([(3, 4, 6)])
-    host.save_pretrained(tmp_path, save_original_format=original_format)
-    expected = host.model.get_image_features(*inputs).pooler_output[0]
+    original, inputs = tiny_kimi(), random_patches([(3, 4, 6)])
+    original.save_pretrained(tmp_path, save_original_format=original_format)
+    expected = original.model.get_image_features(*inputs).pooler_output[0]
     assert relative_error(MoonViT3D.from_pretrained(tmp_path, device="cpu")(*inputs), expected) < 1e-5
 
 
@@ -98,11 +98,11 @@ def test_idefics3_is_smolvlm(tmp_path):
         text_config=sizes | {"vocab_size": 9},
         pad_token_id=0,
     )
-    host, image = transformers.Idefics3ForConditionalGeneration(config).eval(), noise(64, 64)
-    host.save_pretrained(tmp_path)
-    features = host.model.vision_model(torch.tensor(image).permute(2, 0, 1)[None] / 127.5 - 1).last_hidden_state
+    original, image = transformers.Idefics3ForConditionalGeneration(config).eval(), noise(64, 64)
+    original.save_pretrained(tmp_path)
+    features = original.model.vision_model(torch.tensor(image).permute(2, 0, 1)[None] / 127.5 - 1).last_hidden_state
     tokens = Encoder.from_pretrained(tmp_path, device="cpu").encode(image).tokens
-    assert relative_error(tokens, host.model.connector(features)[0]) < 1e-5
+    assert relative_error(tokens, original.model.connector(features)[0]) < 1e-5
 
 
 def test_a_config_saved_on_windows(tmp_path, tiny):
@@ -193,7 +193,7 @@ def test_saving_loads_back_bit_for_bit(tmp_path, family, dtype):
     assert torch.equal(loaded.encode(clip).tokens, encoder.encode(clip).tokens)
 
 
-def test_saving_keeps_the_text_side(tmp_path, siglip):
+def test_saving_keeps_the_text_encoder(tmp_path, siglip):
     siglip.save_pretrained(tmp_path)
     Encoder.from_pretrained(tmp_path, device="cpu").save_pretrained(tmp_path)  # over the files that it is reading
     loaded = Encoder.from_pretrained(tmp_path, device="cpu")
@@ -209,7 +209,7 @@ def test_saving_never_overwrites_another_model(tmp_path, tiny):
 
 
 @pytest.mark.parametrize("theirs", ["model.safetensors", "video_lm.json"])
-def test_saving_never_overwrites_bare_weights_or_half_of_a_pair(tmp_path, tiny, theirs):
+def test_saving_never_overwrites_bare_weights_or_half_of_a_vlm(tmp_path, tiny, theirs):
     (tmp_path / theirs).write_text("{}")
     with pytest.raises(CheckpointError, match="holds another model"):
         tiny.save_pretrained(tmp_path)

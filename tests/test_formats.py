@@ -41,7 +41,7 @@ def test_index_1(encoder, tmp_path):
     np.testing.assert_allclose(np.stack(pd.read_parquet(folder)["embedding"])[-3:], stored, atol=1e-3)  # decoders vary
 
 
-def test_pair_1():
+def test_vlm_1():
     with pytest.warns(UserWarning, match="untrained"):
         (decision,) = VideoLM.from_pretrained(FORMATS / "pair-v1", device="cpu").decide(CLIP, [YesNo("Is it?")])
     assert decision.probabilities["yes"] == pytest.approx(0.329012, abs=1e-5)

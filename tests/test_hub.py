@@ -103,7 +103,7 @@ def test_the_cache_serves_without_the_hub(asked, monkeypatch, repository):
     assert Encoder.from_pretrained(repository).model.identity == online
 
 
-def test_a_tower_alone_is_known_to_be_no_pair_without_the_hub(asked, monkeypatch):
+def test_a_tower_alone_is_known_to_be_no_vlm_without_the_hub(asked, monkeypatch):
     plan(noise(61, 100), "lab/whole")
     cut_off_the_hub(monkeypatch)
     with pytest.raises(CheckpointError, match="has no language model"):

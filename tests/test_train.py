@@ -12,11 +12,8 @@ from safetensors.torch import load_file
 from helpers import K25, MEDIA, relative_error, run_cli, run_python, tiny_language_model, torchrun
 from moonvit3d import Encoder
 from moonvit3d.model.tower import Tower
-from moonvit3d.training import trainer
 from moonvit3d.training.data import batch_for, read_samples
-from moonvit3d.training.objective import make_example, summed_loss
-from moonvit3d.vlm import VideoLM
-from moonvit3d.vlm.formats import Visual
+from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM
 
 LINES = [
     {"question": "What moves?", "answer": "A block, slowly.", "media": "media/vfr.mp4"},
@@ -51,6 +48,11 @@ def metrics(output, key="loss"):
     return [json.loads(line)[key] for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
+def scale_the_loss(monkeypatch, factors):
+    loss = AnswerLoss.__call__
+    monkeypatch.setattr(AnswerLoss, "__call__", lambda *arguments: loss(*arguments) * next(factors))
+
+
 def changed(output):
     before, after = (
         Encoder.from_pretrained(K25, device="cpu").model.state_dict(),
@@ -61,10 +63,10 @@ def changed(output):
 
 @pytest.mark.filterwarnings("error:The projector is untrained")
 def test_the_projector_learns_and_the_tower_runs_once_per_input(folder, tmp_path, capsys, monkeypatch):
-    passes, forward = [], Tower.forward
-    monkeypatch.setattr(Tower, "forward", lambda *arguments: passes.append(1) or forward(*arguments))
+    calls, forward = [], Tower.forward
+    monkeypatch.setattr(Tower, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
     status, out, err = run_cli(capsys, *command(folder, tmp_path, "--batch-size", 5, "--steps", 12))
-    assert (status, "Saved to" in out, "100%" in err, len(passes), changed(tmp_path)) == (0, True, True, 3, [])
+    assert (status, "Saved to" in out, "100%" in err, len(calls), changed(tmp_path)) == (0, True, True, 3, [])
     assert metrics(tmp_path)[-1] < metrics(tmp_path)[0] - 0.05
     assert run_cli(capsys, "ask", MEDIA / "vfr.mp4", "What?", "--model", tmp_path, "--max-new-tokens", 2)[0] == 0
 
@@ -77,7 +79,11 @@ def test_the_projector_learns_and_the_tower_runs_once_per_input(folder, tmp_path
 def test_the_loss_is_on_the_answer_only(folder, tiny):
     vlm, samples = VideoLM.attach(tiny, *tiny_language_model()), read_samples(folder / "data.jsonl")
     video = vlm.encoder.encode(samples[0].media[0])
-    examples = [make_example(vlm, samples[0], [Visual.of(video)]), make_example(vlm, samples[4], [])]
+    loss = AnswerLoss(vlm)
+    examples = [
+        loss.tokenize([MediaPlaceholder.of(video)], samples[0].question, samples[0].answer),
+        loss.tokenize([], samples[4].question, samples[4].answer),
+    ]
     answers = [vlm.tokenizer.decode(example.ids[-example.answer_tokens :]) for example in examples]
     assert answers == ["A block, slowly.<|im_end|>", "Five <|im_end|><|im_end|>"]
     expected = 0
@@ -86,10 +92,10 @@ def test_the_loss_is_on_the_answer_only(folder, tiny):
             [[-100] * (len(example.ids) - example.answer_tokens) + example.ids[-example.answer_tokens :]]
         )
         expected += (
-            vlm.language_model(**vlm._language.inputs([example.ids], tokens), labels=labels).loss
+            vlm.language_model(**vlm._causal_lm.inputs([example.ids], tokens), labels=labels).loss
             * example.answer_tokens
         )
-    assert relative_error(summed_loss(vlm, examples, video.tokens), expected) < 1e-5
+    assert relative_error(loss(examples, video.tokens), expected) < 1e-5
 
 
 @pytest.mark.parametrize("mode", ["projector", "tower"])
@@ -136,7 +142,7 @@ def test_a_killed_run_resumes_to_the_same_weights(folder, tmp_path, capsys, mode
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_checkpoint(folder, tmp_path, capsys, monkeypatch):
     factors = iter([1, 1, 1, torch.nan])
-    monkeypatch.setattr(trainer, "summed_loss", lambda *arguments: summed_loss(*arguments) * next(factors))
+    scale_the_loss(monkeypatch, factors)
     status, _, err = run_cli(capsys, *command(folder, tmp_path, "--save-every", 2))
     assert (status, "at step 4" in err, "still holds step 2" in err) == (1, True, True)
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "checkpoint.safetensors").values())
@@ -190,15 +196,15 @@ def test_training_leaves_another_programs_files_alone(folder, tmp_path, capsys, 
 
 def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_path, capsys, monkeypatch):
     factors = iter([1, 1, torch.nan])
-    monkeypatch.setattr(trainer, "summed_loss", lambda *arguments: summed_loss(*arguments) * next(factors))
+    scale_the_loss(monkeypatch, factors)
     assert (run_cli(capsys, *command(folder, tmp_path))[0], metrics(tmp_path, "step")) == (1, [1, 2])
     monkeypatch.undo()
     assert (run_cli(capsys, *command(folder, tmp_path, "--steps", 1))[0], metrics(tmp_path, "step")) == (0, [1])
 
 
 def test_the_suggested_command_repeats_the_sampling(folder, tmp_path, capsys):
-    out = run_cli(capsys, *command(folder, tmp_path / "my pair", "--steps", 1, "--fps", 0.5, "--skip-unchanged"))[1]
-    assert shlex.split(out)[-4:] == ["--model", str(tmp_path / "my pair"), "--fps=0.5", "--skip-unchanged"]
+    out = run_cli(capsys, *command(folder, tmp_path / "my vlm", "--steps", 1, "--fps", 0.5, "--skip-unchanged"))[1]
+    assert shlex.split(out)[-4:] == ["--model", str(tmp_path / "my vlm"), "--fps=0.5", "--skip-unchanged"]
 
 
 def test_a_home_folder_that_the_shell_left_unexpanded(folder, tmp_path, capsys, monkeypatch):

@@ -1,6 +1,7 @@
 """VideoLM: on small random language models of several kinds, and on SmolVLM2's released weights."""
 
 import json
+import sys
 import warnings
 
 import numpy as np
@@ -9,11 +10,22 @@ import torch
 import transformers
 from transformers.video_utils import VideoMetadata
 
-from helpers import K25, MEDIA, SAMPLE, SMOLVLM2, noise, relative_error, run_cli, run_example, tiny_language_model
+from helpers import (
+    K25,
+    MEDIA,
+    SAMPLE,
+    SMOLVLM2,
+    noise,
+    relative_error,
+    run_cli,
+    run_example,
+    run_python,
+    tiny_language_model,
+)
 from material import footage, photo
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling
 from moonvit3d.vlm import Choice, Score, VideoLM, YesNo, splice
-from moonvit3d.vlm.formats import Visual
+from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
 from moonvit3d.vlm.prompts import PLACEHOLDER, Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
@@ -46,9 +58,9 @@ def user(*parts):
     }
 
 
-def prompt_text(pair, *parts):
-    ids = pair._prompter.tokenize([Message("user", parts)])
-    return pair.tokenizer.decode([pair.tokenizer.convert_tokens_to_ids("@") if i == PLACEHOLDER else i for i in ids])
+def prompt_text(vlm, *parts):
+    ids = vlm._prompt_tokenizer.tokenize([Message("user", parts)])
+    return vlm.tokenizer.decode([vlm.tokenizer.convert_tokens_to_ids("@") if i == PLACEHOLDER else i for i in ids])
 
 
 def test_splice():
@@ -71,7 +83,7 @@ def test_splice():
 
 
 def test_prompts_mix_media_and_text_with_a_timestamp_before_each_group(vlm):
-    image, video = Visual([0.0], 0.0, [2]), Visual([0.0, 3661.5], 3663.0, [1, 1])
+    image, video = MediaPlaceholder([0.0], 0.0, [2]), MediaPlaceholder([0.0, 3661.5], 3663.0, [1, 1])
     expected = (
         "user\nSee Image:@@\n and 00:00:00.000 Video:@\n01:01:01.500 Video:@\nWhy?<|im_end|>\n<|im_start|>assistant\n"
     )
@@ -81,7 +93,7 @@ def test_prompts_mix_media_and_text_with_a_timestamp_before_each_group(vlm):
 def test_a_tokenizer_with_kimis_marks_gets_kimis_format(tiny):
     model, tokenizer = tiny_language_model()
     tokenizer.add_tokens(["<|media_begin|>", "<|media_content|>", "<|media_end|>"], special_tokens=True)
-    text = prompt_text(VideoLM.attach(tiny, model, tokenizer), Visual([2.0], 4.0, [2]))
+    text = prompt_text(VideoLM.attach(tiny, model, tokenizer), MediaPlaceholder([2.0], 4.0, [2]))
     assert "00:00:02.000<|media_begin|>video<|media_content|>@@<|media_end|>" in text
 
 
@@ -116,7 +128,7 @@ def test_bad_conversations(vlm, conversation):
 )
 def test_special_tokens_in_a_users_text_stay_text(smolvlm, parts):
     def special(*texts):
-        ids = smolvlm._prompter.tokenize([Message("user", texts)])
+        ids = smolvlm._prompt_tokenizer.tokenize([Message("user", texts)])
         return [i for i in ids if i == PLACEHOLDER or i in smolvlm.tokenizer.added_tokens_decoder]
 
     assert special(*parts) == special("plain")
@@ -124,9 +136,9 @@ def test_special_tokens_in_a_users_text_stay_text(smolvlm, parts):
 
 
 def test_an_embedding_stands_in_for_media(vlm, tiny):
-    pieces = []
-    answer = vlm.ask(vlm.encoder.encode(SAMPLE), "What?", max_new_tokens=6, on_text=pieces.append)
-    assert answer == vlm.ask(SAMPLE, "What?", max_new_tokens=6) == "".join(pieces).strip() != ""
+    chunks = []
+    answer = vlm.ask(vlm.encoder.encode(SAMPLE), "What?", max_new_tokens=6, on_text=chunks.append)
+    assert answer == vlm.ask(SAMPLE, "What?", max_new_tokens=6) == "".join(chunks).strip() != ""
     with pytest.raises(ValueError, match="another model"):
         vlm.ask(tiny.encode(SAMPLE), "What?")
     with pytest.raises(ValueError, match="no tokens"):
@@ -137,17 +149,17 @@ def test_an_embedding_stands_in_for_media(vlm, tiny):
 
 @pytest.mark.parametrize("sampling", [None, Sampling(split_at_cuts=True)], ids=str)
 def test_a_video_too_long_for_the_context_gets_a_budget(tiny, sampling):
-    pair, clip = (
+    vlm, clip = (
         VideoLM.attach(tiny, *tiny_language_model(max_position_embeddings=400)),
         Clip(noise(400, 56, 56), fps=2),
     )
     with pytest.warns(UserWarning, match=r"Clip: .*room for 300.*max_tokens=\d+"):
-        length = pair.prepare([user(clip, noise(28, 28), "What?")], sampling=sampling)["inputs_embeds"].shape[1]
+        length = vlm.prepare([user(clip, noise(28, 28), "What?")], sampling=sampling)["inputs_embeds"].shape[1]
     assert 200 < length <= 300
     with pytest.raises(ValueError, match=r"Sampling\(max_tokens"):
-        pair.ask(pair.encoder.encode(clip), "What?")
+        vlm.ask(vlm.encoder.encode(clip), "What?")
     with pytest.raises(ValueError, match="Shorten the text"):
-        pair.ask(clip, "word " * 500)
+        vlm.ask(clip, "word " * 500)
 
 
 def test_a_new_projector_warns_until_it_is_trained_also_after_saving(vlm, tiny, tmp_path):
@@ -164,13 +176,13 @@ def test_a_new_projector_warns_until_it_is_trained_also_after_saving(vlm, tiny, 
     assert Encoder.from_pretrained(tmp_path).model.identity.fingerprint == loaded.encoder.model.identity.fingerprint
 
 
-def test_a_tower_alone_is_no_pair():
+def test_a_tower_alone_is_no_vlm():
     with pytest.raises(CheckpointError, match="attach"):
         VideoLM.from_pretrained(K25)
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "passes"),
+    ("kind", "changes", "forward_calls"),
     [
         ("llama", {}, 1),
         ("llama", {"attn_implementation": "eager"}, 1),
@@ -181,21 +193,21 @@ def test_a_tower_alone_is_no_pair():
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, 5),
     ],
 )
-def test_questions_together_equal_each_alone(tiny, kind, changes, passes):
+def test_questions_together_equal_each_alone(tiny, kind, changes, forward_calls):
     model, tokenizer = tiny_language_model(kind, **changes)
     tokenizer.chat_template = None if kind == "gpt2" else tokenizer.chat_template
-    pair = VideoLM.attach(tiny, model, tokenizer)
-    video, calls = pair.encoder.encode(SAMPLE), []
-    pair.decide(video, QUESTIONS[:2])  # tries the mask, once
+    vlm = VideoLM.attach(tiny, model, tokenizer)
+    video, calls = vlm.encoder.encode(SAMPLE), []
+    vlm.decide(video, QUESTIONS[:2])  # tries the mask, once
     model.register_forward_hook(lambda *_: calls.append(1))
-    together = pair.decide(video, QUESTIONS)
-    assert len(calls) == passes
+    together = vlm.decide(video, QUESTIONS)
+    assert len(calls) == forward_calls
     for question, decision in zip(QUESTIONS, together, strict=True):
-        assert decision.probabilities == pytest.approx(pair.decide(video, [question])[0].probabilities, abs=1e-4)
+        assert decision.probabilities == pytest.approx(vlm.decide(video, [question])[0].probabilities, abs=1e-4)
         assert sum(decision.probabilities.values()) == pytest.approx(1)
         assert decision.probabilities[decision.answer] == max(decision.probabilities.values())
     assert [list(d.probabilities) for d in together[:3]] == [["yes", "no"], list(QUESTIONS[1].options), [1, 2, 3, 4, 5]]
-    assert isinstance(pair.ask(video, "What?", max_new_tokens=2), str)
+    assert isinstance(vlm.ask(video, "What?", max_new_tokens=2), str)
 
 
 @pytest.mark.parametrize(
@@ -237,8 +249,19 @@ def test_smolvlm2s_video_prompt_is_transformers(smolvlm):
     expected = processor(
         text=text, videos=[[np.zeros((3, 8, 8, 3), np.uint8)]], video_metadata=[metadata], do_sample_frames=False
     )
-    ids = smolvlm._prompter.tokenize([Message("user", [Visual([0, 40, 80], 120, [64] * 3), "What?"])])
+    ids = smolvlm._prompt_tokenizer.tokenize([Message("user", [MediaPlaceholder([0, 40, 80], 120, [64] * 3), "What?"])])
     assert [processor.image_token_id if i == PLACEHOLDER else i for i in ids] == list(expected["input_ids"][0])
+
+
+def test_only_smolvlms_video_prompt_needs_num2words(monkeypatch):
+    run_python("-c", "import sys; sys.modules['num2words'] = None; import moonvit3d.vlm")
+    monkeypatch.setitem(sys.modules, "num2words", None)
+    image, video = MediaPlaceholder([0.0], 0.0, [1]), MediaPlaceholder([0.0], 2.0, [1])
+    assert all(
+        "@" in FORMATS[name](media, "@") for name, media in [("smolvlm", image), ("kimi", video), ("plain", video)]
+    )
+    with pytest.raises(ImportError, match=r"num2words.*pip install '.\[transformers\]'"):
+        FORMATS["smolvlm"](video, "@")
 
 
 def test_smolvlm2_names_the_rabbit(smolvlm):
@@ -254,11 +277,11 @@ def test_ask_on_the_command_line_names_the_car(capsys):
 
 
 def test_deciding_on_the_command_line(vlm, tmp_path, capsys):
-    vlm.save_pretrained(tmp_path / "pair")
+    vlm.save_pretrained(tmp_path / "vlm")
     vlm.encoder.encode(SAMPLE).save(tmp_path / "video.safetensors")
 
     def ask(media, *options):
-        return run_cli(capsys, "ask", media, "Which?", "--model", tmp_path / "pair", "--device", "cpu", *options)
+        return run_cli(capsys, "ask", media, "Which?", "--model", tmp_path / "vlm", "--device", "cpu", *options)
 
     decided = json.loads(ask(tmp_path / "video.safetensors", "--choices", "cat, hot dog,猫", "--json")[1])
     assert decided["probabilities"] == vlm.decide(SAMPLE, [Choice("Which?", ["cat", "hot dog", "猫"])])[0].probabilities

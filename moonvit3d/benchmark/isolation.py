@@ -1,4 +1,4 @@
-"""Runs a measurement in a fresh process, so that its peak memory is its own and running out is only a result."""
+"""Runs a measurement in a fresh process, which has its own peak memory and may run out of memory safely."""
 
 import multiprocessing
 import re
@@ -17,11 +17,12 @@ _WATCH_SECONDS = 0.05
 
 
 def reset_peak_memory() -> None:
+    """Start a new measurement of this process's peak resident memory."""
     Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory_bytes() -> int:
-    """The most resident memory since the last reset."""
+    """Returns the most resident memory since the last reset."""
     (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kibibytes)
 
@@ -35,7 +36,18 @@ def _child(function: Callable[[], object], connection: Connection) -> None:
 
 
 def run_isolated(function: Callable[[], Result], memory_limit_bytes: int) -> Result | None:
-    """The function's result, or None if it ran out of memory or passed the limit. Its exceptions are raised here."""
+    """Call a function in a new process. Its exceptions are raised here.
+
+    Args:
+        function: Must be picklable.
+        memory_limit_bytes: The process is ended when its resident memory passes this.
+
+    Returns:
+        The function's result, or None if it ran out of memory.
+
+    Raises:
+        ChildProcessError: The process died of another cause.
+    """
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(function, sender))
@@ -50,7 +62,7 @@ def run_isolated(function: Callable[[], Result], memory_limit_bytes: int) -> Res
         result: Result | Exception | None = receiver.recv()
     except EOFError:
         child.join()
-        if child.exitcode == -signal.SIGKILL:  # the kernel's answer to running out
+        if child.exitcode == -signal.SIGKILL:  # the kernel's out-of-memory killer
             return None
         raise ChildProcessError(f"A measurement's process ended with status {child.exitcode}.") from None
     finally:

@@ -26,6 +26,14 @@ TABLE_HEADER = f"{'frames':>8}" + "".join(f"{title:>11}" for title, _, _ in _COL
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
+    """Describe the machine.
+
+    Args:
+        device: The device that was measured.
+
+    Returns:
+        Its name, the CPU's threads and instruction set, and the versions of Python and torch.
+    """
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "device": torch.cuda.get_device_name(device)
@@ -41,6 +49,14 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def table_row(row: Row) -> str:
+    """Format one result.
+
+    Args:
+        row: From `describe`.
+
+    Returns:
+        A line to print under `TABLE_HEADER`.
+    """
     if row["out_of_memory"]:
         return f"{row['frames']:>8,}    out of memory"
     values = (row[key] / unit for _, key, unit in _COLUMNS)
@@ -48,12 +64,30 @@ def table_row(row: Row) -> str:
 
 
 def write_json(path: Path, results: Mapping[str, Any]) -> None:
+    """Write results atomically, with a format version.
+
+    Args:
+        path: The file.
+        results: Plain values.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
     with atomic_file(path) as staged:
         staged.write_text(json.dumps({"format_version": 1, **results}, indent=1) + "\n")
 
 
 def write_plot(path: Path, title: str, series: Mapping[str, Sequence[Row]]) -> None:
-    """One panel per column of the table, one line per series."""
+    """Plot one panel per column of the table, with one line per series.
+
+    Args:
+        path: The PNG file.
+        title: The figure's title.
+        series: Rows by the name of their line.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3 * len(_COLUMNS), 3.3), layout="constrained")
@@ -75,7 +109,15 @@ def write_plot(path: Path, title: str, series: Mapping[str, Sequence[Row]]) -> N
 
 
 def draw_series(axes: Any, rows: Sequence[Row], key: str, unit: float, name: str) -> None:
-    """A dotted line marks the first frame count at which memory ran out."""
+    """Draw one line. A dotted line marks the first frame count at which memory ran out.
+
+    Args:
+        axes: matplotlib's axes.
+        rows: From `describe`.
+        key: The value to draw against the frame count.
+        unit: Divides that value.
+        name: The line's label.
+    """
     measured = [row for row in rows if not row["out_of_memory"]]
     (line,) = axes.plot([row["frames"] for row in measured], [row[key] / unit for row in measured], "o-", label=name)
     if failed := [row["frames"] for row in rows if row["out_of_memory"]]:

@@ -32,6 +32,12 @@ _STARTUP_SECONDS = 10.0  # importing torch and building the model, per point
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """A model and a frame size to measure. The other fields are the options of `Encoder.from_pretrained`.
+
+    Raises:
+        ValueError: The size or an option is invalid.
+    """
+
     model: str  # a hub id, a folder, or the name of an architecture to build with random weights
     width: int
     height: int
@@ -68,14 +74,37 @@ class Workload:
         return Sampling(max_patches=max(1, self.width // patch) * max(1, self.height // patch))
 
     def clip(self, frames: int) -> Clip:
-        """One frame of noise, repeated without copies, so that the input takes no memory."""
+        """Repeat one frame of noise without copies, so that the input takes no memory.
+
+        Args:
+            frames: How many.
+
+        Returns:
+            The clip.
+        """
         noise = np.random.default_rng(0).integers(0, 256, (self.height, self.width, 3), dtype=np.uint8)
         return Clip(np.broadcast_to(noise, (frames, *noise.shape)), fps=2)
 
     def plan(self, frames: int) -> Plan:
+        """Count the work without loading weights.
+
+        Args:
+            frames: The clip's length.
+
+        Returns:
+            Its plan.
+        """
         return plan(self.clip(frames), self.config, self.sampling)
 
     def load(self) -> Encoder:
+        """Load the model, or build it with random weights.
+
+        Returns:
+            Its encoder.
+
+        Raises:
+            CheckpointError: The model cannot be loaded.
+        """
         device, dtype = self.placement
         if not self.random_weights:
             return Encoder.from_pretrained(
@@ -89,12 +118,22 @@ class Workload:
 
 @dataclass(frozen=True)
 class Timing:
+    """The measurements of one frame count."""
+
     seconds: list[float]  # one per repeat
     peak_memory_bytes: int  # resident, after loading; on a GPU, what torch allocated there
 
 
 def time_repeatedly(work: Callable[[], object], device: torch.device) -> Timing:
-    """`work` must end by reading its result back, so that the device has finished."""
+    """Repeat a call for a few seconds.
+
+    Args:
+        work: Must end by reading its result back, so that the device has finished.
+        device: Whose memory is measured.
+
+    Returns:
+        Each repeat's time, and the peak memory.
+    """
     on_gpu = device.type == "cuda"
     torch.cuda.reset_peak_memory_stats(device) if on_gpu else reset_peak_memory()
     seconds: list[float] = []
@@ -121,7 +160,15 @@ def _measure(workload: Workload, frames: int) -> Timing:
 
 
 def describe(planned: Plan, timing: Timing | None) -> dict[str, Any]:
-    """One row of the results."""
+    """Make one row of the results.
+
+    Args:
+        planned: The work that was done.
+        timing: None for an out-of-memory run.
+
+    Returns:
+        The counts, with the median time and the rates if there is a timing.
+    """
     row = {"frames": planned.frames, "groups": planned.groups, "tokens": planned.tokens, "flops": planned.flops}
     if timing is None:
         return row | {"out_of_memory": True}
@@ -139,11 +186,33 @@ def describe(planned: Plan, timing: Timing | None) -> dict[str, Any]:
 def measure_points(
     workload: Workload, frame_counts: Sequence[int], memory_limit_bytes: int
 ) -> Iterator[dict[str, Any]]:
+    """Measure each frame count in its own process. An out-of-memory run is recorded, and the rest continue.
+
+    Args:
+        workload: What to run.
+        frame_counts: The clip lengths.
+        memory_limit_bytes: For each process.
+
+    Returns:
+        One row from `describe` for each, as it finishes.
+
+    Raises:
+        ChildProcessError: A process died of another cause.
+    """
     for frames in frame_counts:
         yield describe(workload.plan(frames), run_isolated(partial(_measure, workload, frames), memory_limit_bytes))
 
 
 def expected_seconds(workload: Workload, frame_counts: Sequence[int], rate: float) -> list[float]:
-    """For each point, without downloads."""
+    """Estimate how long the benchmark takes, without downloads.
+
+    Args:
+        workload: What to run.
+        frame_counts: The clip lengths.
+        rate: The device's matrix-multiply FLOPs per second.
+
+    Returns:
+        The seconds for each frame count.
+    """
     once = [workload.plan(frames).flops / (TYPICAL_EFFICIENCY * rate) for frames in frame_counts]
     return [_STARTUP_SECONDS + max(seconds, min(_REPEAT_SECONDS, _MAX_REPEATS * seconds)) for seconds in once]

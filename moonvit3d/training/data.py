@@ -18,6 +18,8 @@ _MISTAKEN_FOR_MEDIA = {"image", "images", "video", "videos", "path", "file", "me
 
 @dataclass(frozen=True)
 class Sample:
+    """One line of the training file, with absolute media paths."""
+
     line: int
     question: str
     answer: str
@@ -25,7 +27,19 @@ class Sample:
 
 
 def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callable[[int, Item], Result]) -> list[Result]:
-    """Runs `check` on every line, and raises one error that names each line for which it raised."""
+    """Check every line, and report all bad ones at once.
+
+    Args:
+        path: The file, for the message.
+        numbered: Line numbers with their items.
+        check: Raises ValueError for a bad item.
+
+    Returns:
+        What `check` gave for each line.
+
+    Raises:
+        ValueError: It names each bad line and its cause.
+    """
     results, problems = [], []
     for number, item in numbered:
         try:
@@ -40,7 +54,18 @@ def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callabl
 
 
 def read_samples(path: Path) -> list[Sample]:
-    """Checks the whole file, and that every media file opens."""
+    """Read and check the whole training file, and open every media file.
+
+    Args:
+        path: A UTF-8 file of JSON lines.
+
+    Returns:
+        The samples, in the file's order.
+
+    Raises:
+        ValueError: A line is bad, or none has media.
+        OSError: The file cannot be read.
+    """
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
@@ -83,6 +108,16 @@ def _epoch_order(samples: int, seed: int, epoch: int) -> list[int]:
 
 
 def batch_for(step: int, samples: list[Sample], batch_size: int, seed: int) -> list[Sample]:
-    """A function of the step alone, so a resumed run needs no other state, and any number of ranks agree on it."""
+    """Choose a step's samples. It keeps no state, so resumed runs and any number of ranks agree.
+
+    Args:
+        step: Counted from 0.
+        samples: The whole data set, which is shuffled for each epoch.
+        batch_size: Over all ranks.
+        seed: For the shuffle.
+
+    Returns:
+        The global batch.
+    """
     places = (divmod(place, len(samples)) for place in range(step * batch_size, (step + 1) * batch_size))
     return [samples[_epoch_order(len(samples), seed, epoch)[index]] for epoch, index in places]

@@ -32,21 +32,31 @@ class _Route(NamedTuple):
 class _Step:
     owned: list[_Route]  # in this rank's own order
     assigned: list[_Route]  # in order of owner, which is the order in which they arrive
-    anyone_has_media: bool
+    any_rank_has_media: bool
     autocast: "partial[torch.autocast]"
     pixels: list[Tensor]  # of the assigned groups
     tokens: Tensor
 
 
 class DecoupledEncoder:
-    """Every rank calls, in every step, even one without media:
+    """Runs the encoder's forward and backward passes, balanced over all ranks.
+
+    Every rank makes these calls in every step, even one without media:
 
         tokens = decoupled.forward(packed)   # the global batch's groups are spread by FLOPs; no activations are kept
         loss.backward()                      # gradients collect at `tokens`; it may be called several times
         decoupled.backward()                 # each rank recomputes its groups chunk by chunk, with their backward
 
     The model's gradients end up averaged over the ranks, as under DistributedDataParallel, so do not wrap it in
-    that. In a single process the same three calls bound the encoder's memory by `piece_patches`.
+    that. In a single process the same calls bound the encoder's activation memory.
+
+    Args:
+        model: The same weights on every rank.
+        process_group: By default all ranks.
+        piece_patches: The most patches in a chunk. By default 1,024 on a CPU and 8,192 on a GPU.
+
+    Raises:
+        ValueError: `piece_patches` is not a positive whole number.
     """
 
     def __init__(
@@ -58,7 +68,17 @@ class DecoupledEncoder:
         self._step: _Step | None = None
 
     def forward(self, packed: Packed | None) -> Tensor:
-        """The tokens of this rank's own media, (tokens, width), as a leaf that collects gradients."""
+        """Encode the global batch without keeping activations.
+
+        Args:
+            packed: This rank's media, from `pack`, or None.
+
+        Returns:
+            The tokens of this rank's own media, (tokens, width), as a leaf that collects gradients.
+
+        Raises:
+            ValueError: `grid_thw` and `pixel_values` disagree.
+        """
         model, device = self.model, self.model.device.type
         own_pixels = [] if packed is None else self._split_pixels(packed)
         routes = self._route([] if packed is None else [(t, h, w) for t, h, w in packed.grid_thw.tolist()])
@@ -66,14 +86,14 @@ class DecoupledEncoder:
         step = _Step(
             owned=[route for route in routes if route.owner == self._ranks.rank],
             assigned=[route for route in routes if route.worker == self._ranks.rank],
-            anyone_has_media=bool(routes),
+            any_rank_has_media=bool(routes),
             autocast=partial(torch.autocast, device, torch.get_autocast_dtype(device), enabled, cache_enabled=False),
             pixels=[],
-            tokens=self._no_rows(model.config.token_size),
+            tokens=self._empty(model.config.token_size),
         )
         if routes:
             size = model.config.patch_size
-            step.pixels = self._to_workers(step, own_pixels, "patches", self._no_rows(3, size, size))
+            step.pixels = self._to_workers(step, own_pixels, "patches", self._empty(3, size, size))
             with torch.no_grad(), step.autocast():
                 chunks = [
                     torch.split(self._encode(step, chunk), [r.tokens for r in step.assigned[chunk]])
@@ -85,11 +105,15 @@ class DecoupledEncoder:
         return step.tokens.requires_grad_(torch.is_grad_enabled())
 
     def backward(self) -> None:
-        """Add this step's gradients to the model's parameters."""
+        """Add this step's gradients to the model's parameters.
+
+        Raises:
+            RuntimeError: No `forward` came before it.
+        """
         step, self._step = self._step, None
         if step is None:
             raise RuntimeError("DecoupledEncoder.backward needs a forward before it, and runs once for each.")
-        if not step.anyone_has_media or not any(parameter.requires_grad for parameter in self.model.parameters()):
+        if not step.any_rank_has_media or not any(parameter.requires_grad for parameter in self.model.parameters()):
             return
         gradient = torch.zeros_like(step.tokens) if step.tokens.grad is None else step.tokens.grad
         own = torch.split(gradient, [route.tokens for route in step.owned]) if step.owned else ()
@@ -111,32 +135,32 @@ class DecoupledEncoder:
     def _route(self, own_grids: list[Grid]) -> list[_Route]:
         """The same on every rank, and in order of owner."""
         config = self.model.config
-        groups = [(grid, owner) for owner, grids in enumerate(self._ranks.gather(own_grids)) for grid in grids]
-        workers = assign_ranks([cost.group_flops(config, grid) for grid, _ in groups], self._ranks.size)
+        groups = [(grid, owner) for owner, grids in enumerate(self._ranks.all_gather(own_grids)) for grid in grids]
+        workers = assign_ranks([cost.group_flops(config, grid) for grid, _ in groups], self._ranks.world_size)
         return [
             _Route(grid, config.count_tokens(*grid[1:]), owner, w)
             for (grid, owner), w in zip(groups, workers, strict=True)
         ]
 
-    def _no_rows(self, *shape: int) -> Tensor:
+    def _empty(self, *shape: int) -> Tensor:
         return torch.empty(0, *shape, dtype=self.model.dtype, device=self.model.device)
 
     def _to_workers(self, step: _Step, own: Sequence[Tensor], rows: str, like: Tensor) -> list[Tensor]:
         """`rows` names the field of a route that says how long its tensor is."""
-        ranks = range(self._ranks.size)
+        ranks = range(self._ranks.world_size)
         outgoing = [[tensor for tensor, route in zip(own, step.owned, strict=True) if route.worker == r] for r in ranks]
         incoming = [[getattr(route, rows) for route in step.assigned if route.owner == r] for r in ranks]
-        return self._ranks.exchange(outgoing, incoming, like)
+        return self._ranks.all_to_all(outgoing, incoming, like)
 
     def _to_owners(self, step: _Step, tokens: Sequence[Tensor]) -> list[Tensor]:
-        ranks = range(self._ranks.size)
+        ranks = range(self._ranks.world_size)
         outgoing = [
             [tensor for tensor, route in zip(tokens, step.assigned, strict=True) if route.owner == r] for r in ranks
         ]
         incoming = [[route.tokens for route in step.owned if route.worker == r] for r in ranks]
-        arrived = self._ranks.exchange(outgoing, incoming, step.tokens)
+        arrived = self._ranks.all_to_all(outgoing, incoming, step.tokens)
         origins = sorted(range(len(step.owned)), key=lambda index: step.owned[index].worker)
-        return [tensor for _, tensor in sorted(zip(origins, arrived, strict=True), key=lambda pair: pair[0])]
+        return [tensor for _, tensor in sorted(zip(origins, arrived, strict=True), key=lambda entry: entry[0])]
 
     def _chunks(self, step: _Step) -> Iterator[slice]:
         """Runs of assigned groups that stay within the patch limit. A larger group is a chunk of its own."""

@@ -1,4 +1,4 @@
-"""What a training run is told."""
+"""The options of a training run."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,17 +8,40 @@ from moonvit3d._utils.paths import expand_home
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.sampling import Sampling
 
-_WARMUP_SHARE, _FINAL_RATE_SHARE = 0.03, 0.1
+_WARMUP_RATIO, _MIN_LR_RATIO = 0.03, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options of `moonvit3d train`.
+
+    Attributes:
+        data: The training file.
+        output: The folder for the checkpoint, the log and the result.
+        model: The tower; or, without `lm`, a VLM to train further.
+        lm: A causal language model to attach the tower to.
+        steps: Optimizer steps.
+        batch_size: Over all ranks.
+        train: "projector", or "tower" for both.
+        learning_rate: For the projector and the time table.
+        tower_learning_rate: For the rest of the tower.
+        gradient_accumulation: Micro-batches per rank and step.
+        merge: With `lm`, a token is this many patches square.
+        save_every: Steps between checkpoints.
+        seed: For the new projector and the order of the data.
+        device: By default a GPU if there is one.
+        sampling: Applies to all media.
+
+    Raises:
+        ValueError: A value is out of range.
+    """
+
     data: Path
     output: Path
     model: str
-    lm: str | None  # None: `model` is a VLM, whose training goes on
+    lm: str | None
     steps: int
-    batch_size: int  # over all ranks
+    batch_size: int
     train: str = "projector"
     learning_rate: float = 5e-4
     tower_learning_rate: float = 2e-5
@@ -39,7 +62,14 @@ class Options:
             require_number(f"--{name.replace('_', '-')}", getattr(self, name))
 
     def learning_rate_factor(self, step: int) -> float:
-        """A short linear warm-up, then a cosine down to a tenth."""
-        warmup = min(1.0, (step + 1) / math.ceil(_WARMUP_SHARE * self.steps))
+        """A short linear warm-up, then a cosine down to a tenth.
+
+        Args:
+            step: Counted from 0.
+
+        Returns:
+            The factor on the peak learning rate.
+        """
+        warmup = min(1.0, (step + 1) / math.ceil(_WARMUP_RATIO * self.steps))
         cosine = (1 + math.cos(math.pi * step / self.steps)) / 2
-        return warmup * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * cosine)
+        return warmup * (_MIN_LR_RATIO + (1 - _MIN_LR_RATIO) * cosine)

@@ -16,27 +16,50 @@ Value = TypeVar("Value")
 
 
 class Ranks:
+    """This process's place in a process group.
+
+    Args:
+        process_group: By default all ranks, or this process alone if there is no group.
+    """
+
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self._group = process_group
         self.rank = dist.get_rank(process_group) if joined else 0
-        self.size = dist.get_world_size(process_group) if joined else 1
+        self.world_size = dist.get_world_size(process_group) if joined else 1
 
-    def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. It also serves as a barrier."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
+    def all_gather(self, value: Value) -> list[Value]:
+        """Share a value with all ranks.
+
+        Args:
+            value: Anything that can be pickled.
+
+        Returns:
+            Every rank's value, in order of rank.
+        """
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def exchange(
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self.all_gather(None)
+
+    def all_to_all(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[int]], like: Tensor
     ) -> list[Tensor]:
-        """Send `outgoing[r]` to rank r, and receive from it tensors of `incoming[r]` rows, in order of rank.
+        """Exchange tensors of different lengths.
 
-        `like` has no rows. It gives the rest of the shape, the dtype and the device, also to a rank that sends nothing.
+        Args:
+            outgoing: For each rank, the tensors to send to it.
+            incoming: For each rank, the lengths of the tensors that it sends here.
+            like: A tensor of no rows, which gives the rest of the shape, the dtype and the device.
+
+        Returns:
+            The tensors received, in order of rank.
         """
-        if self.size == 1:
+        if self.world_size == 1:
             return list(outgoing[0])
         sent = torch.cat([like, *(tensor.to(like) for tensors in outgoing for tensor in tensors)])
         received = like.new_empty(sum(map(sum, incoming)), *like.shape[1:])
@@ -45,16 +68,20 @@ class Ranks:
         return list(torch.split(received, [rows for counts in incoming for rows in counts]))
 
     def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """As DistributedDataParallel does. A parameter that no rank used keeps None, as it would in one process."""
-        if self.size == 1:
+        """All-reduce gradients in place, as DistributedDataParallel does.
+
+        Args:
+            parameters: The same on every rank. One that no rank used keeps None, as it would in one process.
+        """
+        if self.world_size == 1:
             return
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        used = zip(*self.gather([parameter.grad is not None for parameter in parameters]), strict=True)
+        used = zip(*self.all_gather([parameter.grad is not None for parameter in parameters]), strict=True)
         pending = []
         for parameter, by_rank in zip(parameters, used, strict=True):
             if any(by_rank):
                 parameter.grad = (
-                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.div_(self.size)
+                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.div_(self.world_size)
                 )
                 pending.append(dist.all_reduce(parameter.grad, group=self._group, async_op=True))
         for work in pending:
@@ -64,7 +91,17 @@ class Ranks:
 
 @contextmanager
 def join_torchrun(device: str | None) -> Iterator[torch.device]:
-    """Yields this process's device, inside a process group if `torchrun` started it."""
+    """Join the process group for the length of the block, if `torchrun` started this process.
+
+    Args:
+        device: A device's name, or None for the default.
+
+    Returns:
+        A context manager that gives this process's device.
+
+    Raises:
+        ValueError: The device is unknown.
+    """
     chosen = resolve_device(device)
     if "TORCHELASTIC_RUN_ID" not in os.environ or dist.is_initialized():
         yield chosen
@@ -80,9 +117,16 @@ def join_torchrun(device: str | None) -> Iterator[torch.device]:
 
 
 def assign_ranks(costs: Sequence[int], ranks: int) -> list[int]:
-    """The rank for each cost: most expensive first, each to the rank with the least so far.
+    """Balance groups over ranks: most expensive first, each to the rank with the least load so far.
 
     The busiest rank was the least busy when it got its last group, so it ends at most one group above the mean.
+
+    Args:
+        costs: The FLOPs of each group.
+        ranks: The world size.
+
+    Returns:
+        The rank for each group.
     """
     loads = [(0, rank) for rank in range(ranks)]
     assigned = [0] * len(costs)

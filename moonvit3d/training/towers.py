@@ -17,11 +17,18 @@ from moonvit3d.preprocess import pack
 from moonvit3d.sampling import Sampling
 from moonvit3d.training.decoupled import DecoupledEncoder
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.vlm.formats import Visual
+from moonvit3d.vlm import MediaPlaceholder
 
 
 class CachedTower:
-    """Each input passes the tower once. Its merged features are kept on disk, as an `Embedding` with no projector."""
+    """Trains the projector. The frozen tower runs once per input, and its output is cached as an `Embedding`.
+
+    Args:
+        model: The VLM's encoder model.
+        sampling: Applies to all media.
+        folder: The cache, which all ranks share.
+        ranks: The process group.
+    """
 
     def __init__(self, model: MoonViT3D, sampling: Sampling, folder: Path, ranks: Ranks) -> None:
         self._model, self._sampling, self._folder, self._ranks = model, sampling, folder, ranks
@@ -31,10 +38,22 @@ class CachedTower:
         self._tower, self._fingerprint = Encoder(bare), bare.identity.fingerprint
         self.parameters = dict(model.projector.named_parameters(prefix="projector"))
 
-    def forward(self, own: Sequence[Path], everyones: Sequence[Path]) -> tuple[list[Visual], Tensor]:
-        for path in list(dict.fromkeys(everyones))[self._ranks.rank :: self._ranks.size]:
+    def forward(self, own: Sequence[Path], global_batch: Sequence[Path]) -> tuple[list[MediaPlaceholder], Tensor]:
+        """Project the cached features of a step's media.
+
+        Args:
+            own: This rank's media.
+            global_batch: The media of all ranks.
+
+        Returns:
+            The placeholder of each of `own`, and their tokens as a leaf that collects gradients.
+
+        Raises:
+            MediaError: An input cannot be read.
+        """
+        for path in list(dict.fromkeys(global_batch))[self._ranks.rank :: self._ranks.world_size]:
             self._features(path)  # one rank computes what several need
-        self._ranks.gather(None)
+        self._ranks.barrier()
         model, features = self._model, [self._features(path) for path in own]
         merged = torch.cat(
             [torch.empty(0, model.config.merged_size), *(f.tokens for f in features if f.tokens is not None)]
@@ -43,9 +62,10 @@ class CachedTower:
             merged.to(model.device, model.dtype).unflatten(1, (-1, model.config.hidden_size))
         )
         self._tokens = self._projected.detach().requires_grad_()
-        return [Visual.of(each) for each in features], self._tokens
+        return [MediaPlaceholder.of(each) for each in features], self._tokens
 
     def backward(self) -> None:
+        """Carry the tokens' gradients to the projector, and average them over the ranks."""
         if self._tokens.grad is not None and len(self._tokens):
             self._projected.backward(self._tokens.grad)
         self._ranks.average_gradients(self.parameters.values())
@@ -60,17 +80,27 @@ class CachedTower:
 
 
 class TrainedTower:
+    """Trains the tower and the projector, through a `DecoupledEncoder`.
+
+    Args:
+        model: The VLM's encoder model.
+        sampling: Applies to all media.
+    """
+
     def __init__(self, model: MoonViT3D, sampling: Sampling) -> None:
         self._decoupled, self._config, self._sampling = DecoupledEncoder(model), model.config, sampling
         self.parameters = {name: p for name, p in model.named_parameters() if not name.startswith("vector_head.")}
 
-    def forward(self, own: Sequence[Path], everyones: Sequence[Path]) -> tuple[list[Visual], Tensor]:
+    def forward(self, own: Sequence[Path], global_batch: Sequence[Path]) -> tuple[list[MediaPlaceholder], Tensor]:
+        """Encode a step's media. Its arguments, result and errors are those of `CachedTower.forward`."""
         packed = pack(list(own), self._config, self._sampling)
         counts = packed.groups_per_input.tolist()
-        visuals = [
-            Visual.of(packed, slice(end - count, end)) for count, end in zip(counts, accumulate(counts), strict=True)
+        placeholders = [
+            MediaPlaceholder.of(packed, slice(end - count, end))
+            for count, end in zip(counts, accumulate(counts), strict=True)
         ]
-        return visuals, self._decoupled.forward(packed)
+        return placeholders, self._decoupled.forward(packed)
 
     def backward(self) -> None:
+        """Carry the tokens' gradients to the model, and average them over the ranks."""
         self._decoupled.backward()

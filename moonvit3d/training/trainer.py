@@ -21,22 +21,32 @@ from moonvit3d.media import open_media
 from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.preprocess import plan_input
 from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
-from moonvit3d.training.feeds import CachedTower, TrainedTower
 from moonvit3d.training.metrics import check_log, log_step, rewind_log
-from moonvit3d.training.objective import make_example, summed_loss
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks, join_torchrun
 from moonvit3d.training.state import load_state, save_state
-from moonvit3d.vlm import VideoLM
-from moonvit3d.vlm.formats import Visual
-from moonvit3d.vlm.language_files import load_language_model
+from moonvit3d.training.towers import CachedTower, TrainedTower
+from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM, load_language_model
 
 CHECKPOINT, METRICS, CACHE = "checkpoint.safetensors", "metrics.jsonl", "cache"
 _MAX_GRADIENT_NORM = 1.0
 
 
 def train(options: Options, *, progress: bool = False) -> bool:
-    """Train, resuming from the output folder's checkpoint if it has one. True on the rank that saved the result."""
+    """Train a VLM and save it, resuming from the output folder's checkpoint if it has one.
+
+    Args:
+        options: The run's options.
+        progress: Whether to show a progress bar on stderr.
+
+    Returns:
+        True on the rank that saved the result.
+
+    Raises:
+        ValueError: The data or the output folder is unfit, or the loss is not finite.
+        CheckpointError: A model or the checkpoint cannot be loaded, or belongs to another run.
+        OSError: The output cannot be written.
+    """
     check_save_folder(options.output, for_vlm=True)
     resuming = (options.output / CHECKPOINT).exists()
     if not resuming and (options.output / "config.json").exists():
@@ -50,27 +60,43 @@ def train(options: Options, *, progress: bool = False) -> bool:
         ranks = Ranks()
         trainer = Trainer(options, samples, device, ranks)
         with exclusive_folder(options.output) if ranks.rank == 0 else nullcontext():
-            ranks.gather(None)  # nobody reads the folder before rank 0 holds it
+            ranks.barrier()  # nobody reads the folder before rank 0 holds it
             trainer.run(progress and ranks.rank == 0)
         return ranks.rank == 0
 
 
 class Trainer:
+    """Holds the models and the optimizer of one rank.
+
+    Args:
+        options: The run's options.
+        samples: The whole data set.
+        device: This rank's device.
+        ranks: The process group.
+
+    Raises:
+        ValueError: A sample does not fit the context.
+        CheckpointError: A model cannot be loaded.
+    """
+
     def __init__(self, options: Options, samples: list[Sample], device: torch.device, ranks: Ranks) -> None:
         self._options, self._samples, self._ranks, self._device = options, samples, ranks, device
         self._compute_dtype = resolve_dtype(None, device)  # what is trained stays in float32
         self.vlm = self._load()
+        self._loss = AnswerLoss(self.vlm)
         self._check_lengths()
 
         model = self.vlm.encoder.model
-        self._feed: CachedTower | TrainedTower
+        self._tower: CachedTower | TrainedTower
         if options.train == "tower":
-            self._feed = TrainedTower(model, options.sampling)
+            self._tower = TrainedTower(model, options.sampling)
         else:
-            self._feed = CachedTower(model, options.sampling, options.output / CACHE, ranks)
+            self._tower = CachedTower(model, options.sampling, options.output / CACHE, ranks)
         self.vlm.language_model.requires_grad_(False)
         # One group per parameter, in order, so that the checkpoint can name each one's state.
-        groups = [{"params": [p], "peak_lr": self._peak_rate(name)} for name, p in self._feed.parameters.items()]
+        groups = [
+            {"params": [p], "peak_lr": self._peak_learning_rate(name)} for name, p in self._tower.parameters.items()
+        ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
 
         lines = [[s.question, s.answer, [path.name for path in s.media]] for s in samples]
@@ -82,17 +108,22 @@ class Trainer:
         }
 
     def run(self, progress: bool) -> None:
-        options, leads = self._options, self._ranks.rank == 0
+        """Do the steps that are left, and save the VLM. It raises what `train` raises.
+
+        Args:
+            progress: Whether to show a progress bar on stderr.
+        """
+        options, is_main_rank = self._options, self._ranks.rank == 0
         checkpoint, metrics = options.output / CHECKPOINT, options.output / METRICS
-        state = self._settings, self._feed.parameters, self._optimizer
+        state = self._settings, self._tower.parameters, self._optimizer
         done = saved = load_state(checkpoint, *state) if checkpoint.exists() else 0
-        if len(set(self._ranks.gather(done))) > 1:
+        if len(set(self._ranks.all_gather(done))) > 1:
             raise ValueError(
                 f"{options.output}: the ranks see different checkpoints. Use a folder that all of them share."
             )
         if done > options.steps:
             raise ValueError(f"{checkpoint}: has {done} steps done already. Raise --steps, or use another folder.")
-        if leads:
+        if is_main_rank:
             rewind_log(metrics, done)
 
         with progress_bar("Training", options.steps - done, show=progress) as advance:
@@ -110,7 +141,7 @@ class Trainer:
                 for group in self._optimizer.param_groups:
                     group["lr"] = group["peak_lr"] * options.learning_rate_factor(step)
                 self._optimizer.step()
-                if leads:
+                if is_main_rank:
                     rate, seconds = (
                         options.learning_rate * options.learning_rate_factor(step),
                         time.perf_counter() - start,
@@ -118,21 +149,23 @@ class Trainer:
                     log_step(metrics, step + 1, rate, seconds, **record)
                 if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
                     saved = step + 1
-                    if leads:
+                    if is_main_rank:
                         save_state(checkpoint, saved, *state)
                 advance(1)
-        if leads:
+        if is_main_rank:
             self.vlm.save_pretrained(options.output)
 
     def _compute_gradients(self, batch: Sequence[Sample]) -> dict[str, float]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up."""
-        ranks, own = self._ranks, batch[self._ranks.rank :: self._ranks.size]
+        ranks, own = self._ranks, batch[self._ranks.rank :: self._ranks.world_size]
         self._optimizer.zero_grad()
         with self._autocast():
-            visuals, tokens = self._feed.forward(*([path for s in each for path in s.media] for each in (own, batch)))
-        unused = iter(visuals)
-        examples = [make_example(self.vlm, sample, list(islice(unused, len(sample.media)))) for sample in own]
-        answer_tokens = sum(ranks.gather(sum(example.answer_tokens for example in examples)))
+            placeholders, tokens = self._tower.forward(
+                *([path for s in each for path in s.media] for each in (own, batch))
+            )
+        unused = iter(placeholders)
+        examples = [self._loss.tokenize(list(islice(unused, len(s.media))), s.question, s.answer) for s in own]
+        answer_tokens = sum(ranks.all_gather(sum(example.answer_tokens for example in examples)))
 
         total, used = 0.0, 0
         size = max(1, math.ceil(len(examples) / self._options.gradient_accumulation))
@@ -140,19 +173,19 @@ class Trainer:
             micro_batch = examples[first : first + size]
             count = sum(example.visual_tokens for example in micro_batch)
             with self._autocast():
-                loss = summed_loss(self.vlm, micro_batch, tokens[used : used + count]) / answer_tokens
+                loss = self._loss(micro_batch, tokens[used : used + count]) / answer_tokens
             if count:
-                (loss * ranks.size).backward()  # gradients are averaged over the ranks
+                (loss * ranks.world_size).backward()  # gradients are averaged over the ranks
             total, used = total + loss.item(), used + count
-        self._feed.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self._feed.parameters.values(), _MAX_GRADIENT_NORM)
-        return {"loss": sum(ranks.gather(total)), "gradient_norm": norm.item()}
+        self._tower.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self._tower.parameters.values(), _MAX_GRADIENT_NORM)
+        return {"loss": sum(ranks.all_gather(total)), "gradient_norm": norm.item()}
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._compute_dtype == torch.bfloat16)
 
-    def _peak_rate(self, name: str) -> float:
-        """The time table starts at zero, so like the projector it has everything to learn."""
+    def _peak_learning_rate(self, name: str) -> float:
+        """The time table starts at zero, so it gets the projector's learning rate."""
         new = name.startswith("projector.") or name == "tower.positions.time"
         return self._options.learning_rate if new else self._options.tower_learning_rate
 
@@ -164,22 +197,23 @@ class Trainer:
             return vlm
         encoder = Encoder.from_pretrained(options.model, device=self._device, dtype=torch.float32)
         self._source_fingerprint = encoder.model.identity.fingerprint
-        language_model, tokenizer = load_language_model(options.lm, self._device, self._compute_dtype)
+        language_model, tokenizer = load_language_model(options.lm, device=self._device, dtype=self._compute_dtype)
         torch.manual_seed(options.seed)  # every rank draws the same projector
         return VideoLM.attach(encoder, language_model, tokenizer, merge=options.merge)
 
     def _check_lengths(self) -> None:
-        config, sampling, context = self.vlm.encoder.config, self._options.sampling, self.vlm._language.context
+        config, sampling, context = self.vlm.encoder.config, self._options.sampling, self._loss.context_length
 
         @cache
-        def planned(path: Path) -> Visual:
+        def planned(path: Path) -> MediaPlaceholder:
             with open_media(path) as source:
-                return Visual.planned(
-                    plan_input(source, config, sampling), config, every_frame_a_cut=sampling.split_at_cuts
+                return MediaPlaceholder.planned(
+                    plan_input(source, config, sampling), config, one_frame_per_group=sampling.split_at_cuts
                 )
 
         def check(_line: int, sample: Sample) -> None:
-            length = len(make_example(self.vlm, sample, [planned(path) for path in sample.media]).ids)
+            media = [planned(path) for path in sample.media]
+            length = len(self._loss.tokenize(media, sample.question, sample.answer).ids)
             if context is not None and length > context:
                 raise ValueError(f"is {length:,} tokens, and the language model takes {context:,}. Set --max-tokens.")
 

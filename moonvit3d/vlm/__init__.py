@@ -4,9 +4,22 @@ from moonvit3d._utils.extras import require_extra
 
 require_extra("transformers", "moonvit3d.vlm")
 
+from moonvit3d.vlm.answer_loss import AnswerLoss  # noqa: E402
+from moonvit3d.vlm.language_files import load_language_model  # noqa: E402
+from moonvit3d.vlm.prompt_formats import MediaPlaceholder  # noqa: E402
 from moonvit3d.vlm.questions import Choice, Score, YesNo  # noqa: E402
 from moonvit3d.vlm.splicing import splice  # noqa: E402
 from moonvit3d.vlm.swap import swap_vision_tower  # noqa: E402
 from moonvit3d.vlm.video_lm import VideoLM  # noqa: E402
 
-__all__ = ["Choice", "Score", "VideoLM", "YesNo", "splice", "swap_vision_tower"]
+__all__ = [
+    "AnswerLoss",
+    "Choice",
+    "MediaPlaceholder",
+    "Score",
+    "VideoLM",
+    "YesNo",
+    "load_language_model",
+    "splice",
+    "swap_vision_tower",
+]

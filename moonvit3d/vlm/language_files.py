@@ -20,14 +20,28 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_m
 
 
 class LanguageParts(NamedTuple):
+    """What a VLM has beside its encoder: the language model, its tokenizer, and the name of its prompt format."""
+
     model: Any
     tokenizer: Any
     prompt_format: str
     untrained_projector: str | None = None  # the fingerprint that a new projector had when it was attached
 
 
-def load_language_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    """Any causal language model and its tokenizer, without pickle or remote code."""
+def load_language_model(source: str | Path, *, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Load any causal language model strictly, without pickle or remote code.
+
+    Args:
+        source: A hub id or a folder.
+        device: Where it runs.
+        dtype: The dtype of its weights.
+
+    Returns:
+        The model, in evaluation mode, and its tokenizer.
+
+    Raises:
+        CheckpointError: Either cannot be loaded, or a tensor is missing.
+    """
     name, safe = str(source), {"trust_remote_code": False}
     model = load_strictly(AutoModelForCausalLM, name, source, dtype=dtype, use_safetensors=True, **safe)
     return model.to(device), _load_tokenizer(name, source)
@@ -42,6 +56,14 @@ def _load_tokenizer(name: str, location: str | Path) -> Any:
 
 
 def check_is_vlm(checkpoint: Checkpoint) -> None:
+    """Refuse a tower without a language model, before any weights are fetched.
+
+    Args:
+        checkpoint: An opened checkpoint.
+
+    Raises:
+        CheckpointError: It is neither SmolVLM nor a saved VLM.
+    """
     is_saved_vlm = checkpoint.family is NATIVE and checkpoint.files.find(VLM_DESCRIPTION) is not None
     if checkpoint.family is not SMOLVLM and not is_saved_vlm:
         raise CheckpointError(
@@ -52,6 +74,19 @@ def check_is_vlm(checkpoint: Checkpoint) -> None:
 
 
 def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> LanguageParts:
+    """Load the language model of a VLM.
+
+    Args:
+        checkpoint: One that passed `check_is_vlm`.
+        device: Where the language model runs.
+        dtype: The dtype of its weights.
+
+    Returns:
+        The language model with its tokenizer and prompt format.
+
+    Raises:
+        CheckpointError: A file is missing or damaged, or has a later format version.
+    """
     files = checkpoint.files
     if checkpoint.family is SMOLVLM:
         return _load_smolvlm(files, checkpoint.raw_config["text_config"], device, dtype)
@@ -59,7 +94,7 @@ def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: tor
     check_format_version(description.get("format_version"), FORMAT_VERSION, files.source, CheckpointError)
     for name in description["files"]:
         files.require(name)
-    model, tokenizer = load_language_model(files.folder / SUBFOLDER, device, dtype)
+    model, tokenizer = load_language_model(files.folder / SUBFOLDER, device=device, dtype=dtype)
     return LanguageParts(model, tokenizer, description["prompt_format"], description["untrained_projector"])
 
 
@@ -83,6 +118,15 @@ def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device
 
 
 def save_language_parts(folder: Path, parts: LanguageParts) -> None:
+    """Write the language model and `video_lm.json`.
+
+    Args:
+        folder: The VLM's folder.
+        parts: What to write.
+
+    Raises:
+        OSError: A file cannot be written.
+    """
     with quiet_transformers():
         parts.model.save_pretrained(folder / SUBFOLDER)
         parts.tokenizer.save_pretrained(folder / SUBFOLDER)

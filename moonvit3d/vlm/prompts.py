@@ -1,4 +1,4 @@
-"""From messages to token ids, with places kept for the visual tokens."""
+"""From messages to token ids, with placeholders for the visual tokens."""
 
 import re
 import uuid
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from moonvit3d.vlm.formats import FORMATS, Visual
+from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
 
 PLACEHOLDER = -1  # in place of a token id, so that no text can produce one
 
 # Marks that pass through the chat template. The text is cut at each, and the chunks are tokenized apart.
-_SLOT, _BREAK = (f"\ue000{uuid.uuid4().hex}\ue001" for _ in range(2))
+_TOKENS_MARK, _SPLIT_MARK = (f"\ue000{uuid.uuid4().hex}\ue001" for _ in range(2))
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token or '' if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
@@ -22,16 +22,33 @@ _PLAIN_TEMPLATE = (
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation."""
+
     role: str
-    parts: Sequence[Any]  # text and media; by the time it is tokenized, each of the media is a `Visual`
+    parts: Sequence[Any]  # text and media; by the time it is tokenized, each of the media is a `MediaPlaceholder`
 
 
 def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
+    """Measure how far sequences agree.
+
+    Args:
+        sequences: One or more lists of token ids.
+
+    Returns:
+        The length of their longest common prefix.
+    """
     shortest = min(map(len, sequences))
     return next((i for i in range(shortest) if any(ids[i] != sequences[0][i] for ids in sequences)), shortest)
 
 
-class Prompter:
+class PromptTokenizer:
+    """Applies a chat template and a media format. Special tokens in a user's text stay text.
+
+    Args:
+        tokenizer: A transformers tokenizer.
+        format_name: A key of `FORMATS`.
+    """
+
     def __init__(self, tokenizer: Any, format_name: str) -> None:
         self._tokenizer, self.format_name = tokenizer, format_name
         added = tokenizer.added_tokens_decoder.values()
@@ -40,7 +57,18 @@ class Prompter:
         self._markup_start = re.compile(f"(?={'|'.join(map(re.escape, markup)) or '(?!)'}).", re.DOTALL)
 
     def tokenize(self, messages: Sequence[Message], *, reply: str | None = None) -> list[int]:
-        """Unless the assistant speaks last, the prompt opens its turn, and `reply` is how that turn begins."""
+        """Tokenize a conversation. Unless the assistant speaks last, the prompt opens its turn.
+
+        Args:
+            messages: Their parts are texts and `MediaPlaceholder`s.
+            reply: How the assistant's turn begins.
+
+        Returns:
+            Token ids, with `PLACEHOLDER` for each visual token.
+
+        Raises:
+            ValueError: A text is not valid Unicode, or the template drops or repeats media.
+        """
         open_turn = messages[-1].role != "assistant"
         text = self._tokenizer.apply_chat_template(
             [{"role": message.role, "content": self._content(message.parts)} for message in messages],
@@ -53,27 +81,30 @@ class Prompter:
         if self.format_name == "smolvlm":  # its template puts no space before an image that opens a message
             text = text.replace(": <fake_token_around_image>", ":<fake_token_around_image>")
 
-        counts = [n for m in messages for part in m.parts if isinstance(part, Visual) for n in part.tokens_per_group]
-        if text.count(_SLOT) != len(counts):
+        counts = [
+            n for m in messages for part in m.parts if isinstance(part, MediaPlaceholder) for n in part.tokens_per_group
+        ]
+        if text.count(_TOKENS_MARK) != len(counts):
             raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
-        chunks = re.split(f"({_SLOT}|{_BREAK})", text)
+
+        chunks = re.split(f"({_TOKENS_MARK}|{_SPLIT_MARK})", text)
         encoded = self._tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
         ids, remaining = list(encoded[0]), iter(counts)
         for mark, following in zip(chunks[1::2], encoded[1:], strict=True):
-            ids += [PLACEHOLDER] * (next(remaining) if mark == _SLOT else 0) + following
+            ids += [PLACEHOLDER] * (next(remaining) if mark == _TOKENS_MARK else 0) + following
         return ids
 
     def _content(self, parts: Sequence[Any]) -> str:
         content = ""
         for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
             if is_text:
-                content += self._as_text("".join(run))
+                content += self._escape_special_tokens("".join(run))
             else:
-                content += "".join(FORMATS[self.format_name](visual, _SLOT) for visual in run)
+                content += "".join(FORMATS[self.format_name](media, _TOKENS_MARK) for media in run)
         return content
 
-    def _as_text(self, text: str) -> str:
-        """A break after the first character of each special token keeps the tokenizer from seeing it."""
+    def _escape_special_tokens(self, text: str) -> str:
+        """A split after the first character of each special token keeps the tokenizer from seeing it."""
         if re.search("[\ud800-\udfff]", text):
             raise ValueError(f"The text {text[:40]!r} is not valid Unicode. Check the encoding that it was read in.")
-        return self._markup_start.sub(lambda first: first[0] + _BREAK, text)
+        return self._markup_start.sub(lambda first: first[0] + _SPLIT_MARK, text)

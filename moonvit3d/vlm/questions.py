@@ -10,26 +10,31 @@ from moonvit3d._utils.validation import require_int
 
 @dataclass(frozen=True)
 class Decision:
+    """The result of one closed question."""
+
     probabilities: dict[Any, float]  # over exactly the question's options; they sum to 1 and are not calibrated
 
     @property
     def answer(self) -> Any:
+        """The most probable option."""
         return max(self.probabilities, key=self.probabilities.__getitem__)
 
     def __repr__(self) -> str:
-        shares = ", ".join(f"{option!r}: {share:.3f}" for option, share in self.probabilities.items())
-        return f"Decision(answer={self.answer!r}, probabilities={{{shares}}})"
+        listed = ", ".join(f"{option!r}: {probability:.3f}" for option, probability in self.probabilities.items())
+        return f"Decision(answer={self.answer!r}, probabilities={{{listed}}})"
 
 
 @dataclass(frozen=True)
 class Question:
+    """The base of the closed questions."""
+
     text: str
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str) or not self.text.strip():
             raise ValueError(f"A question needs a text, not {self.text!r}.")
 
-    def _wording(self) -> tuple[str, dict[Any, list[str]]]:
+    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
         """What is asked, and for each option the replies that mean it."""
         raise NotImplementedError
 
@@ -54,15 +59,30 @@ def _lettered(text: str, options: Sequence[Hashable]) -> tuple[str, dict[Any, li
 
 @dataclass(frozen=True)
 class YesNo(Question):
-    """Its options are "yes" and "no"."""
+    """A question whose options are "yes" and "no".
 
-    def _wording(self) -> tuple[str, dict[Any, list[str]]]:
+    Args:
+        text: The question.
+
+    Raises:
+        ValueError: The text is empty.
+    """
+
+    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
         return f"{self.text}\nAnswer yes or no.", {"yes": ["Yes", "yes"], "no": ["No", "no"]}
 
 
 @dataclass(frozen=True)
 class Choice(Question):
-    """One of 2 to 26 options, which may be any texts."""
+    """A multiple-choice question.
+
+    Args:
+        text: The question.
+        options: 2 to 26 texts, which the model sees with letters.
+
+    Raises:
+        ValueError: The text is empty, or the options are too few, too many, empty or not distinct.
+    """
 
     options: Sequence[Hashable]
 
@@ -70,13 +90,21 @@ class Choice(Question):
         super().__post_init__()
         object.__setattr__(self, "options", _distinct("options", self.options))
 
-    def _wording(self) -> tuple[str, dict[Any, list[str]]]:
+    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
         return _lettered(self.text, self.options)
 
 
 @dataclass(frozen=True)
 class Score(Question):
-    """A level on a scale. `levels` lists them in order; a number n stands for 1 to n."""
+    """A question whose answer is a level on a scale.
+
+    Args:
+        text: The question.
+        levels: 2 to 26 levels in order. A number n stands for 1 to n.
+
+    Raises:
+        ValueError: The text is empty, or the levels are too few, too many, empty or not distinct.
+    """
 
     levels: Sequence[Hashable] | int
 
@@ -87,7 +115,7 @@ class Score(Question):
         )
         object.__setattr__(self, "levels", _distinct("levels", levels))
 
-    def _wording(self) -> tuple[str, dict[Any, list[str]]]:
+    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
         assert isinstance(self.levels, tuple)
         if not all(len(str(level)) == 1 and str(level).isdigit() for level in self.levels):
             return _lettered(self.text, self.levels)

@@ -7,10 +7,18 @@ from torch import Tensor
 
 
 def splice(text_embeddings: Tensor, placeholder_mask: Tensor, tokens: Tensor | Sequence[Tensor]) -> Tensor:
-    """A copy of `text_embeddings`, (batch, length, width), with `tokens` where the mask, (batch, length), is true.
+    """Put visual tokens in place of the placeholders among text embeddings. Gradients reach both.
 
-    `tokens` is (count, width), in reading order over the whole batch, or one such tensor per row. Gradients reach
-    both the text and the tokens.
+    Args:
+        text_embeddings: (batch, length, width).
+        placeholder_mask: bool (batch, length), true where a visual token belongs.
+        tokens: (count, width), in reading order over the whole batch, or one such tensor per row.
+
+    Returns:
+        A new tensor of the shape of `text_embeddings`.
+
+    Raises:
+        ValueError: The mask's shape, or the number or width of the tokens, does not fit.
     """
     if placeholder_mask.dtype != torch.bool or placeholder_mask.shape != text_embeddings.shape[:-1]:
         raise ValueError(

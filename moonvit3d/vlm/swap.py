@@ -1,4 +1,4 @@
-"""Our tower inside transformers' Kimi K2.5."""
+"""Replaces the vision tower of transformers' Kimi K2.5."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,11 +12,16 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.model.tower import Tower
 
-Host = TypeVar("Host", bound=nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class KimiVisionTower(nn.Module):
-    """Drop-in replacement for `Kimi_K25VisionModel`. Its state dict keeps transformers' names."""
+    """Drop-in replacement for `Kimi_K25VisionModel`. Its state dict keeps transformers' names.
+
+    Args:
+        original: The tower whose weights it takes.
+        backend: The back end that runs it.
+    """
 
     def __init__(self, original: Any, backend: str) -> None:
         super().__init__()
@@ -27,9 +32,9 @@ class KimiVisionTower(nn.Module):
         self.load_state_dict(moonshot.convert(config, original.state_dict())[1], assign=True)
         self.requires_grad_(any(parameter.requires_grad for parameter in original.parameters()))
         self.train(original.training)
-        self.gradient_checkpointing = original.is_gradient_checkpointing  # the host switches this by name
-        self.register_state_dict_post_hook(_export_host_names)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_import_host_names)  # type: ignore[no-untyped-call]
+        self.gradient_checkpointing = original.is_gradient_checkpointing  # transformers sets this by name
+        self.register_state_dict_post_hook(_export_transformers_names)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_import_transformers_names)  # type: ignore[no-untyped-call]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,8 +44,17 @@ class KimiVisionTower(nn.Module):
     def device(self) -> torch.device:
         return self.tower.patch_embed.weight.device
 
-    def forward(self, pixel_values: Tensor, grid_thw: Tensor, **host_options: Any) -> BaseModelOutputWithPooling:
-        """The host passes on all of its own options, which concern the language model."""
+    def forward(self, pixel_values: Tensor, grid_thw: Tensor, **language_options: Any) -> BaseModelOutputWithPooling:
+        """Encode packed patches.
+
+        Args:
+            pixel_values: (patches, 3, P, P).
+            grid_thw: (groups, 3).
+            **language_options: transformers passes on the language model's options, which are ignored.
+
+        Returns:
+            Only `pooler_output`, (tokens, 4, hidden).
+        """
         self.tower.grad_checkpointing = self.gradient_checkpointing
         return BaseModelOutputWithPooling(pooler_output=self.tower(pixel_values, grid_thw))
 
@@ -53,16 +67,29 @@ def _put(state: dict[str, Tensor], prefix: str, tensors: Mapping[str, Tensor]) -
     state.update({prefix + name.removeprefix("vision_tower."): tensor for name, tensor in tensors.items()})
 
 
-def _export_host_names(module: KimiVisionTower, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
+def _export_transformers_names(
+    module: KimiVisionTower, state: dict[str, Tensor], prefix: str, _metadata: object
+) -> None:
     _put(state, prefix, moonshot.to_transformers(_take(state, prefix), module.config.num_attention_heads))
 
 
-def _import_host_names(module: KimiVisionTower, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _import_transformers_names(module: KimiVisionTower, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     _put(state, prefix, moonshot.convert(module.tower.config, _take(state, prefix))[1])
 
 
-def swap_vision_tower(model: Host, *, backend: str = "auto") -> Host:
-    """Replace the tower of a `Kimi_K25ForConditionalGeneration`, in place, keeping weights, device and dtype."""
+def swap_vision_tower(model: Model, *, backend: str = "auto") -> Model:
+    """Replace Kimi's tower in place, keeping its weights, device and dtype.
+
+    Args:
+        model: A `Kimi_K25ForConditionalGeneration`.
+        backend: The back end that runs the new tower.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: It is another kind of model, or its tower is quantized, offloaded or split over devices.
+    """
     owner: Any = getattr(model, "model", model)
     original = getattr(owner, "vision_tower", None)
     if isinstance(original, KimiVisionTower):
@@ -72,10 +99,12 @@ def swap_vision_tower(model: Host, *, backend: str = "auto") -> Host:
             f"swap_vision_tower takes transformers' Kimi K2.5, not a {type(model).__name__}. "
             "For other language models, use VideoLM.attach."
         )
+
     devices = {parameter.device for parameter in original.parameters()}
     if len(devices) > 1 or torch.device("meta") in devices:
         raise ValueError("The vision tower is offloaded or split over devices. Put it on one device in device_map.")
     if not all(parameter.is_floating_point() and parameter.element_size() > 1 for parameter in original.parameters()):
         raise ValueError("The vision tower is quantized. Leave it out of the quantization.")
+
     owner.vision_tower = KimiVisionTower(original, backend)
     return model
