@@ -1,19 +1,59 @@
 """How much memory this process may still take."""
 
-from pathlib import Path
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 import psutil
 
 from moonvit3d.errors import MediaError
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_MEMBERSHIP, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def available_bytes() -> int:
-    available = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(available, int(limit) - psutil.Process().memory_info().rss)  # psutil reports the host's memory
-    return available
+    """The least that the host, any cgroup around this process, and its Slurm job leave free."""
+    own = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_headroom(own), *_slurm_headroom(own)]))
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """A limit may sit on any ancestor: Slurm sets it on the job, and a container may see only the root."""
+    lines = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines() if _MEMBERSHIP.exists() else ["0::/"]
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            if not controllers:  # version 2
+                yield _CGROUP_ROOT / level / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUP_ROOT / "memory" / level / "memory.limit_in_bytes"
+
+
+def _cgroup_headroom(own_bytes: int) -> Iterator[int]:
+    """Other processes in a group count against its limit. The page cache does not, since it can be evicted."""
+    for limit_file in _cgroup_limit_files():
+        try:
+            limit = int(limit_file.read_text())
+        except (OSError, ValueError):  # no such level, or "max"
+            continue
+
+        used = own_bytes
+        with suppress(OSError):
+            stat = dict(line.split() for line in limit_file.with_name("memory.stat").read_text().splitlines())
+            used = max(used, sum(int(stat.get(key, 0)) for key in ("anon", "total_rss")))
+        yield limit - used
+
+
+def _slurm_headroom(own_bytes: int) -> Iterator[int]:
+    """Slurm can also enforce a limit by polling, with no cgroup. Its values are MiB, and 0 means no limit."""
+    per_node, per_cpu, cpus = (
+        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if mebibytes := per_node or per_cpu * cpus:
+        yield mebibytes * 2**20 - own_bytes
 
 
 def require_room_for_tokens(name: str, output_bytes: int, other_bytes: int = 0) -> None:
