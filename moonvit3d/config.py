@@ -7,6 +7,8 @@ from typing import Any, Literal, Self, get_args, get_origin
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 
 MAX_GROUP_FRAMES = 4
+# Release 0.1.0 ignored these fields, so they are no part of a model's fingerprint.
+VIDEO_LIMITS = ("max_video_patches", "max_video_frames")
 Grid = tuple[int, int, int]  # frames, patch rows, patch columns
 
 
@@ -61,6 +63,8 @@ class MoonViT3DConfig:
         max_side_patches: The patch limit of one side.
         frames_per_group: How many frames attend to each other, 1 to 4.
         fps: The default sampling rate.
+        max_video_patches: The patch limit of a whole video, which its sampled frames share, or None.
+        max_video_frames: The most frames that are sampled from a video, or None.
 
     Raises:
         ValueError: A value is out of range, or the sizes do not fit each other.
@@ -102,6 +106,8 @@ class MoonViT3DConfig:
     max_side_patches: int = 512
     frames_per_group: int = 4
     fps: float = 2.0
+    max_video_patches: int | None = None
+    max_video_frames: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -143,6 +149,11 @@ class MoonViT3DConfig:
     def token_size(self) -> int:
         """The width of an output token."""
         return self.merged_size if self.projector == "none" else self.text_hidden_size
+
+    @property
+    def video_limits(self) -> dict[str, int | None]:
+        """The limits on a whole video, by field name."""
+        return {name: getattr(self, name) for name in VIDEO_LIMITS}
 
     def count_tokens(self, rows: int, columns: int) -> int:
         """Count the tokens of one group, which do not depend on its number of frames.

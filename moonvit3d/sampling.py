@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES
 
+_SWITCHES = ("skip_unchanged", "split_at_cuts", "pool_time_first", "ignore_video_limits")
+
 
 class Method(NamedTuple):
     """How a group becomes features and a vector. `Sampling` describes the fields."""
@@ -35,6 +37,7 @@ class Sampling:
             Unset, it is on wherever `frames_apart` is on by default.
         pool_time_first: Average a group's features over time before an attention pool, instead of pooling each
             frame. It gives worse vectors, and is how those in version 1 files were made.
+        ignore_video_limits: Disregard the checkpoint's limits on a whole video, which only Kimi K3 sets.
     """
 
     fps: float | None = None
@@ -49,11 +52,12 @@ class Sampling:
     frames_apart: bool | None = None
     reuse_patches: bool | None = None
     pool_time_first: bool = False
+    ignore_video_limits: bool = False
 
     def __post_init__(self) -> None:
         # Stored as plain Python numbers: NumPy's cannot be written to metadata.
         for name, value in self.to_dict().items():
-            if name in ("skip_unchanged", "split_at_cuts", *Method._fields):
+            if name in (*_SWITCHES, *Method._fields):
                 require_choice(name, value, (True, False))
                 value = bool(value)
             elif name in ("fps", "start_seconds", "end_seconds"):
@@ -81,7 +85,7 @@ class Sampling:
 
     def to_dict(self) -> dict[str, Any]:
         """The options that are set."""
-        defaults = {"skip_unchanged": False, "split_at_cuts": False, "pool_time_first": False}
+        defaults = dict.fromkeys(_SWITCHES, False)
         return {name: value for name, value in asdict(self).items() if value is not defaults.get(name)}
 
     def __repr__(self) -> str:

@@ -147,3 +147,30 @@ def torchrun(processes, *arguments):
     return run_python(
         ROOT / "tests" / "torchrun_on_loopback.py", f"--nproc-per-node={processes}", *arguments, env=environment
     )
+
+
+def tiny_siglip(folder, **preprocessing):
+    """Saves a small random SigLIP with its processor, as transformers does. Gives the model and the processor."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DATA / "formats" / "pair-v1" / "language_model")
+    tokenizer.pad_token = tokenizer.eos_token
+    tokens = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": None}
+    config = transformers.SiglipConfig(
+        vision_config=sizes | {"image_size": 16, "patch_size": 4}, text_config=sizes | tokens
+    )
+    images = transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16}, **preprocessing)
+    parts = transformers.SiglipModel(config).eval(), transformers.SiglipProcessor(images, tokenizer)
+    for part in parts:
+        part.save_pretrained(folder)
+    return parts
+
+
+def training_command(folder, media="grey.jpg"):
+    """Writes one sample, and gives the command that trains the stored VLM on it into `folder`/run."""
+    if not (folder / "grey.jpg").exists():
+        shutil.copy(MEDIA / "grey.jpg", folder)
+    (folder / "data.jsonl").write_text(json.dumps({"question": "What?", "answer": "Grey", "media": media}))
+    model = DATA / "formats" / "pair-v1"
+    return "train", folder / "data.jsonl", "--model", model, "-o", folder / "run", "--batch-size", 1

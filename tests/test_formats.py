@@ -1,6 +1,5 @@
 """Every released format keeps opening. Never regenerate these files: add new ones beside them."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import DATA, MEDIA, noise, relative_error, run_cli
+from helpers import DATA, MEDIA, edit_json, noise, relative_error, run_cli, training_command
 from moonvit3d import Clip, Embedding, Encoder, Sampling
 from moonvit3d.index import build_index, search
 from moonvit3d.vlm import VideoLM, YesNo
@@ -32,6 +31,14 @@ def test_model_1_and_embedding_1(encoder):
     assert relative_error(fresh.vectors, stored.vectors) < 1e-5
 
 
+def test_model_2_and_embedding_1_with_a_checksum(encoder):
+    limited = Encoder.from_pretrained(FORMATS / "model-v2", device="cpu")
+    assert limited.config.video_limits == {"max_video_patches": 48, "max_video_frames": 5}
+    stored = Embedding.load(FORMATS / "embedding-v1-checksum.safetensors")
+    assert stored.model.fingerprint == limited.model.identity.fingerprint == encoder.model.identity.fingerprint
+    assert relative_error(limited.encode(CLIP, SAMPLING).tokens, stored.tokens) < 1e-5
+
+
 def test_index_1(encoder, tmp_path):
     folder = shutil.copytree(FORMATS / "index-v1", tmp_path / "index")
     (hit,) = search(folder, like=MEDIA / "grey.jpg", top=1, encoder=encoder)
@@ -47,25 +54,25 @@ def test_vlm_1():
     assert decision.probabilities["yes"] == pytest.approx(0.329012, abs=1e-5)
 
 
-def test_training_checkpoint_1(tmp_path, capsys):
-    shutil.copy(MEDIA / "grey.jpg", tmp_path)
-    (tmp_path / "data.jsonl").write_text(json.dumps({"question": "What?", "answer": "Grey", "media": "grey.jpg"}))
-    (tmp_path / "run").mkdir()
-    stored = load_file(shutil.copy(FORMATS / "training-v1.safetensors", tmp_path / "run" / "checkpoint.safetensors"))
-    command = (
-        "train",
-        tmp_path / "data.jsonl",
-        "--model",
-        FORMATS / "pair-v1",
-        "-o",
-        tmp_path / "run",
-        "--batch-size",
-        1,
-    )
-    assert (
-        run_cli(capsys, *command, "--steps", 2)[0] == 0
-    )  # nothing is left to do, so its weights are saved as they are
+@pytest.mark.parametrize("file", ["training-v1.safetensors", "training-v1-checksum.safetensors"])
+def test_training_checkpoint_1(tmp_path, capsys, file):
+    command, run = training_command(tmp_path), tmp_path / "run"
+    run.mkdir()
+    stored = load_file(shutil.copy(FORMATS / file, run / "checkpoint.safetensors"))
+    assert run_cli(capsys, *command, "--steps", 2)[0] == 0  # no step is left, so its weights are saved as they are
+
     name = "projector.proj.fc2.weight"
-    assert torch.equal(load_file(tmp_path / "run" / "model.safetensors")[name], stored[f"weights/{name}"])
+    assert torch.equal(load_file(run / "model.safetensors")[name], stored[f"weights/{name}"])
     assert run_cli(capsys, *command, "--steps", 3)[0] == 0
-    assert load_file(tmp_path / "run" / "checkpoint.safetensors")[f"step/{name}"] == 3
+    assert load_file(run / "checkpoint.safetensors")[f"step/{name}"] == 3
+
+
+@pytest.mark.parametrize(("resumed", "limit"), [(True, None), (False, 48)])
+def test_a_run_that_began_without_video_limits_stays_without(tmp_path, capsys, resumed, limit):
+    model = shutil.copytree(FORMATS / "pair-v1", tmp_path / "model")
+    edit_json(model / "config.json", lambda values: values["config"].update(max_video_patches=48))
+    (run := tmp_path / "run").mkdir()
+    if resumed:
+        shutil.copy(FORMATS / "training-v1.safetensors", run / "checkpoint.safetensors")
+    assert run_cli(capsys, *training_command(tmp_path), "--model", model, "--steps", 3)[0] == 0
+    assert Encoder.from_pretrained(run).config.max_video_patches == limit

@@ -2,21 +2,24 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 from helpers import K25, noise
 from moonvit3d import CheckpointError, Encoder, plan
-from moonvit3d.vlm import VideoLM
+from moonvit3d.vlm import VideoLM, load_language_model
 
 COMMIT = "1" * 40
 WHOLE = {path.name: path.read_bytes() for path in K25.iterdir()} | {"model-00001-of-000003.safetensors": b"595 GB"}
 VISION_SHARDS = {"model-00002-of-000003.safetensors", "model-00003-of-000003.safetensors"}
+CONFIGS = {"config.json", "processor_config.json", "preprocessor_config.json"}
 REPOSITORIES = {
     "lab/whole": WHOLE,
     "lab/extract": {"config.json": WHOLE["config.json"]} | {f"part-{name}": WHOLE[name] for name in VISION_SHARDS},
@@ -31,7 +34,9 @@ class Hub(BaseHTTPRequestHandler):
         owner, name, _, revision, *file = parts[2:] if listing else parts
         files, file = REPOSITORIES.get(f"{owner}/{name}"), "/".join(file)
         self.server.asked.append(file)
-        if files is None:
+        if refusal := self.server.refusals.get(file, self.server.refusals.get("*")):
+            self.answer(*refusal)
+        elif files is None:
             self.answer(404, error="RepoNotFound")
         elif revision not in ("main", COMMIT):
             self.answer(404, error="RevisionNotFound")
@@ -67,13 +72,19 @@ def use_hub(monkeypatch, port):
 def cut_off_the_hub(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as closed_again:
         use_hub(monkeypatch, closed_again.getsockname()[1])
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client's waits between retries
 
 
 @pytest.fixture
-def asked(monkeypatch, tmp_path):
+def refusals(monkeypatch):
+    """By file name, or "*" for all: the status, body and error code that the hub answers instead."""
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client's waits between retries
+    return {}
+
+
+@pytest.fixture
+def asked(monkeypatch, tmp_path, refusals):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked = []
+        server.asked, server.refusals = [], refusals
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         use_hub(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
@@ -83,14 +94,14 @@ def asked(monkeypatch, tmp_path):
 
 def test_only_the_vision_shards_are_asked_for(asked, tiny):
     identity = Encoder.from_pretrained("lab/whole").model.identity
-    assert set(asked) == {"config.json", "preprocessor_config.json", "model.safetensors.index.json", *VISION_SHARDS}
+    assert set(asked) == {*CONFIGS, "model.safetensors.index.json", *VISION_SHARDS}
     assert (identity.source, identity.revision) == ("lab/whole", COMMIT)
     assert identity.fingerprint == tiny.model.identity.fingerprint
 
 
 def test_plan_asks_for_no_weights(asked):
     assert plan(noise(61, 100), "lab/whole").tokens == 12
-    assert set(asked) == {"config.json", "preprocessor_config.json"}
+    assert set(asked) == CONFIGS
 
 
 @pytest.mark.parametrize("repository", ["lab/whole", "lab/extract"])
@@ -128,3 +139,42 @@ def test_refusals(asked, repository, revision, message):
     with pytest.raises(CheckpointError, match=message):
         Encoder.from_pretrained(repository, revision=revision)
     assert "pytorch_model.bin" not in asked
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "token", "message"),
+    [
+        (403, "", False, r"forbidden \(HTTP 403\)"),
+        (429, "", False, r"rate limit is reached \(HTTP 429\)"),
+        (503, "", False, r"unavailable \(HTTP 503\)"),
+        (401, "", "hf_expired", "rejects your token"),
+        (401, "", False, "no model on the hub that you may read"),
+        (401, "GatedRepo", False, "Accept its terms.*hf auth login"),
+        (403, "GatedRepo", "hf_valid", r"no access yet.*Accept its terms on its hub page\.$"),
+    ],
+)
+@pytest.mark.parametrize("file", ["*", "processor_config.json", min(VISION_SHARDS)])
+def test_a_hub_error_keeps_its_cause(asked, refusals, file, status, code, token, message):
+    refusals[file] = status, b"", code
+    with pytest.raises(CheckpointError, match=f"lab/whole: .*{message}"):
+        Encoder.from_pretrained("lab/whole", token=token)
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+def test_a_hub_error_keeps_its_cause_for_a_language_model(asked, refusals, status):
+    refusals["*"] = (status,)
+    with pytest.raises(CheckpointError, match=f"HTTP {status}"):
+        load_language_model("lab/whole", device=torch.device("cpu"), dtype=torch.float32)
+
+
+@pytest.mark.parametrize("status", [429, 503, None])
+def test_a_complete_cache_without_a_preprocessor_config(asked, refusals, monkeypatch, tmp_path, status):
+    online = Encoder.from_pretrained("lab/extract").model.identity
+    shutil.rmtree(tmp_path / "models--lab--extract" / ".no_exist")  # `hf download` keeps no record of absent files
+    if status:
+        refusals["*"] = (status,)
+    else:
+        cut_off_the_hub(monkeypatch)
+    for offline in (True, False):
+        with pytest.warns(UserWarning, match="default preprocessing"):
+            assert Encoder.from_pretrained("lab/extract", local_files_only=offline).model.identity == online

@@ -1,8 +1,11 @@
-"""Checks on the paths that users give."""
+"""The paths that users give."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from moonvit3d._utils.text import is_unicode
 
 StrPath = str | os.PathLike[str]
 
@@ -14,6 +17,19 @@ def expand_home(path: StrPath) -> Path:
     if first != "~" and os.path.lexists(first):  # a file called `~backup` comes before the user `backup`
         return path
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+@contextmanager
+def utf8_path(path: Path) -> Iterator[Path]:
+    """Yields a name for an existing file or folder that safetensors and tokenizers accept: they take only UTF-8."""
+    if is_unicode(str(path)):
+        yield path
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 def check_output_file(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:

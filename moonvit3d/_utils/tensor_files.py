@@ -1,19 +1,70 @@
-"""Writing safetensors files."""
+"""Reading and writing safetensors files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.checksums import data_checksum, holds_checksum
+from moonvit3d._utils.paths import StrPath, utf8_path
+from moonvit3d._utils.validation import check_format_version
+
+_CHECKSUM = "checksum"
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """`safe_open` for any path. Its tensors are mapped from the file: copy those that are kept."""
+    path.open("rb").close()  # safetensors reports a file that may not be read as absent
+    with utf8_path(path) as alias, safe_open(alias, framework="pt") as file:
+        yield file
 
 
 def save_tensors(path: StrPath, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Whole or not at all. A full disk is an OSError, as for any other file."""
+    """Whole or not at all. Metadata gets a checksum of itself and the tensors, which `load_tensors` checks."""
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    if metadata is not None:
+        metadata = metadata | {_CHECKSUM: data_checksum(metadata, on_cpu)}
+    with atomic_file(path) as staged:
+        save_file(on_cpu, staged, metadata)
+
+
+def load_tensors(
+    path: Path, format_name: str, newest_version: int, *, kind: str, remedy: str, error: type[ValueError] = ValueError
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Read one of our own files into memory, and check it.
+
+    Args:
+        path: The file.
+        format_name: What its `format` key must be.
+        newest_version: The latest `format_version` that can be read.
+        kind: What it should be, for messages, such as "an embedding".
+        remedy: What to do about a damaged file.
+        error: The class to raise.
+
+    Returns:
+        Its tensors, which no longer depend on the file, and its metadata.
+
+    Raises:
+        ValueError: As `error`, if the file is of another kind or a later version, or is damaged.
+    """
     try:
-        with atomic_file(path) as staged:
-            save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, staged, metadata)
-    except SafetensorError as error:
-        raise OSError(f"{path}: cannot be written ({error}). Check that the disk has room.") from error
+        with open_tensors(path) as file:
+            metadata: dict[str, str] = file.metadata() or {}
+            if metadata.get("format") != format_name:
+                raise error(f"{path}: is not {kind}. Check the path.")
+            check_format_version(metadata.get("format_version"), newest_version, path, error)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as cause:
+        raise error(f"{path}: is truncated, damaged or not {kind} ({cause}). {remedy}") from cause
+
+    if _CHECKSUM in metadata or holds_checksum(metadata):
+        covered = {key: value for key, value in metadata.items() if key != _CHECKSUM}
+        if metadata.get(_CHECKSUM) != data_checksum(covered, tensors):
+            raise error(f"{path}: is damaged, since its checksum does not match. {remedy}")
+    return tensors, metadata

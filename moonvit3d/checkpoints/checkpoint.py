@@ -12,14 +12,17 @@ from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import check_format_version
 from moonvit3d.checkpoints.families import moonshot, native
 from moonvit3d.checkpoints.families.family import Family, Tensors
-from moonvit3d.checkpoints.families.inflated import SIGLIP, SMOLVLM
+from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
+from moonvit3d.checkpoints.manifest import verify_manifest
+from moonvit3d.checkpoints.preprocessor import read_preprocessor_config
 from moonvit3d.checkpoints.shards import find_index, read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
-_INFLATED = {"siglip": SIGLIP, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
+_INFLATED = {"siglip": SIGLIP, "siglip_vision_model": SIGLIP_VISION, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
+_NAFLEX = ("siglip2", "siglip2_vision_model")  # SigLIP 2 at a fixed resolution has the type "siglip"
 _REMEDY = "Check that config.json belongs to these weights, or download the checkpoint again."
 
 
@@ -31,8 +34,8 @@ class Checkpoint:
         self.raw_config = raw = files.read_json(files.require("config.json"))
         with self._translating_errors():
             self.family = self._identify(raw)
-            preprocessor = None if self.family is native.NATIVE else files.find("preprocessor_config.json")
-            self.config = self.family.read_config(raw, files.read_json(preprocessor) if preprocessor else {})
+            preprocessor = {} if self.family is native.NATIVE else read_preprocessor_config(files)
+            self.config = self.family.read_config(raw, preprocessor)
             self.rounded_from: dict[str, str] = dict(raw.get("rounded_from", {}))  # see `IdentityTracker`
         self.text_encoder_files = None
         if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
@@ -74,15 +77,22 @@ class Checkpoint:
 
     def _identify(self, raw: Json) -> Family:
         if native.recognises(raw):
-            check_format_version(raw["format_version"], native.FORMAT_VERSION, self.files.source, CheckpointError)
+            path = self.files.folder / "config.json"
+            check_format_version(raw["format_version"], native.FORMAT_VERSION, path, CheckpointError)
+            verify_manifest(self.files, "config.json", raw)
             return native.NATIVE
         if raw.get("model_type") in _INFLATED:
             return _INFLATED[raw["model_type"]]
+        if raw.get("model_type") in _NAFLEX:
+            raise CheckpointError(
+                f"{self.files.source}: is SigLIP 2 NaFlex, whose patch embedding and resizing are not supported. "
+                "Use a fixed-resolution SigLIP or SigLIP 2, such as google/siglip2-base-patch16-224."
+            )
         if moonshot.recognises(raw):
             return moonshot.MOONSHOT
         raise CheckpointError(
-            f"{self.files.source}: the model type {raw.get('model_type')!r} is unknown. Use a checkpoint of Kimi K2.5, "
-            "Kimi K3, Kimi-VL, MoonViT, SigLIP or SmolVLM, or a folder from save_pretrained."
+            f"{self.files.source}: in config.json, the model type {raw.get('model_type')!r} is unknown. Use a "
+            "checkpoint of Kimi K2.5, Kimi K3, Kimi-VL, MoonViT, SigLIP or SmolVLM, or a folder from save_pretrained."
         )
 
     @contextmanager
@@ -98,5 +108,16 @@ class Checkpoint:
 
 
 def open_checkpoint(source: StrPath, **hub_options: Any) -> Checkpoint:
-    """`hub_options` are those of `CheckpointFiles`."""
+    """Read a checkpoint's config, and no weights.
+
+    Args:
+        source: A hub id or a folder.
+        **hub_options: `revision`, `cache_dir`, `token` and `local_files_only`, as in huggingface_hub.
+
+    Returns:
+        The checkpoint.
+
+    Raises:
+        CheckpointError: It cannot be found or fetched, or its config is damaged or not supported.
+    """
     return Checkpoint(CheckpointFiles(source, **hub_options))

@@ -7,11 +7,12 @@ from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
+from moonvit3d._utils.checksums import file_checksum
+from moonvit3d._utils.hub_errors import USE_A_FOLDER, explain_refusal
 from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d.errors import CheckpointError
 
 Json = dict[str, Any]
-_USE_A_FOLDER = "or download the model elsewhere and pass its local folder"
 
 
 class CheckpointFiles:
@@ -30,6 +31,10 @@ class CheckpointFiles:
             raise CheckpointError(f"A model is named by a hub id or a folder, not {source!r}.")
         self._cache_dir = None if cache_dir is None else Path(cache_dir)
         self._token, self._local_files_only = token, local_files_only
+        self.checksums: dict[str, tuple[str, str]] = {}  # by file name: its checksum, and the JSON file that gave it
+        self.stamps: dict[Path, tuple[int, int]] = {}  # size and modification time of the weight files that were read
+        self._absent: set[str] = set()
+
         path = expand_home(source)
         self.on_hub = not path.is_dir()
         if not self.on_hub:
@@ -45,43 +50,56 @@ class CheckpointFiles:
         self.revision = self.folder.name
 
     def find(self, name: str, *, unknown_is_absent: bool = False) -> Path | None:
-        """The file's local path, or None if the checkpoint has no such file."""
+        """Fetch a file if need be, and check it if its checksum is known.
+
+        Args:
+            name: Its path inside the checkpoint.
+            unknown_is_absent: Take a file that is not cached for absent when the hub is out of reach.
+
+        Returns:
+            Its local path, or None if the checkpoint has no such file.
+
+        Raises:
+            CheckpointError: It cannot be fetched, or is not the file that was saved.
+        """
         parts = PurePosixPath(name)
         if parts.is_absolute() or ".." in parts.parts or "\\" in name:
             raise CheckpointError(f"{self.source}: names the file '{name}', outside its own folder. Do not trust it.")
+        if self.on_hub:
+            path = self._fetch(name, unknown_is_absent)
+        else:
+            path = self.folder / name if (self.folder / name).is_file() else None
+
+        if name in self.checksums:
+            checksum, manifest = self.checksums[name]
+            if path is None:
+                raise CheckpointError(f"{self.source}: has no {name}. Copy the whole folder, or save the model again.")
+            if file_checksum(path) != checksum:
+                raise self.checksum_error(name, manifest)
+        return path
+
+    def checksum_error(self, name: str, manifest: str) -> CheckpointError:
+        """The error for a file that differs from its checksum in the JSON file `manifest`."""
+        return CheckpointError(
+            f"{self.folder / name}: is truncated, damaged or edited, since its checksum does not match. Restore it, or "
+            f'save the model again. To keep a change made on purpose, remove "checksums" from {manifest}.'
+        )
+
+    def is_known_absent(self, name: str) -> bool:
+        """Whether a file is surely not part of the checkpoint, without asking the hub."""
         if not self.on_hub:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return self._download(name)
-        except errors.LocalEntryNotFoundError as error:
-            known = try_to_load_from_cache(self.source, name, cache_dir=self._cache_dir, revision=self.revision)
-            if unknown_is_absent or known is not None:  # the cache also remembers what the hub does not have
-                return None
-            raise CheckpointError(
-                f"{self.source}: {name} is not in the cache, and the hub cannot be reached or is switched off. "
-                f"Check the connection, {_USE_A_FOLDER}."
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.RevisionNotFoundError as error:
-            raise CheckpointError(f"{self.source}: has no revision '{self.revision}'. Check its spelling.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise CheckpointError(
-                f"{self.source}: is no folder here, and no model on the hub that you may read. "
-                "Check the name; for a private or gated model, run `hf auth login`."
-            ) from error
-        except Exception as error:  # the hub's HTTP client, and so its exceptions, change between releases
-            reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(
-                f"{self.source}: fetching {name} failed ({reason}). Retry, {_USE_A_FOLDER}."
-            ) from error
+            return not (self.folder / name).is_file()
+        known = try_to_load_from_cache(self.source, name, cache_dir=self._cache_dir, revision=self.revision)
+        return name in self._absent or not isinstance(known, str | None)  # the cache also records absent files
 
     def require(self, name: str) -> Path:
+        """As `find`, but an absent file is a CheckpointError too."""
         if (path := self.find(name)) is None:
             raise CheckpointError(f"{self.source}: has no {name}. Check that this is a model and that it is complete.")
         return path
 
     def read_json(self, path: Path) -> Json:
+        """The JSON object in a file, or a CheckpointError that names the file."""
         try:
             values = json.loads(path.read_bytes())
         except ValueError as error:
@@ -100,13 +118,40 @@ class CheckpointFiles:
                 self.find("model.safetensors", unknown_is_absent=True)
         return sorted(path.name for path in self.folder.iterdir() if not path.name.startswith("."))
 
-    def _download(self, name: str) -> Path:
-        path = hf_hub_download(
-            self.source,
-            name,
-            revision=self.revision,
-            cache_dir=self._cache_dir,
-            token=self._token,
-            local_files_only=self._local_files_only,
-        )
-        return Path(path)
+    def _fetch(self, name: str, unknown_is_absent: bool) -> Path | None:
+        try:
+            local_only = self._local_files_only or (unknown_is_absent and not self._is_worth_asking(name))
+            options: Json = {"revision": self.revision, "cache_dir": self._cache_dir, "token": self._token}
+            return Path(hf_hub_download(self.source, name, local_files_only=local_only, **options))
+        except errors.LocalEntryNotFoundError as error:
+            if unknown_is_absent or self.is_known_absent(name):
+                return None
+            cause = explain_refusal(error) or (
+                f"{name} is not in the cache, and the hub cannot be reached or is switched off. "
+                f"Check the connection, {USE_A_FOLDER}."
+            )
+            raise CheckpointError(f"{self.source}: {cause}") from error
+        except errors.EntryNotFoundError:
+            self._absent.add(name)
+            return None
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointError(f"{self.source}: has no revision '{self.revision}'. Check its spelling.") from error
+        except errors.HFValidationError as error:
+            raise CheckpointError(f"{self.source}: is no folder here, and no valid hub id. Check the name.") from error
+        except Exception as error:  # the hub's HTTP client, and so its exceptions, change between releases
+            refusal = explain_refusal(error)
+            if refusal and unknown_is_absent and any(self.folder.glob("*.safetensors")):
+                return None  # an expired token does not take away a model that is in the cache
+            reason = str(error).strip().partition("\n")[0]
+            cause = refusal or f"fetching {name} failed ({reason}). Retry, {USE_A_FOLDER}."
+            raise CheckpointError(f"{self.source}: {cause}") from error
+
+    def _is_worth_asking(self, name: str) -> bool:
+        """At most one request, without retries, so that a cached model does not wait for a hub that is out of reach."""
+        if (self.folder / name).exists() or self.is_known_absent(name):
+            return False
+        try:
+            HfApi(token=self._token).file_exists(self.source, name, revision=self.revision)
+        except Exception as error:
+            return explain_refusal(error) is not None
+        return True

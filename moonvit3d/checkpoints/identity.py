@@ -33,7 +33,7 @@ def _digest(tensor: Tensor) -> str:
 
 def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
     """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow."""
-    defaults = MoonViT3DConfig().to_dict()
+    defaults = MoonViT3DConfig().to_dict() | config.video_limits  # those limits never count
     settings = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
     with ThreadPoolExecutor(4) as pool:
         digests = dict(zip(tensors, pool.map(_digest, tensors.values()), strict=True))

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from moonvit3d._utils.tensor_files import open_tensors
 from moonvit3d.checkpoints.files import CheckpointFiles
 from moonvit3d.errors import CheckpointError
 
@@ -17,6 +18,8 @@ def find_index(files: CheckpointFiles) -> Path | None:
 
 
 def _shard_names(files: CheckpointFiles, wanted: Callable[[str], bool]) -> list[str]:
+    if "model.safetensors" in files.checksums:  # our own folder, where a training checkpoint may lie beside it
+        return ["model.safetensors"]
     if index := find_index(files):
         weight_map = files.read_json(index).get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
@@ -40,17 +43,38 @@ def _shard_names(files: CheckpointFiles, wanted: Callable[[str], bool]) -> list[
 
 def read_shard(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     try:
-        with safe_open(path, framework="pt") as shard:
+        with open_tensors(path) as shard:
             return {name: shard.get_tensor(name) for name in shard.keys() if wanted(name)}  # noqa: SIM118
     except SafetensorError as error:
         raise CheckpointError(
-            f"{path}: is truncated or is not safetensors ({error}). Delete it and download it again."
+            f"{path}: is truncated or is not safetensors ({error}). Download or copy it again."
         ) from error
 
 
+def _check_unchanged(files: CheckpointFiles, path: Path) -> None:
+    """A text encoder is read on first use, when a local file may hold another model than the tower came from."""
+    status = path.stat()
+    stamp = status.st_size, status.st_mtime_ns
+    if not files.on_hub and files.stamps.setdefault(path, stamp) != stamp:
+        raise CheckpointError(f"{path}: has changed since the model was loaded from it. Load the model again.")
+
+
 def read_tensors(files: CheckpointFiles, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """Read some of a checkpoint's tensors, fetching only the shards that hold them.
+
+    Args:
+        files: The checkpoint.
+        wanted: Chooses tensors by name.
+
+    Returns:
+        The tensors, still mapped from their files.
+
+    Raises:
+        CheckpointError: A shard is absent or damaged, or has changed since it was last read.
+    """
     tensors: dict[str, Tensor] = {}
     for path in [files.require(name) for name in _shard_names(files, wanted)]:
+        _check_unchanged(files, path)
         shard = read_shard(path, wanted)
         if twice := shard.keys() & tensors.keys():
             raise CheckpointError(f"{path}: holds {min(twice)}, and so does another file. Remove the stale one.")

@@ -1,5 +1,6 @@
 """The command line: it parses, calls and prints. Commands import what they need when they run, not before."""
 
+import io
 import sys
 import warnings
 
@@ -34,6 +35,8 @@ def _one_line(label: str, message: object) -> str:
 
 def main() -> None:
     """Bad input ends in one line on stderr and status 1, or 2 for a wrong option."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a path that is not UTF-8 is printed as its bytes
     warnings.formatwarning = lambda message, *_, **__: _one_line("warning", message)
     try:
         status = app(prog_name="moonvit3d", args=sys.argv[1:] or ["--help"], standalone_mode=False)

@@ -5,12 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d._utils.tensor_files import save_tensors
-from moonvit3d._utils.validation import check_format_version
+from moonvit3d._utils.tensor_files import load_tensors, save_tensors
 from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.sampling import Sampling
 
@@ -40,7 +38,14 @@ class Embedding:
         return F.normalize(weights @ self.vectors.double(), dim=0).float()
 
     def save(self, path: StrPath) -> None:
-        """Write a safetensors file, which appears whole or not at all."""
+        """Write a safetensors file with a checksum. It appears whole or not at all.
+
+        Args:
+            path: The file, whose folder is created if need be.
+
+        Raises:
+            OSError: It cannot be written.
+        """
         tensors = {name: getattr(self, name) for name in ("tokens", "vector", *_PER_GROUP)}
         metadata = {
             "format": FORMAT,
@@ -52,24 +57,29 @@ class Embedding:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
+        """Read a file from `save` into memory.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The embedding, which no longer depends on the file.
+
+        Raises:
+            ValueError: The file is absent, damaged, of another kind or of a later format version.
+        """
         if not (path := expand_home(path)).is_file():
             raise ValueError(f"{path}: no such file. Check the path.")
+        remedy = "Encode the input again."
+        tensors, metadata = load_tensors(path, FORMAT, FORMAT_VERSION, kind="an embedding", remedy=remedy)
+
         try:
-            with safe_open(path, framework="pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != FORMAT:
-                    raise ValueError(f"{path}: is not an embedding. Make one with Embedding.save or `moonvit3d embed`.")
-                check_format_version(metadata.get("format_version"), FORMAT_VERSION, path)
-                return cls(
-                    tokens=file.get_tensor("tokens") if "tokens" in file.keys() else None,  # noqa: SIM118
-                    **{name: file.get_tensor(name) for name in _PER_GROUP},
-                    model=ModelIdentity(**json.loads(metadata["model"])),
-                    sampling=Sampling(**json.loads(metadata["sampling"])),
-                )
-        except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(
-                f"{path}: is truncated or is not an embedding ({error}). Encode the input again."
-            ) from error
+            per_group = {name: tensors[name] for name in _PER_GROUP}
+            model = ModelIdentity(**json.loads(metadata["model"]))
+            sampling = Sampling(**json.loads(metadata["sampling"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path}: has a damaged header ({error!r}). {remedy}") from error
+        return cls(tokens=tensors.get("tokens"), **per_group, model=model, sampling=sampling)
 
     def __repr__(self) -> str:
         tokens = None if self.tokens is None else tuple(self.tokens.shape)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonvit3d._utils.extras import require_extra
-from moonvit3d._utils.transformers_loading import load_strictly, quiet_transformers
+from moonvit3d._utils.text import require_unicode
+from moonvit3d._utils.transformers_loading import load_strictly, load_tokenizer, quiet_transformers
 from moonvit3d.checkpoints import TextEncoderFiles
 
 _BATCH_TEXTS = 64
@@ -17,11 +18,11 @@ _BATCH_TEXTS = 64
 class TextEncoder:
     def __init__(self, files: TextEncoderFiles, device: torch.device, dtype: torch.dtype) -> None:
         require_extra("transformers", "Encoding text")
-        from transformers import AutoTokenizer, SiglipTextConfig, SiglipTextModel
+        from transformers import SiglipTextConfig, SiglipTextModel
 
         with quiet_transformers():
             config = SiglipTextConfig(**files.config)
-            self._tokenizer = AutoTokenizer.from_pretrained(files.tokenizer_files()[0].parent, trust_remote_code=False)
+        self._tokenizer = load_tokenizer(files.files.source, files.tokenizer_files()[0].parent)
         self._length = config.max_position_embeddings
         self._model = load_strictly(
             SiglipTextModel, files.files.source, None, config=config, state_dict=files.tensors(), dtype=dtype
@@ -30,6 +31,9 @@ class TextEncoder:
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> Tensor:
         """float32 (texts, hidden), unit length."""
+        for text in texts:
+            require_unicode(text)
+
         # SigLIP reads its last position, and was trained on lower-case text padded to the full length.
         # SigLIP 2's tokenizer does not lower the case by itself.
         ids = self._tokenizer(

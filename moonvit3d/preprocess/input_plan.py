@@ -33,14 +33,33 @@ class InputPlan:
         return sum(count * cost.group_flops(config, grid) for grid, count in self.grids().items())
 
 
+def _exceeds_frame_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> bool:
+    if config.max_video_frames is None or sampling.ignore_video_limits or sampling.num_frames:
+        return False
+    return source.duration is not None and (schedule.samples or 0) > config.max_video_frames
+
+
+def _patch_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> int:
+    """Moonshot's rule: the frames share the video's limit, and none gets more than a frame's own."""
+    if source.is_image:
+        return config.max_image_patches
+    if config.max_video_patches is None or sampling.ignore_video_limits or schedule.samples is None:
+        return config.max_frame_patches
+    return max(1, min(round(config.max_video_patches / schedule.samples), config.max_frame_patches))
+
+
 def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> InputPlan:
     per_group = sampling.frames_per_group or config.frames_per_group
     if per_group > 1 and config.frames_per_group == 1:
         raise ValueError(
             f"frames_per_group is {per_group}, but this model was trained on single frames. Leave it unset."
         )
-    max_patches = sampling.max_patches or (config.max_image_patches if source.is_image else config.max_frame_patches)
+
     schedule = make_schedule(source, sampling, config.fps)
+    if _exceeds_frame_limit(source, config, sampling, schedule):
+        sampling = replace(sampling, fps=None, num_frames=config.max_video_frames)
+        schedule = make_schedule(source, sampling, config.fps)
+    max_patches = sampling.max_patches or _patch_limit(source, config, sampling, schedule)
 
     if sampling.max_tokens is not None:
         require_length(source, "max_tokens")

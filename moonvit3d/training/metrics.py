@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.atomic import atomic_file, naming_write_errors
 
 _FIRST_LINE = re.compile(rb'\{"step": 1, "loss": \S+, "gradient_norm": \S+, "learning_rate": \S+, "seconds": \S+\}\n')
 
@@ -29,9 +29,9 @@ def rewind_log(path: Path, steps: int) -> None:
         path: The log, which is created if it is absent.
         steps: How many lines to keep.
     """
-    kept = path.read_text().splitlines(keepends=True)[:steps] if path.exists() else []
+    kept = path.read_bytes().splitlines(keepends=True)[:steps] if path.exists() else []
     with atomic_file(path) as staged:
-        staged.write_text("".join(kept))
+        staged.write_bytes(b"".join(kept))
 
 
 def log_step(path: Path, step: int, learning_rate: float, seconds: float, *, loss: float, gradient_norm: float) -> None:
@@ -46,5 +46,5 @@ def log_step(path: Path, step: int, learning_rate: float, seconds: float, *, los
         gradient_norm: Before clipping.
     """
     record = {"step": step, "loss": loss, "gradient_norm": gradient_norm, "learning_rate": learning_rate}
-    with path.open("a") as log:
+    with naming_write_errors(path), path.open("a") as log:
         log.write(json.dumps(record | {"seconds": seconds}) + "\n")

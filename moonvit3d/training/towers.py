@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -72,11 +73,15 @@ class CachedTower:
 
     def _features(self, path: Path) -> Embedding:
         status = path.stat()
-        key = json.dumps([str(path), status.st_size, status.st_mtime_ns, self._fingerprint, self._sampling.to_dict()])
-        cached = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
-        if not cached.exists():
-            self._tower.encode(path, self._sampling).save(cached)
-        return Embedding.load(cached)
+        limits = [limit for limit in self._model.config.video_limits.items() if limit[1] is not None]
+        key = [str(path), status.st_size, status.st_mtime_ns, self._fingerprint, self._sampling.to_dict(), *limits]
+        cached = self._folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.safetensors"
+        with suppress(ValueError):  # absent or damaged
+            return Embedding.load(cached)
+
+        features = self._tower.encode(path, self._sampling)
+        features.save(cached)
+        return features
 
 
 class TrainedTower:

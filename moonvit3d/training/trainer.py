@@ -1,14 +1,14 @@
 """The training loop. The language model stays frozen."""
 
-import hashlib
-import json
 import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,10 +21,11 @@ from moonvit3d.media import open_media
 from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.preprocess import plan_input
 from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
+from moonvit3d.training.identity import identify_run
 from moonvit3d.training.metrics import check_log, log_step, rewind_log
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks, join_torchrun
-from moonvit3d.training.state import load_state, save_state
+from moonvit3d.training.state import SavedState, save_state
 from moonvit3d.training.towers import CachedTower, TrainedTower
 from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM, load_language_model
 
@@ -49,7 +50,7 @@ def train(options: Options, *, progress: bool = False) -> bool:
     """
     check_save_folder(options.output, for_vlm=True)
     resuming = (options.output / CHECKPOINT).exists()
-    if not resuming and (options.output / "config.json").exists():
+    if not resuming and any((options.output / name).exists() for name in ("config.json", "model.safetensors")):
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
     if options.output.resolve() == expand_home(options.model).resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
@@ -84,6 +85,7 @@ class Trainer:
         self._compute_dtype = resolve_dtype(None, device)  # what is trained stays in float32
         self.vlm = self._load()
         self._loss = AnswerLoss(self.vlm)
+        self._adopt_video_limits(options.output / CHECKPOINT)
         self._check_lengths()
 
         model = self.vlm.encoder.model
@@ -99,13 +101,7 @@ class Trainer:
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
 
-        lines = [[s.question, s.answer, [path.name for path in s.media]] for s in samples]
-        same = ("lm", "train", "batch_size", "learning_rate", "tower_learning_rate", "merge", "seed")
-        self._settings = {name: getattr(options, name) for name in same} | {
-            "data": hashlib.sha256(json.dumps(lines).encode()).hexdigest(),
-            "model": self._source_fingerprint,
-            "sampling": options.sampling.to_dict(),
-        }
+        self._run = identify_run(options, samples, self.vlm, self._source_fingerprint, ranks)
 
     def run(self, progress: bool) -> None:
         """Do the steps that are left, and save the VLM. It raises what `train` raises.
@@ -115,8 +111,8 @@ class Trainer:
         """
         options, is_main_rank = self._options, self._ranks.rank == 0
         checkpoint, metrics = options.output / CHECKPOINT, options.output / METRICS
-        state = self._settings, self._tower.parameters, self._optimizer
-        done = saved = load_state(checkpoint, *state) if checkpoint.exists() else 0
+        state = self._run, self._tower.parameters, self._optimizer
+        done = saved = self._resume(checkpoint) if checkpoint.exists() else 0
         if len(set(self._ranks.all_gather(done))) > 1:
             raise ValueError(
                 f"{options.output}: the ranks see different checkpoints. Use a folder that all of them share."
@@ -154,6 +150,18 @@ class Trainer:
                 advance(1)
         if is_main_rank:
             self.vlm.save_pretrained(options.output)
+
+    def _adopt_video_limits(self, checkpoint: Path) -> None:
+        """A resumed run sizes its frames as it did before, and so does the model that it saves."""
+        if checkpoint.exists():
+            model = self.vlm.encoder.model
+            limits: dict[str, Any] = SavedState.read(checkpoint).run.video_limits
+            model.config = replace(model.config, **limits)
+
+    def _resume(self, checkpoint: Path) -> int:
+        saved = SavedState.read(checkpoint)
+        saved.restore(self._run, self._tower.parameters, self._optimizer)
+        return saved.step
 
     def _compute_gradients(self, batch: Sequence[Sample]) -> dict[str, float]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up."""

@@ -8,7 +8,7 @@ from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Media
 from moonvit3d.vlm.prompts import Message
 
-Inputs: TypeAlias = Media | Embedding | list[Any] | tuple[Any, ...] | None
+Inputs: TypeAlias = "Media | Embedding | list[Any] | tuple[Any, ...] | None"
 
 _EXAMPLE = (
     "{'role': 'user', 'content': [{'type': 'video', 'path': 'a.mp4'}, {'type': 'text', 'text': 'What happens?'}]}"
@@ -19,7 +19,7 @@ _EXAMPLE = (
 class Attachment:
     """Marks media, since a path and a text are both strings."""
 
-    media: Media | Embedding
+    media: "Media | Embedding"
 
 
 def _read_part(part: Any) -> str | Attachment:

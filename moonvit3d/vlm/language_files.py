@@ -1,18 +1,18 @@
 """The language model of a VLM on disk: SmolVLM's, a plain language model's, and our own saved format."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from moonvit3d._utils.transformers_loading import load_strictly, quiet_transformers
+from moonvit3d._utils.transformers_loading import load_strictly, load_tokenizer, quiet_transformers
 from moonvit3d._utils.validation import check_format_version
-from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors
+from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors, verify_manifest, write_manifest
 from moonvit3d.checkpoints.families.inflated import SMOLVLM
 from moonvit3d.checkpoints.families.native import NATIVE, VLM_DESCRIPTION
 from moonvit3d.errors import CheckpointError
+from moonvit3d.vlm.prompt_formats import FORMATS
 
 FORMAT_VERSION = 1
 SUBFOLDER = "language_model"
@@ -43,16 +43,8 @@ def load_language_model(source: str | Path, *, device: torch.device, dtype: torc
         CheckpointError: Either cannot be loaded, or a tensor is missing.
     """
     name, safe = str(source), {"trust_remote_code": False}
-    model = load_strictly(AutoModelForCausalLM, name, source, dtype=dtype, use_safetensors=True, **safe)
-    return model.to(device), _load_tokenizer(name, source)
-
-
-def _load_tokenizer(name: str, location: str | Path) -> Any:
-    try:
-        with quiet_transformers():
-            return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise CheckpointError(f"{name}: its tokenizer cannot be loaded. Check that its files are all there.") from error
+    model = load_strictly(AutoModelForCausalLM, name, source, device, dtype=dtype, use_safetensors=True, **safe)
+    return model, load_tokenizer(name, source)
 
 
 def check_is_vlm(checkpoint: Checkpoint) -> None:
@@ -90,12 +82,24 @@ def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: tor
     files = checkpoint.files
     if checkpoint.family is SMOLVLM:
         return _load_smolvlm(files, checkpoint.raw_config["text_config"], device, dtype)
-    description = files.read_json(files.require(VLM_DESCRIPTION))
-    check_format_version(description.get("format_version"), FORMAT_VERSION, files.source, CheckpointError)
+
+    description = _read_description(files)
     for name in description["files"]:
         files.require(name)
     model, tokenizer = load_language_model(files.folder / SUBFOLDER, device=device, dtype=dtype)
     return LanguageParts(model, tokenizer, description["prompt_format"], description["untrained_projector"])
+
+
+def _read_description(files: CheckpointFiles) -> dict[str, Any]:
+    description = files.read_json(path := files.require(VLM_DESCRIPTION))
+    check_format_version(description.get("format_version"), FORMAT_VERSION, path, CheckpointError)
+    verify_manifest(files, VLM_DESCRIPTION, description)
+
+    match description:
+        case {"prompt_format": str(name), "untrained_projector": str() | None, "files": list(names)}:
+            if name in FORMATS and all(isinstance(each, str) for each in names):
+                return description
+    raise CheckpointError(f"{path}: is damaged, since an entry is missing or invalid. Restore it, or save again.")
 
 
 def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device, dtype: torch.dtype) -> LanguageParts:
@@ -104,17 +108,17 @@ def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device
     tensors = read_tensors(files, lambda name: name.startswith(("model.text_model.", "lm_head.")))
     tensors = {name.replace("model.text_model.", "model."): tensor for name, tensor in tensors.items()}
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model = load_strictly(model_class, files.source, None, config=config, state_dict=tensors, dtype=dtype)
+    model = load_strictly(model_class, files.source, None, device, config=config, state_dict=tensors, dtype=dtype)
     for name in (*_TOKENIZER_FILES, "chat_template.jinja"):
         files.find(name, unknown_is_absent=True)
-    tokenizer = _load_tokenizer(files.source, files.folder)
+    tokenizer = load_tokenizer(files.source, files.folder)
     # Its own template, less the handling of lists of parts: the media are already text when it is applied.
     tokenizer.chat_template = (
         "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}<end_of_utterance>{{ '\\n' }}"
         "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
     )
     model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
-    return LanguageParts(model.to(device), tokenizer, "smolvlm")
+    return LanguageParts(model, tokenizer, "smolvlm")
 
 
 def save_language_parts(folder: Path, parts: LanguageParts) -> None:
@@ -130,12 +134,28 @@ def save_language_parts(folder: Path, parts: LanguageParts) -> None:
     with quiet_transformers():
         parts.model.save_pretrained(folder / SUBFOLDER)
         parts.tokenizer.save_pretrained(folder / SUBFOLDER)
+
+    written = sorted(path for path in (folder / SUBFOLDER).rglob("*") if path.is_file())
     description = {
         "format_version": FORMAT_VERSION,
         "prompt_format": parts.prompt_format,
         "untrained_projector": parts.untrained_projector,
-        "files": sorted(
-            path.relative_to(folder).as_posix() for path in (folder / SUBFOLDER).rglob("*") if path.is_file()
-        ),
+        "files": [path.relative_to(folder).as_posix() for path in written],
     }
-    (folder / VLM_DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+    write_manifest(folder / VLM_DESCRIPTION, description, written)
+
+
+def saved_language_files(folder: Path) -> set[Path]:
+    """List the language model's files, as a save in this folder recorded them.
+
+    Args:
+        folder: Any folder.
+
+    Returns:
+        Those that lie in its `language_model/`; none if it holds no readable VLM.
+    """
+    try:
+        names = _read_description(CheckpointFiles(folder))["files"]
+    except CheckpointError:
+        return set()
+    return {path for path in (folder / SUBFOLDER).rglob("*") if path.relative_to(folder).as_posix() in names}

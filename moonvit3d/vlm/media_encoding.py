@@ -74,7 +74,7 @@ class MediaEncoder:
             )
         return placeholders, [each.tokens for each in embeddings.values() if each.tokens is not None]
 
-    def _embed(self, media: Media | Embedding, sampling: Sampling, progress: bool) -> Embedding:
+    def _embed(self, media: "Media | Embedding", sampling: Sampling, progress: bool) -> Embedding:
         if not isinstance(media, Embedding):
             return self.encoder.encode([media], sampling, progress=progress)[0]
         if media.model.fingerprint != (own := self.encoder.model.identity).fingerprint:
@@ -96,5 +96,5 @@ class MediaEncoder:
         )
 
 
-def _has_other_sampling(media: Media | Embedding, sampling: Sampling) -> bool:
+def _has_other_sampling(media: "Media | Embedding", sampling: Sampling) -> bool:
     return isinstance(media, Embedding) and media.sampling != sampling

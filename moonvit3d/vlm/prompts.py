@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from moonvit3d._utils.text import require_unicode
 from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
 
 PLACEHOLDER = -1  # in place of a token id, so that no text can produce one
@@ -105,6 +106,5 @@ class PromptTokenizer:
 
     def _escape_special_tokens(self, text: str) -> str:
         """A split after the first character of each special token keeps the tokenizer from seeing it."""
-        if re.search("[\ud800-\udfff]", text):
-            raise ValueError(f"The text {text[:40]!r} is not valid Unicode. Check the encoding that it was read in.")
+        require_unicode(text)
         return self._markup_start.sub(lambda first: first[0] + _SPLIT_MARK, text)

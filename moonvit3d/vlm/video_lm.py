@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from moonvit3d._utils.adapters import require_merged
 from moonvit3d._utils.atomic import atomic_folder
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.validation import require_int
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint
 from moonvit3d.checkpoints.identity import fingerprint
@@ -134,17 +135,24 @@ class VideoLM:
             folder: A new folder, or one with an earlier save.
 
         Raises:
+            ValueError: The tower or the language model has unmerged adapters.
             CheckpointError: The folder holds another model.
             OSError: The folder cannot be written.
         """
+        require_merged(self.language_model, "The language model")
         check_save_folder(folder, for_vlm=True)
         untrained = self._untrained_projector if self._is_untrained() else None
+        folder = expand_home(folder).absolute()
+        earlier_files = language_files.saved_language_files(folder)
         with atomic_folder(folder) as staged:
             self.encoder.save_pretrained(staged)
             parts = language_files.LanguageParts(
                 self.language_model, self.tokenizer, self._prompt_tokenizer.format_name, untrained
             )
             language_files.save_language_parts(staged, parts)
+
+        for stale in earlier_files - language_files.saved_language_files(folder):
+            stale.unlink()  # transformers would still read an earlier chat template or weight file
 
     def prepare(self, conversations: Sequence[Any], *, sampling: Sampling | None = None) -> dict[str, Tensor]:
         """Encode and tokenize conversations in transformers' chat format.

@@ -19,6 +19,7 @@ K3 = MoonViT3DConfig(
     max_image_patches=65536,
     max_frame_patches=16384,
     fps=8,
+    max_video_patches=655360,
 )
 KIMI_VL = MoonViT3DConfig(text_hidden_size=2048, max_image_patches=4096, frames_per_group=1)
 

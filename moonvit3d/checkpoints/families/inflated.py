@@ -74,6 +74,12 @@ def _read_tower(raw: Json, preprocessor: Json, defaults: Json) -> MoonViT3DConfi
     return replace(SIGLIP_BASE, **settings)
 
 
+def _read_siglip(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
+    vision = raw if raw["model_type"] == "siglip_vision_model" else raw.get("vision_config") or {}
+    config = _read_tower({"vision_config": vision}, preprocessor, _SIGLIP_DEFAULTS)
+    return config if vision.get("vision_use_head", True) else replace(config, vector_pooling="mean")
+
+
 def _read_smolvlm(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
     return replace(
         _read_tower(raw, preprocessor, _SMOLVLM_DEFAULTS),
@@ -99,10 +105,23 @@ def _convert(names: Renaming, config: MoonViT3DConfig, tensors: Tensors) -> tupl
 
 
 SIGLIP = Family(
-    partial(_read_tower, defaults=_SIGLIP_DEFAULTS),
+    _read_siglip,
     lambda name: name.startswith("vision_model."),
     partial(_convert, _SIGLIP_NAMES),
     _SIGLIP_NAMES.to_theirs,
+)
+
+
+def _convert_vision_model(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig, Tensors]:
+    """transformers 4 saves a `SiglipVisionModel` with the prefix, and transformers 5 may leave it out."""
+    prefixed = {"vision_model." + name.removeprefix("vision_model."): tensor for name, tensor in tensors.items()}
+    return SIGLIP.convert(config, prefixed)
+
+
+SIGLIP_VISION = replace(
+    SIGLIP,
+    is_vision=lambda name: name.startswith(("vision_model.", "embeddings.", "encoder.", "post_layernorm.", "head.")),
+    convert=_convert_vision_model,
 )
 SMOLVLM = Family(
     _read_smolvlm,

@@ -49,7 +49,7 @@ _IN_TRANSFORMERS = (
     ("vision_tower.layers", "tower.blocks"),
     ("vision_tower.final_layernorm", "tower.final_norm"),
 )
-_NAMES, _TRANSFORMERS_NAMES = Renaming(*_ON_DISK, *_IN_TRANSFORMERS), Renaming(*_IN_TRANSFORMERS)
+_NAMES = Renaming(*_ON_DISK, *_IN_TRANSFORMERS)
 
 
 def _defaults(raw: Json) -> MoonViT3DConfig | None:
@@ -74,15 +74,16 @@ def _first(values: Json, *keys: str) -> Any:
 
 def _read_preprocessing(preprocessor: Json) -> Json:
     media = preprocessor.get("media_proc_cfg") or preprocessor
+    video = preprocessor.get("video_processor") or {}  # transformers' spelling
     expect(media, "fixed_output_tokens", None)
     settings = {
         "image_mean": media.get("image_mean"),
         "image_std": media.get("image_std"),
         "max_image_patches": _first(media, "in_patch_limit", "in_token_limit", "max_patches"),
-        "max_frame_patches": _first(media, "in_patch_limit_each_frame", "in_token_limit"),
-        "max_side_patches": media.get("patch_limit_on_one_side"),
-        "frames_per_group": media.get("temporal_merge_kernel_size"),
-        "fps": media.get("sample_fps"),
+        "max_frame_patches": _first(media, "in_patch_limit_each_frame", "in_token_limit") or video.get("max_patches"),
+        "max_side_patches": media.get("patch_limit_on_one_side", (video.get("size") or {}).get("max_height")),
+        "frames_per_group": media.get("temporal_merge_kernel_size", video.get("temporal_patch_size")),
+        "fps": media.get("sample_fps", video.get("fps")),
     }
     if board := media.get("transparent_bg_config"):
         expect(board, "pattern", "chessboard")
@@ -95,6 +96,13 @@ def _read_preprocessing(preprocessor: Json) -> Json:
             after_resize=media.get("transparent_bg_fill_stage") != "before_resize",
         )
     return settings
+
+
+def _read_video_limits(preprocessor: Json) -> Json:
+    """Here null means no limit, where for other keys it means the family's default."""
+    media = preprocessor.get("media_proc_cfg") or preprocessor
+    keys = {"max_video_patches": "in_patch_limit_video", "max_video_frames": "max_num_frames_each_video"}
+    return {name: media[key] for name, key in keys.items() if key in media}
 
 
 def read_config(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
@@ -140,7 +148,8 @@ def read_config(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
         "text_hidden_size": text_size,
         **_read_preprocessing(preprocessor),
     }
-    return replace(base, **{name: value for name, value in settings.items() if value is not None})
+    settings = {name: value for name, value in settings.items() if value is not None}
+    return replace(base, **settings, **_read_video_limits(preprocessor))
 
 
 def _with_prefix(name: str) -> str | None:
@@ -150,8 +159,9 @@ def _with_prefix(name: str) -> str | None:
     return None
 
 
-def _reorder_for_rope(tensors: Tensors, heads: int, pattern: str) -> Tensors:
+def _reorder_for_rope(tensors: Tensors, heads: int) -> Tensors:
     """transformers pairs channel i with i + d/2, where Moonshot pairs neighbours, so it permutes q's and k's rows."""
+    pattern = "(heads two pairs) ... -> (heads pairs two) ..."
     return {
         name: rearrange(tensor, pattern, heads=heads, two=2) if re.search(r"\.wqkv\.[qk]\.", name) else tensor
         for name, tensor in tensors.items()
@@ -162,25 +172,12 @@ def convert(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig,
     ours = {_NAMES.to_ours(_with_prefix(name) or name): tensor for name, tensor in tensors.items()}
     if len(ours) < len(tensors):
         raise ValueError("some vision tensors are there twice, under different names")
-    ours = _reorder_for_rope(ours, config.num_attention_heads, "(heads two pairs) ... -> (heads pairs two) ...")
+    ours = _reorder_for_rope(ours, config.num_attention_heads)
     last = ours.get("projector.proj.fc2.weight")
     if config.projector == "none" and last is not None:  # an extract whose config describes only the tower
         kind: Any = "mlp_postnorm" if "projector.post_norm.weight" in ours else "prenorm_mlp"
         config = replace(config, projector=kind, text_hidden_size=len(last))
     return config, fuse_qkv(ours, _NAMES.to_theirs)
-
-
-def to_transformers(tensors: Tensors, heads: int) -> Tensors:
-    """The inverse of `convert`, for the tower: the names and row order that transformers holds in memory."""
-    split: Tensors = {}
-    for name, tensor in tensors.items():
-        if ".wqkv." in name:
-            parts = zip("qkv", tensor.chunk(3), strict=True)
-            split |= {name.replace(".wqkv.", f".wqkv.{part}."): rows.clone() for part, rows in parts}
-        else:
-            split[name] = tensor
-    split = _reorder_for_rope(split, heads, "(heads pairs two) ... -> (heads two pairs) ...")
-    return {_TRANSFORMERS_NAMES.to_theirs(name): tensor for name, tensor in split.items()}
 
 
 MOONSHOT = Family(read_config, lambda name: _with_prefix(name) is not None, convert, _NAMES.to_theirs)

@@ -1,20 +1,22 @@
 """The folder that `save_pretrained` writes."""
 
-import json
 from collections.abc import Mapping
+from pathlib import Path
 
+from safetensors import SafetensorError
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_folder
 from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d._utils.tensor_files import save_tensors
+from moonvit3d._utils.tensor_files import open_tensors, save_tensors
 from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
+from moonvit3d.checkpoints.manifest import write_manifest
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds the video limits; a model without them is still written as version 1
 MODEL_TYPE = "moonvit3d"
 VLM_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
 
@@ -30,15 +32,32 @@ def recognises(raw: Json) -> bool:
     return raw.get("model_type") == MODEL_TYPE and "format_version" in raw  # extracts may use the same model_type
 
 
+def _is_our_weight_file(path: Path) -> bool:
+    try:
+        with open_tensors(path) as file:
+            return "tower.positions.space" in file.keys() and all(map(NATIVE.is_vision, file.keys()))  # noqa: SIM118
+    except (SafetensorError, OSError):
+        return False
+
+
 def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
-    """A folder may be new, hold other things, or hold an earlier save. It may not hold someone else's model."""
+    """Refuse a folder that holds someone else's model. It may hold other things, or an earlier save or part of one.
+
+    Args:
+        folder: Where a model is about to be saved.
+        for_vlm: Whether a language model is saved too, so that a saved VLM may be replaced.
+
+    Raises:
+        CheckpointError: Saving would overwrite what is not ours.
+    """
     folder = expand_home(folder)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
-    config = folder / "config.json"
-    taken = config.exists() or any(folder.glob("model.safetensors*"))
-    ours = config.exists() and recognises(CheckpointFiles(folder).read_json(config))
-    if (taken and not ours) or ((folder / VLM_DESCRIPTION).exists() and not for_vlm):
+    if (config := folder / "config.json").exists():
+        is_free = recognises(CheckpointFiles(folder).read_json(config))
+    else:
+        is_free = all(map(_is_our_weight_file, folder.glob("model.safetensors*")))
+    if not is_free or ((folder / VLM_DESCRIPTION).exists() and not for_vlm):
         raise CheckpointError(f"{folder}: holds another model, which saving would overwrite. Choose a new folder.")
 
 
@@ -50,15 +69,16 @@ def save_checkpoint(
     rounded_from: Mapping[str, str] | None = None,
 ) -> None:
     check_save_folder(folder)
+    unset_limits = [name for name, limit in config.video_limits.items() if limit is None]
     description = {
         "model_type": MODEL_TYPE,
-        "format_version": FORMAT_VERSION,
-        "config": config.to_dict(),
+        "format_version": 2 if any(config.video_limits.values()) else 1,
+        "config": {name: value for name, value in config.to_dict().items() if name not in unset_limits},
         "text_config": None if text_encoder_files is None else text_encoder_files.config,
         **({"rounded_from": rounded_from} if rounded_from else {}),
     }
     with atomic_folder(folder) as staged:
-        (staged / "config.json").write_text(json.dumps(description, indent=2) + "\n")
         save_tensors(staged / "model.safetensors", tensors)
         if text_encoder_files:
             text_encoder_files.save(staged)
+        write_manifest(staged / "config.json", description, (path for path in staged.rglob("*") if path.is_file()))
