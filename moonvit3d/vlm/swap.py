@@ -1,40 +1,71 @@
 """Replaces the vision tower of transformers' Kimi K2.5."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers import Kimi_K25VisionModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from moonvit3d._utils.adapters import is_peft_model
 from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.model.tower import Tower
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+class _AttentionProjections(nn.Module):
+    """The four projections of transformers' attention. Calling it gives what the fused `wqkv` gives."""
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self.heads, self.proj = attention.num_heads, attention.proj
+        self.q_proj, self.k_proj, self.v_proj = attention.q_proj, attention.k_proj, attention.v_proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        """transformers' RoPE pairs channel i with i + d/2, where Moonshot's pairs neighbours."""
+        interleave = "n (heads two pairs) -> n (heads pairs two)"
+        q, k = (rearrange(layer(x), interleave, heads=self.heads, two=2) for layer in (self.q_proj, self.k_proj))
+        return torch.cat([q, k, self.v_proj(x)], dim=1)
+
+
+def _layers_of(layer: Any) -> nn.ModuleDict:
+    """Without the class of transformers' block, which FSDP would shard and then expect to be called."""
+    mlp = nn.ModuleDict({"fc1": layer.mlp.fc1, "fc2": layer.mlp.fc2})
+    attention = _AttentionProjections(layer.attn)
+    return nn.ModuleDict({"norm1": layer.norm1, "norm2": layer.norm2, "attn": attention, "mlp": mlp})
+
+
 class KimiVisionTower(nn.Module):
-    """Drop-in replacement for `Kimi_K25VisionModel`. Its state dict keeps transformers' names.
+    """Drop-in replacement for `Kimi_K25VisionModel`.
+
+    It owns the original's layers under transformers' names, so checkpoints and adapters fit either tower.
+    `tower` runs those layers, and is no submodule.
 
     Args:
-        original: The tower whose weights it takes.
+        original: The tower whose layers it takes.
         backend: The back end that runs it.
     """
+
+    tower: Tower
 
     def __init__(self, original: Any, backend: str) -> None:
         super().__init__()
         self.config, self.merge_kernel_size = original.config, original.merge_kernel_size
+        self.patch_embed = original.patch_embed
+        self.layers = nn.ModuleList(map(_layers_of, original.layers))
+        self.final_layernorm = original.final_layernorm
+        self.train(original.training)
+        self.gradient_checkpointing = any(  # transformers sets this by name
+            getattr(module, "gradient_checkpointing", False) for module in original.modules()
+        )
+
         config = moonshot.read_config({"model_type": "kimi_k25", "vision_config": original.config.to_dict()}, {})
         with torch.device("meta"):
-            self.tower = Tower(replace(config, projector="none"), backend)
-        self.load_state_dict(moonshot.convert(config, original.state_dict())[1], assign=True)
-        self.requires_grad_(any(parameter.requires_grad for parameter in original.parameters()))
-        self.train(original.training)
-        self.gradient_checkpointing = original.is_gradient_checkpointing  # transformers sets this by name
-        self.register_state_dict_post_hook(_export_transformers_names)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_import_transformers_names)  # type: ignore[no-untyped-call]
+            vars(self)["tower"] = Tower(replace(config, projector="none"), backend)
+        self._bind_layers()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,30 +86,24 @@ class KimiVisionTower(nn.Module):
         Returns:
             Only `pooler_output`, (tokens, 4, hidden).
         """
+        self._bind_layers()  # peft replaces layers, and so does merging
         self.tower.grad_checkpointing = self.gradient_checkpointing
         return BaseModelOutputWithPooling(pooler_output=self.tower(pixel_values, grid_thw))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _bind_layers(self) -> None:
+        tower: Any = self.tower
+        tower.patch_embed, tower.final_norm = self.patch_embed.proj, self.final_layernorm
+        tower.positions._parameters["space"] = self.patch_embed.pos_emb.position_embeddings  # may be a plain tensor
 
-def _take(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
-
-
-def _put(state: dict[str, Tensor], prefix: str, tensors: Mapping[str, Tensor]) -> None:
-    state.update({prefix + name.removeprefix("vision_tower."): tensor for name, tensor in tensors.items()})
-
-
-def _export_transformers_names(
-    module: KimiVisionTower, state: dict[str, Tensor], prefix: str, _metadata: object
-) -> None:
-    _put(state, prefix, moonshot.to_transformers(_take(state, prefix), module.config.num_attention_heads))
-
-
-def _import_transformers_names(module: KimiVisionTower, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    _put(state, prefix, moonshot.convert(module.tower.config, _take(state, prefix))[1])
+        layers: Any = self.layers
+        for block, layer in zip(tower.blocks, layers, strict=True):
+            block.norm0, block.wqkv, block.wo, block.norm1 = layer.norm1, layer.attn, layer.attn.proj, layer.norm2
+            block.mlp.fc1, block.mlp.fc2 = layer.mlp.fc1, layer.mlp.fc2
 
 
 def swap_vision_tower(model: Model, *, backend: str = "auto") -> Model:
-    """Replace Kimi's tower in place, keeping its weights, device and dtype.
+    """Replace Kimi's tower in place, keeping its weights, adapters, device and dtype.
 
     Args:
         model: A `Kimi_K25ForConditionalGeneration`.
@@ -90,7 +115,9 @@ def swap_vision_tower(model: Model, *, backend: str = "auto") -> Model:
     Raises:
         ValueError: It is another kind of model, or its tower is quantized, offloaded or split over devices.
     """
-    owner: Any = getattr(model, "model", model)
+    given: Any = model
+    base = given.get_base_model() if is_peft_model(model) else model
+    owner: Any = getattr(base, "model", base)
     original = getattr(owner, "vision_tower", None)
     if isinstance(original, KimiVisionTower):
         return model
