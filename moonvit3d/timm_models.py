@@ -13,7 +13,7 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.validation import require_choice, require_number
 from moonvit3d.checkpoints.families import architectures
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D
@@ -30,6 +30,7 @@ class MoonViT3DBackbone(nn.Module):
         global_pool: "avg", "max", "map" (the attention pool, and the default where there is one), or "" for none.
         in_chans: Must be 3.
         drop_rate: Dropout before the classifier.
+        drop_path_rate: Stochastic depth for each group of frames, rising from 0 in the first block to this in the last.
         img_size: Ignored, since every size works.
 
     Raises:
@@ -44,10 +45,17 @@ class MoonViT3DBackbone(nn.Module):
         global_pool: str | None = None,
         in_chans: int = 3,
         drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
         img_size: object = None,
     ) -> None:
         super().__init__()
         require_choice("in_chans", in_chans, (3,))
+        if require_number("drop_path_rate", drop_path_rate, allow_zero=True) > 1:
+            raise ValueError(f"drop_path_rate is a probability, so at most 1, not {drop_path_rate}.")
+        blocks: Any = model.tower.blocks
+        for index, block in enumerate(blocks):
+            block.drop_path_rate = drop_path_rate * index / max(1, len(blocks) - 1)
+
         config = replace(model.config, merge_size=1, projector="none")
         self.tower, self.attn_pool = model.tower, model.vector_head.attention
         self.tower.config = config

@@ -87,6 +87,13 @@ def test_a_tower_is_saved_only_after_merging(tmp_path):
     assert relative_error(MoonViT3D.from_pretrained(tmp_path / "saved", device="cpu")(*inputs), expected) < 1e-5
 
 
+def test_a_layer_of_another_shape_is_not_saved(tmp_path):
+    model = MoonViT3D.from_pretrained(K25)
+    model.projector.proj.fc2 = torch.nn.Linear(model.projector.proj.fc2.in_features, 5)
+    with pytest.raises(ValueError, match=r"projector\.proj\.fc2"):
+        model.save_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("part", ["tower", "language model"])
 def test_a_vlm_is_saved_only_after_merging(tmp_path, part):
     vlm = VideoLM.from_pretrained(DATA / "formats" / "pair-v1")

@@ -61,6 +61,34 @@ def test_conventions(frames, groups):
     assert (model.num_classes, model(x).shape, type(model.get_classifier())) == (0, features.shape, torch.nn.Identity)
 
 
+@pytest.mark.parametrize("gradients", [True, False])
+def test_drop_path_drops_a_branch_for_a_whole_sample(gradients):
+    plain, model = create().eval(), create(drop_path_rate=0.5)
+    x = torch.randn(1, 3, 3, 28, 42).expand(64, -1, -1, -1, -1)
+    with torch.set_grad_enabled(gradients):
+        first, last = model.forward_intermediates(x, output_fmt="NLC", intermediates_only=True)
+        assert relative_error(first, first[:1].expand_as(first)) < 1e-5  # the first block's rate is 0
+        outcomes = ((last[:, None] - last).abs().amax((2, 3)) < 1e-4).unique(dim=0)
+        assert len(outcomes) == 4  # attention and the MLP, each kept or dropped
+        assert (last == first).flatten(1).all(1).any()
+        assert torch.equal(model.eval()(x[:2]), plain(x[:2]))
+
+
+def test_checkpointing_drops_the_same_paths():
+    model, x, gradients = create(drop_path_rate=0.5), torch.randn(8, 3, 28, 28), []
+    for checkpointing in (False, True):
+        model.set_grad_checkpointing(checkpointing)
+        torch.manual_seed(1)
+        gradients.append(torch.autograd.grad(model(x).square().sum(), model.tower.patch_embed.weight))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("rate", [-0.1, 1.5])
+def test_drop_path_rate_is_a_probability(rate):
+    with pytest.raises(ValueError, match="drop_path_rate"):
+        create(drop_path_rate=rate)
+
+
 def test_channels_last_is_refused():
     with pytest.raises(ValueError, match=r"\(B, 3, T, H, W\)"):
         create()(torch.zeros(1, 28, 28, 3))

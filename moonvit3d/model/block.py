@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from timm.layers.drop import drop_path
 from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 
@@ -22,15 +23,28 @@ class Block(nn.Module):
         super().__init__()
         self.qkv_shape = 3, config.num_attention_heads, config.head_size
         width, inner = config.hidden_size, config.num_attention_heads * config.head_size
+        self.drop_path_rate = 0.0
         self.norm0 = make_norm(config)
         self.wqkv = nn.Linear(width, 3 * inner, bias=config.bias)
         self.wo = nn.Linear(inner, width, bias=config.bias)
         self.norm1 = make_norm(config)
         self.mlp = Mlp(width, config.intermediate_size, act_layer=TanhGelu, bias=config.bias)  # type: ignore[arg-type]
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        """(patches, D) -> (patches, D). Only `attend` knows which patches belong together."""
+    @property
+    def drops_paths(self) -> bool:
+        return self.training and self.drop_path_rate > 0
+
+    def forward(self, x: Tensor, attend: Attend, cu_seqlens: Tensor | None = None) -> Tensor:
+        """(patches, D) -> (patches, D). `attend` knows which patches belong together; `cu_seqlens` is for drop path."""
         qkv = self.wqkv(self.norm0(x)).unflatten(-1, self.qkv_shape)
-        x = x + self.wo(attend(qkv).flatten(-2))
-        output: Tensor = x + self.mlp(self.norm1(x))
-        return output
+        x = x + self._drop_path(self.wo(attend(qkv).flatten(-2)), cu_seqlens)
+        x = x + self._drop_path(self.mlp(self.norm1(x)), cu_seqlens)
+        return x
+
+    def _drop_path(self, update: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        """Stochastic depth. Rows are patches, so a branch is dropped for a whole sequence, not for a row."""
+        if cu_seqlens is None:
+            return update
+        lengths = cu_seqlens.diff().to(update.device, non_blocking=True)
+        scales: Tensor = drop_path(update.new_ones(len(lengths), 1), self.drop_path_rate, self.training)
+        return update * scales.repeat_interleave(lengths, dim=0, output_size=update.shape[0])

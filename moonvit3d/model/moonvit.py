@@ -190,8 +190,18 @@ class MoonViT3D(nn.Module):
 
         Raises:
             CheckpointError: The folder holds another kind of model.
-            ValueError: The model is quantized.
+            ValueError: The model is quantized, or has unmerged adapters or other layers than its config describes.
         """
         if self.identity.quantize:
             raise ValueError("A quantized model cannot be saved. Save the float model, and quantize it when loading.")
-        save_checkpoint(folder, self.config, self.state_dict(), self.text_encoder_files, self._identity.rounded_from)
+
+        with torch.device("meta"):
+            loadable = MoonViT3D(self.config).state_dict()
+        tensors = self.state_dict()
+        held, needed = ({(name, each.shape) for name, each in state.items()} for state in (tensors, loadable))
+        if held != needed:
+            raise ValueError(
+                f"The model's tensors differ from its config's, such as {min(held - needed or needed - held)[0]}, so "
+                "the saved folder could not be loaded. If it has adapters, call peft's merge_and_unload() first."
+            )
+        save_checkpoint(folder, self.config, tensors, self.text_encoder_files, self._identity.rounded_from)

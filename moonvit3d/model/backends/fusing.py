@@ -55,6 +55,8 @@ def _is_untouched(module: nn.Module) -> bool:
 
 
 def _has_stock_settings(module: nn.Module) -> bool:
+    if isinstance(module, Block):
+        return not module.drops_paths
     if isinstance(module, nn.GELU):
         return module.approximate == "tanh"
     if isinstance(module, nn.Dropout):

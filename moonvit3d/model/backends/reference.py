@@ -16,7 +16,8 @@ class Backend:
     kernels: str | None = None  # which build of its kernels a back end uses, where there are several
 
     def run_block(self, block: nn.Module, x: Tensor, sequences: Sequences) -> Tensor:
-        output: Tensor = block(x, partial(self.attend, sequences=sequences))
+        for_drop_path = [sequences.cu_seqlens] if getattr(block, "drops_paths", False) else []
+        output: Tensor = block(x, partial(self.attend, sequences=sequences), *for_drop_path)
         return output
 
     def linear_layers(self) -> AbstractContextManager[object]:
