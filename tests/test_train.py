@@ -64,7 +64,7 @@ def changed(output):
 @pytest.mark.filterwarnings("error:The projector is untrained")
 def test_the_projector_learns_and_the_tower_runs_once_per_input(folder, tmp_path, capsys, monkeypatch):
     calls, forward = [], Tower.forward
-    monkeypatch.setattr(Tower, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    monkeypatch.setattr(Tower, "forward", lambda *args, **options: calls.append(1) or forward(*args, **options))
     status, out, err = run_cli(capsys, *command(folder, tmp_path, "--batch-size", 5, "--steps", 12))
     assert (status, "Saved to" in out, "100%" in err, len(calls), changed(tmp_path)) == (0, True, True, 3, [])
     assert metrics(tmp_path)[-1] < metrics(tmp_path)[0] - 0.05
