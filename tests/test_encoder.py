@@ -205,7 +205,7 @@ def test_files_that_are_no_embedding(tmp_path, tiny):
     (tmp_path / "cut").write_bytes((tmp_path / "whole").read_bytes()[:-5])
     save_file(load_file(tmp_path / "whole"), tmp_path / "foreign")
     save_file(
-        load_file(tmp_path / "whole"), tmp_path / "newer", {"format": "moonvit3d.embedding", "format_version": "2"}
+        load_file(tmp_path / "whole"), tmp_path / "newer", {"format": "moonvit3d.embedding", "format_version": "3"}
     )
     for name, message in {
         "cut": "truncated",

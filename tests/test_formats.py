@@ -27,16 +27,18 @@ def test_model_1_and_embedding_1(encoder):
     assert (stored.model.fingerprint, stored.sampling) == (encoder.model.identity.fingerprint, SAMPLING)
     assert (stored.start_seconds.tolist(), stored.end_seconds.tolist()) == ([0, 4], [4, 6])
     assert torch.equal(stored.grid_thw, fresh.grid_thw)
+    assert stored.method.pool_time_first and not fresh.method.pool_time_first
     assert relative_error(fresh.tokens, stored.tokens) < 1e-5
     assert relative_error(fresh.vectors, stored.vectors) < 1e-5
 
 
-def test_model_2_and_embedding_1_with_a_checksum(encoder):
+def test_model_2_and_embedding_2(encoder):
     limited = Encoder.from_pretrained(FORMATS / "model-v2", device="cpu")
     assert limited.config.video_limits == {"max_video_patches": 48, "max_video_frames": 5}
-    stored = Embedding.load(FORMATS / "embedding-v1-checksum.safetensors")
+    stored = Embedding.load(FORMATS / "embedding-v2.safetensors")
     assert stored.model.fingerprint == limited.model.identity.fingerprint == encoder.model.identity.fingerprint
-    assert relative_error(limited.encode(CLIP, SAMPLING).tokens, stored.tokens) < 1e-5
+    assert stored.method == stored.sampling.method == (True, False, False)
+    assert relative_error(limited.encode(CLIP, stored.sampling).tokens, stored.tokens) < 1e-5
 
 
 def test_index_1(encoder, tmp_path):

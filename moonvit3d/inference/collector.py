@@ -42,6 +42,7 @@ class Collector:
             tokens_per_group=torch.tensor([self._config.count_tokens(*group.grid[1:]) for group in groups]),
             model=self._identity,
             sampling=self._sampling,
+            method=self._sampling.method,
         )
 
     def _append(self, buffer: Tensor | None, row: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What encoding gives, and its file format."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 import torch.nn.functional as F
@@ -10,10 +10,10 @@ from torch import Tensor
 from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.tensor_files import load_tensors, save_tensors
 from moonvit3d.checkpoints.identity import ModelIdentity
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Method, Sampling
 
 FORMAT = "moonvit3d.embedding"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PER_GROUP = ("vectors", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
 
 
@@ -29,6 +29,7 @@ class Embedding:
     tokens_per_group: Tensor  # (groups,), for tokens.split(tokens_per_group.tolist())
     model: ModelIdentity
     sampling: Sampling
+    method: Method = field(default_factory=Method)  # the sampling's, except in a version 1 file
 
     @property
     def vector(self) -> Tensor:
@@ -51,6 +52,7 @@ class Embedding:
             "format": FORMAT,
             "format_version": str(FORMAT_VERSION),
             "model": json.dumps(asdict(self.model)),
+            "method": json.dumps(self.method._asdict()),
             "sampling": json.dumps(self.sampling.to_dict()),
         }
         save_tensors(path, {name: tensor for name, tensor in tensors.items() if tensor is not None}, metadata)
@@ -77,9 +79,11 @@ class Embedding:
             per_group = {name: tensors[name] for name in _PER_GROUP}
             model = ModelIdentity(**json.loads(metadata["model"]))
             sampling = Sampling(**json.loads(metadata["sampling"]))
+            is_version_1 = metadata["format_version"] == "1"
+            method = Method(pool_time_first=True) if is_version_1 else Method(**json.loads(metadata["method"]))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path}: has a damaged header ({error!r}). {remedy}") from error
-        return cls(tokens=tensors.get("tokens"), **per_group, model=model, sampling=sampling)
+        return cls(tokens=tensors.get("tokens"), **per_group, model=model, sampling=sampling, method=method)
 
     def __repr__(self) -> str:
         tokens = None if self.tokens is None else tuple(self.tokens.shape)
