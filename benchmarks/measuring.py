@@ -29,6 +29,7 @@ def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> d
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for index in range(rounds):
         for name in list(contenders)[:: -1 if index % 2 else 1]:
+            time.sleep(0.05)  # until the last contender's threads have stopped spinning
             seconds[name].append(seconds_of(contenders[name]))
     return seconds
 
