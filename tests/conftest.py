@@ -1,12 +1,14 @@
 import os
+import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
-from helpers import K25, SIGLIP
+from helpers import K25, MEDIA, SIGLIP, noise
 from moonvit3d import Encoder
 
 
@@ -23,3 +25,15 @@ def tiny():
 @pytest.fixture(scope="session")
 def siglip():
     return Encoder.from_pretrained(SIGLIP, device="cpu")
+
+
+@pytest.fixture
+def library(tmp_path):
+    """Two videos and six images, to index."""
+    folder = tmp_path / "my media"
+    (folder / "отпуск 2024").mkdir(parents=True)
+    for source, name in {"vfr.mp4": "a.mp4", "rotate_180.mov": "отпуск 2024/猫 [1].MOV", "exif_6.jpg": "B.JPG"}.items():
+        shutil.copy(MEDIA / source, folder / name)
+    for index in range(5):
+        Image.fromarray(noise(30, 40 + index, seed=index)).save(folder / f"{index}.png")
+    return folder

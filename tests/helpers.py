@@ -100,7 +100,29 @@ def tiny_kimi():
     return model
 
 
-def assert_same_rows(folder, expected_folder):
+def indexed_names(folder):
+    import pandas as pd
+
+    return sorted(Path(path).name for path in set(pd.read_parquet(folder)["path"]))
+
+
+def downgrade_index(folder, output):
+    """The same rows in version 1's layout, which `data/formats/index-v1` has only for files that are long gone."""
+    import pyarrow.parquet as pq
+
+    output.mkdir()
+    for part in folder.iterdir():
+        table = pq.read_table(part)
+        metadata = {key: table.schema.metadata[key] for key in (b"format", b"model", b"sampling")}
+        table = table.replace_schema_metadata(metadata | {b"format_version": b"1"})
+        stamps = {path: [Path(path).stat().st_size, Path(path).stat().st_mtime_ns] for path in table[0].to_pylist()}
+        with pq.ParquetWriter(output / part.name, table.schema, compression="none", use_dictionary=False) as writer:
+            writer.write_table(table)
+            writer.add_key_value_metadata({"files" if stamps else "failures": json.dumps(stamps)})
+    return output
+
+
+def assert_same_rows(folder, expected_folder, atol=1e-6):
     """Embeddings can differ in their last bit, with what else shared their batch."""
     import pandas as pd
 
@@ -110,7 +132,7 @@ def assert_same_rows(folder, expected_folder):
     pd.testing.assert_frame_equal(
         actual.drop(columns="embedding"), expected.drop(columns="embedding"), check_exact=True
     )
-    np.testing.assert_allclose(np.stack(actual["embedding"]), np.stack(expected["embedding"]), atol=1e-6, rtol=0)
+    np.testing.assert_allclose(np.stack(actual["embedding"]), np.stack(expected["embedding"]), atol=atol, rtol=0)
 
 
 def tiny_language_model(kind="llama", **changes):

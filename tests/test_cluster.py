@@ -4,33 +4,37 @@ import os
 import shutil
 import signal
 import socket
+import threading
 from itertools import pairwise
 from unittest.mock import patch
 
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+import torch
+from distributed import Client, LocalCluster, WorkerPlugin
+from PIL import Image
 
-from helpers import MEDIA, SAMPLE, assert_same_rows, listening_hosts, small_config
+from helpers import K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, listening_hosts, noise, small_config
 from material import footage
 from moonvit3d import Encoder, MoonViT3D, Sampling
-from moonvit3d.index import build_index, cluster
-from moonvit3d.index.tasks import make_tasks
+from moonvit3d.index import build_index
+from moonvit3d.index.cluster import dispatch, tasks, worker
+from moonvit3d.index.cluster.tasks import make_tasks
 from moonvit3d.index.work import Estimate
 
 SAMPLING = Sampling(fps=7.3, start_seconds=0.4)
+LOCAL_ONLY = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+}
 
 
 @pytest.fixture(scope="module")
 def client():
-    local_only = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-    }
     with (
         patch.dict(os.environ),  # Dask sets OMP_NUM_THREADS here, which would change later subprocesses' rounding
-        LocalCluster(n_workers=2, threads_per_worker=1, **local_only) as workers,
+        LocalCluster(n_workers=2, threads_per_worker=1, **LOCAL_ONLY) as workers,
         Client(workers) as connected,
     ):
         assert listening_hosts(psutil.Process()) == {"127.0.0.1"}
@@ -56,15 +60,27 @@ def test_the_rows_equal_a_local_runs(client, library, tmp_path, tiny, sampling):
     assert_same_rows(tmp_path / "cluster", tmp_path / "local")
     assert report.failures == local.failures != {}
     assert 0 < report.critical_path_seconds < report.work_seconds
-    assert list(client.run(lambda: cluster._load.cache_info().misses).values()) == [1, 1]
+    assert list(client.run(lambda: worker.load.cache_info().misses).values()) == [1, 1]
+
+
+def test_workers_take_a_gpu_each_and_the_callers_dtype(client, library, tmp_path):
+    def device_among_64_gpus():
+        with patch.object(torch.cuda, "device_count", return_value=64):
+            return worker.choose_device()
+
+    assert len(set(client.run(device_among_64_gpus).values())) == 2
+    encoder = Encoder.from_pretrained(K25, device="cpu", dtype="bfloat16")
+    build_index(library / "grey.jpg", tmp_path / "local", encoder)
+    build_index(library / "grey.jpg", tmp_path / "cluster", encoder, scheduler=client.scheduler.address)
+    assert_same_rows(tmp_path / "cluster", tmp_path / "local")  # float32 would differ by 1e-3
 
 
 def test_a_worker_is_killed_midway(client, library, tmp_path, tiny):
     victim, pid = next(iter(client.run(os.getpid).items()))
 
     def die_in_the_second_task():
-        encode, tasks = cluster.encode_jobs, iter(range(1))
-        cluster.encode_jobs = lambda *a: (
+        encode, tasks = worker.encode_pieces, iter(range(1))
+        worker.encode_pieces = lambda *a: (
             os.kill(os.getpid(), signal.SIGKILL) if next(tasks, None) is None else encode(*a)
         )
 
@@ -75,6 +91,44 @@ def test_a_worker_is_killed_midway(client, library, tmp_path, tiny):
     assert_same_rows(tmp_path / "cluster", tmp_path / "local")
 
 
+def test_a_file_that_kills_its_workers_fails_alone(client, tmp_path, tiny, monkeypatch):
+    class CrashOnOneFile(WorkerPlugin):
+        def setup(self, **_):
+            from moonvit3d.index.cluster import worker
+
+            encode = worker.encode_pieces
+            worker.encode_pieces = lambda encoder, pieces, *rest: (
+                os.kill(os.getpid(), signal.SIGKILL)
+                if any(piece.path.endswith("crash.png") for piece in pieces)
+                else encode(encoder, pieces, *rest)
+            )
+
+    names = ["a.png", "crash.png", "z.png"]
+    for seed, name in enumerate(names):
+        Image.fromarray(noise(28, 28, seed=seed)).save(tmp_path / name)
+    monkeypatch.setattr(tasks, "_TASKS_PER_WORKER", 0.1)  # one bundle
+    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 0)  # Dask's 3 would cost 8 restarts
+    client.register_plugin(CrashOnOneFile(), name="crash")
+    report = build_index(tmp_path, tmp_path / "index", tiny, scheduler=client.scheduler.address)
+    client.unregister_worker_plugin("crash")
+    assert (list(report.failures), indexed_names(tmp_path / "index")) == ([str(tmp_path / "crash.png")], names[::2])
+
+
+def test_a_cluster_without_workers_says_so_and_a_lost_scheduler_is_named(library, tmp_path, tiny, monkeypatch):
+    for name, seconds in {"_WARN_SECONDS": 0, "_POLL_SECONDS": 0.05, "_GIVE_UP_SECONDS": 0.2}.items():
+        monkeypatch.setattr(dispatch, name, seconds)
+    with patch.dict(os.environ), LocalCluster(n_workers=0, **LOCAL_ONLY) as empty:
+        address = empty.scheduler_address
+        with pytest.warns(UserWarning, match="has no workers"), pytest.raises(TimeoutError, match="Start some"):
+            build_index(library, tmp_path, tiny, scheduler=address)
+
+        monkeypatch.setattr(dispatch, "_GIVE_UP_SECONDS", 60)
+        monkeypatch.setattr(dispatch, "_CONNECT_SECONDS", 1)
+        monkeypatch.setattr(dispatch.warnings, "warn", lambda *_, **__: threading.Thread(target=empty.close).start())
+        with pytest.raises(ConnectionError, match="scheduler was lost"):
+            build_index(library, tmp_path, tiny, scheduler=address)
+
+
 def test_tasks_go_longest_first_and_split_where_groups_begin():
     estimates = {"long": Estimate(10_000, samples=4001, frames_per_group=4)} | {
         f"{n}.jpg": Estimate(5) for n in range(300)
@@ -83,7 +137,7 @@ def test_tasks_go_longest_first_and_split_where_groups_begin():
     assert [task.flops for task in tasks] == sorted((task.flops for task in tasks), reverse=True)
     assert tasks[0].flops <= 11_500 / 32
     assert len(tasks) < 40
-    segments = sorted((job.samples for task in tasks for job in task.jobs if job.media == "long"), key=min)
+    segments = sorted((piece.samples for task in tasks for piece in task.pieces if piece.path == "long"), key=min)
     assert (segments[0].start, segments[-1].stop) == (0, 4001)
     assert all(a.stop == b.start and b.start % 4 == 0 for a, b in pairwise(segments))
     assert make_tasks(estimates, workers=4, split_videos=False)[0].flops == 10_000
@@ -94,6 +148,6 @@ def test_clusters_that_cannot_work(client, library, tmp_path, tiny, monkeypatch)
         build_index([library], tmp_path / "a", Encoder(MoonViT3D(small_config())), scheduler=client.scheduler.address)
     with socket.create_server(("127.0.0.1", 0)) as closed_again:
         address = f"tcp://127.0.0.1:{closed_again.getsockname()[1]}"
-    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(dispatch, "_CONNECT_SECONDS", 0.5)
     with pytest.raises(ValueError, match="no Dask scheduler"):
         build_index([library], tmp_path / "b", tiny, scheduler=address)

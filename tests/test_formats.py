@@ -50,6 +50,18 @@ def test_index_1(encoder, tmp_path):
     np.testing.assert_allclose(np.stack(pd.read_parquet(folder)["embedding"])[-3:], stored, atol=1e-3)  # decoders vary
 
 
+def test_index_2(encoder, tmp_path):
+    """It was built beside its two files, so here they have moved together."""
+    folder = shutil.copytree(FORMATS / "index-v2", tmp_path / "index")
+    paths = [str(shutil.copy(MEDIA / name, tmp_path)) for name in ("grey.jpg", "vfr.mp4")]
+    (hit,) = search(folder, like=MEDIA / "grey.jpg", top=1, encoder=encoder)
+    assert (hit.path, hit.score) == (paths[0], pytest.approx(1, abs=1e-4))
+    stored = np.stack(pd.read_parquet(folder)["embedding"])
+    report = build_index(paths, folder, encoder)
+    assert (report.indexed, report.unchanged, report.damaged_parts) == (0, 2, [])
+    np.testing.assert_array_equal(np.stack(pd.read_parquet(folder)["embedding"]), stored)
+
+
 def test_vlm_1():
     with pytest.warns(UserWarning, match="untrained"):
         (decision,) = VideoLM.from_pretrained(FORMATS / "pair-v1", device="cpu").decide(CLIP, [YesNo("Is it?")])

@@ -1,10 +1,8 @@
-"""Building an index, keeping it up to date, surviving failures, and searching it."""
+"""Building an index, and keeping it up to date."""
 
-import errno
 import json
 import os
 import shutil
-import signal
 
 import duckdb
 import numpy as np
@@ -14,23 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, noise, run_cli, run_python, small_config
-from material import footage, photo, slide, write_video
-from moonvit3d import Encoder, MoonViT3D, Sampling
+from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, noise, run_cli
+from material import footage, slide, write_video
+from moonvit3d import Encoder, Sampling
 from moonvit3d._utils.locking import exclusive_folder
-from moonvit3d.index import build_index, parts, search, searching, store
-from moonvit3d.inference.runner import Runner
-
-
-@pytest.fixture
-def library(tmp_path):
-    folder = tmp_path / "my media"
-    (folder / "отпуск 2024").mkdir(parents=True)
-    for source, name in {"vfr.mp4": "a.mp4", "rotate_180.mov": "отпуск 2024/猫 [1].MOV", "exif_6.jpg": "B.JPG"}.items():
-        shutil.copy(MEDIA / source, folder / name)
-    for index in range(5):
-        Image.fromarray(noise(30, 40 + index, seed=index)).save(folder / f"{index}.png")
-    return folder
+from moonvit3d.errors import MediaWarning
+from moonvit3d.index import Index, build_index, work
 
 
 def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path, tiny):
@@ -46,17 +33,25 @@ def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path
         np.testing.assert_allclose(np.stack(rows["embedding"]), expected.vectors, atol=1e-6)
     assert pl.read_parquet(folder)["embedding"].to_numpy().shape == (10, 144)
     assert duckdb.sql(f"select count(*), max(len(embedding)) from '{folder}/*.parquet'").fetchall() == [(10, 144)]
-    metadata = pq.read_schema(parts.list_parts(folder)[-1]).metadata
-    assert (metadata[b"format_version"], json.loads(metadata[b"sampling"])) == (b"1", {"fps": 1})
+    metadata = pq.read_schema(folder / "part-000001.parquet").metadata
+    assert (metadata[b"format_version"], json.loads(metadata[b"sampling"])) == (b"2", {"fps": 1})
     assert json.loads(metadata[b"model"])["fingerprint"] == tiny.model.identity.fingerprint
 
 
-def test_small_inputs_share_passes(library, tmp_path, tiny, monkeypatch):
-    passes, run_pass = [], Runner._run
-    monkeypatch.setattr(Runner, "_run", lambda *a: passes.append(len(a[1])) or run_pass(*a))
-    build_index(library, tmp_path / "index", tiny)
-    assert sum(passes) == 12
-    assert len(passes) <= 2
+def test_small_inputs_share_batches(library, tmp_path, tiny):
+    batches = []
+    with tiny.model.tower.register_forward_hook(lambda *_: batches.append(1)):
+        assert build_index(library, tmp_path / "index", tiny).rows == 12
+    assert 1 <= len(batches) <= 2
+
+
+def test_the_rows_do_not_depend_on_the_decoding_threads(library, tmp_path, capsys, monkeypatch):
+    used, embed_each = [], work.embed_each
+    monkeypatch.setattr(work, "embed_each", lambda *a, **k: used.append(k["workers"]) or embed_each(*a, **k))
+    for workers in (1, 3):
+        run_cli(capsys, "index", library, "-o", tmp_path / str(workers), "--model", K25, "--workers", workers)
+    assert used == [1, 3]
+    assert_same_rows(tmp_path / "1", tmp_path / "3", atol=0)
 
 
 def test_ordinary_folders(library, tmp_path, tiny):
@@ -73,9 +68,33 @@ def test_ordinary_folders(library, tmp_path, tiny):
     assert str(library / "a.mp4") in set(pd.read_parquet(library / "index")["path"])
 
 
+def test_system_folders_and_exclusions_are_passed_over(tmp_path, tiny, capsys):
+    library, folder = tmp_path / "library", tmp_path / "index"
+    system = ("@eaDir", "#recycle", "@Recycle", "$RECYCLE.BIN", "$Recycle.Bin", "#snapshot", "__MACOSX")
+    for name in ("@home/kept.jpg", "a/Drafts/b/no.jpg", "a/no.JPEG", *(f"a/{each}/no.jpg" for each in system)):
+        (library / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(MEDIA / "grey.jpg", library / name)
+    run_cli(capsys, "index", library, "-o", folder, "--model", K25, "--exclude", "drafts", "--exclude", "a/*.jpeg")
+    assert indexed_names(folder) == ["kept.jpg"]
+    assert build_index(None, folder).rows == 1  # the same paths, with the same exclusions
+    assert build_index(library, folder).rows == 3
+    assert build_index(library, folder, exclude="drafts").rows == 3
+    report = build_index(library, folder, exclude="drafts", prune=True)
+    assert (report.removed, report.unchanged, indexed_names(folder)) == (1, 2, ["kept.jpg", "no.JPEG"])
+
+
+def test_camcorder_and_raw_stream_suffixes_are_found(tmp_path, tiny):
+    names = ["a.MOD", "b.m2t", "c.265", "d.f4v"]
+    for name in names:
+        shutil.copy(MEDIA / "interlaced_mpeg2.ts", tmp_path / name)
+    (tmp_path / "go.mod").write_text("module example")
+    report = build_index(tmp_path, tmp_path / "index", tiny)
+    assert (indexed_names(tmp_path / "index"), report.ignored, report.failures) == (names, 1, {})
+
+
 def test_bad_files_are_recorded_and_the_rest_go_on(library, tmp_path, capsys):
     damaged = bytearray(footage("bikes.mp4").read_bytes())
-    damaged[400_000:460_000] = bytes(60_000)  # fails after several groups have been encoded
+    damaged[100_000:460_000] = bytes(360_000)  # fails after several groups have been encoded
     (library / "1 damaged.mp4").write_bytes(damaged)
     shutil.copy(MEDIA / "truncated.jpg", library)
     (library / "dangling.mp4").symlink_to(library / "nowhere")
@@ -86,8 +105,32 @@ def test_bad_files_are_recorded_and_the_rest_go_on(library, tmp_path, capsys):
         status, out, err = run_cli(capsys, "index", library, "-o", tmp_path / "index", "--model", K25)
         assert (status, err.count("failed: "), "6 failed; 12 rows" in out) == (3, 6, True)
     recorded = json.loads(pq.read_metadata(tmp_path / "index" / "part-000000.parquet").metadata[b"failures"])
-    assert "damaged at" in recorded[str(library / "1 damaged.mp4")]
+    assert "damaged" in recorded[str(library / "1 damaged.mp4")].split(": ", 1)[1]
     assert not recorded.keys() & set(pd.read_parquet(tmp_path / "index")["path"])
+
+
+def test_failures_are_kept_until_they_are_settled(library, tmp_path, tiny):
+    folder, bad = tmp_path / "index", shutil.copy(MEDIA / "text.mp4", library / "bad.mp4")
+    build_index(library, folder, tiny)
+    assert build_index(SAMPLE, folder).failures == {}
+    assert list(Index(folder).info().failures) == [str(bad)]
+    shutil.copy(MEDIA / "vp8.webm", bad)
+    build_index(library, folder)
+    assert Index(folder).info().failures == {}
+
+
+def test_warnings_are_stored_and_counted(library, tmp_path, tiny):
+    pages = [Image.fromarray(noise(20, 20, seed=seed)) for seed in range(2)]
+    pages[0].save(library / "scan.tif", save_all=True, append_images=pages[1:])
+    with pytest.warns(MediaWarning, match="scan.tif: only the first of 2") as caught:
+        report = build_index(library, tmp_path / "index", tiny)
+    assert len(caught) == 1
+    ((path, messages),) = report.warnings.items()
+    assert (f"{path}: {messages[0]}", str(report)[:27]) == (str(caught[0].message), "9 indexed (1 with warnings)")
+
+    renamed = (library / "scan.tif").rename(library / "letter.tif")
+    build_index(library, tmp_path / "index")
+    assert Index(tmp_path / "index").info().warnings == {str(renamed): messages}
 
 
 def test_a_rerun_does_only_what_changed(library, tmp_path, tiny):
@@ -106,10 +149,43 @@ def test_a_rerun_does_only_what_changed(library, tmp_path, tiny):
     assert build_index([SAMPLE], folder, tiny).rows == report.rows + 3  # other paths add to it
 
 
-def test_an_unplugged_drive_keeps_its_rows(library, tmp_path, tiny):
-    rows = build_index([library], tmp_path / "index", tiny).rows
+def test_a_rerun_takes_the_model_and_the_sampling_from_the_index(library, tmp_path, tiny, capsys, monkeypatch):
+    folder = tmp_path / "index"
+    build_index(library, folder, tiny, Sampling(max_patches=16))
+    shutil.copy(SAMPLE, library)
+    assert run_cli(capsys, "index", "-o", folder)[1].startswith("1 indexed, 8 unchanged")
+    build_index(library, tmp_path / "clean", tiny, Sampling(max_patches=16))
+    assert_same_rows(folder, tmp_path / "clean", atol=2e-2)  # the command may use bfloat16
+
+    monkeypatch.setattr(Encoder, "from_pretrained", None)  # with nothing to do, no model is loaded
+    defaults = "--fps", 2, "--frames-per-group", 4, "--start-seconds", 0
+    assert run_cli(capsys, "index", library, "-o", folder, *defaults)[1].startswith("0 indexed, 9 unchanged")
+    assert "max_patches=32" in run_cli(capsys, "index", library, "-o", folder, "--max-patches", 32)[2]
+
+
+def test_an_unplugged_drive_keeps_its_rows_until_they_are_pruned(library, tmp_path, tiny, capsys):
+    folder = tmp_path / "index"
+    rows = build_index([library], folder, tiny).rows
     library.rename(tmp_path / "unplugged")
-    assert build_index([MEDIA / "grey.jpg"], tmp_path / "index", tiny).rows == rows + 1
+    assert build_index([MEDIA / "grey.jpg"], folder, tiny).rows == rows + 1
+    assert build_index(None, folder).rows == rows + 1
+    assert len(Index(folder).info().missing) == 8
+    assert "8 removed" in run_cli(capsys, "index", "-o", folder, "--prune")[1]
+    assert (indexed_names(folder), Index(folder).info().paths) == (["grey.jpg"], [str(MEDIA / "grey.jpg")])
+
+
+def test_info(library, tmp_path, tiny, capsys):
+    folder = tmp_path / "index"
+    shutil.copy(MEDIA / "text.mp4", library / "bad\x1b[2J.mp4")
+    build_index(library, folder, tiny, Sampling(fps=1))
+    (library / "0.png").unlink()
+    about = json.loads(run_cli(capsys, "info", folder, "--json")[1])
+    assert (about["format_version"], about["files"], about["rows"], about["sampling"]) == (2, 8, 10, {"fps": 1})
+    assert about["size_bytes"] == sum(path.stat().st_size for path in folder.iterdir())
+    assert about["missing"] == [str(library / "0.png")]
+    assert list(about["failures"]) == [str(library / "bad\x1b[2J.mp4")]
+    text = run_cli(capsys, "info", folder)[1]
+    assert all(fact in text for fact in ("kimi-k25-tiny", "fps=1", "bad\\x1b[2J.mp4", "0.png"))
 
 
 def test_skipped_groups_extend_a_row(tmp_path, tiny):
@@ -138,141 +214,3 @@ def test_someone_elses_parquet_is_refused(library, tmp_path, tiny):
     pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "part-000000.parquet")
     with pytest.raises(ValueError, match="not part of a moonvit3d index"):
         build_index([library], tmp_path, tiny)
-
-
-KILL_AT_EVERY_WRITE = """
-import os, pathlib, shutil, signal, sys, torch
-torch.set_num_threads(1)  # so that it is safe to fork
-from moonvit3d import Encoder
-from moonvit3d.index import build_index, store
-store._COMMIT_SECONDS, store.PART_ROWS = 0, 3
-library, start, model = sys.argv[1:]
-encoder = Encoder.from_pretrained(model, device="cpu")
-for moment in range(1000):
-    folder = shutil.copytree(start, f"{start}-killed-{moment}")
-    if os.fork() == 0:
-        countdown, replace = iter(range(moment)), pathlib.Path.replace
-        def maybe_die():
-            if next(countdown, None) is None:
-                os.kill(os.getpid(), signal.SIGKILL)
-        pathlib.Path.replace = lambda *paths: (maybe_die(), replace(*paths), maybe_die())
-        build_index([library], folder, encoder)
-        os._exit(0)
-    print(status := os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-    if status == 0:
-        break
-"""
-
-
-@pytest.fixture
-def outdated(library, tmp_path, tiny):
-    """An index from before some files changed, beside a clean one of the files as they are now."""
-    build_index([library / name for name in ("0.png", "1.png", "2.png", "a.mp4")], tmp_path / "index", tiny)
-    (library / "0.png").unlink()
-    shutil.copy(MEDIA / "one_fps.mp4", library / "a.mp4")
-    build_index([library], tmp_path / "clean", tiny)
-    return tmp_path / "index"
-
-
-def test_kill_9_before_and_after_every_write(library, outdated, tmp_path, tiny):
-    statuses = [int(line) for line in run_python("-c", KILL_AT_EVERY_WRITE, library, outdated, K25).stdout.split()]
-    assert statuses[:-1] == [-signal.SIGKILL] * 16
-    for folder in tmp_path.glob("index-killed-*"):
-        build_index([library], folder, tiny)
-        assert_same_rows(folder, tmp_path / "clean")
-        assert sorted(folder.iterdir()) == parts.list_parts(folder)
-
-
-@pytest.mark.parametrize("writes_that_fit", range(5))
-def test_a_full_disk(library, outdated, tmp_path, tiny, writes_that_fit):
-    room, fsync = iter(range(writes_that_fit)), os.fsync
-
-    def filling_up(descriptor):
-        if next(room, None) is None:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        fsync(descriptor)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "fsync", filling_up)
-        patch.setattr(store, "_COMMIT_SECONDS", 0)
-        build_index([library], outdated, tiny)
-    build_index([library], outdated, tiny)
-    assert_same_rows(outdated, tmp_path / "clean")
-
-
-@pytest.fixture(scope="module")
-def real_index(tmp_path_factory, siglip):
-    folder = tmp_path_factory.mktemp("real")
-    photo("astronaut.png").save(folder / "astronaut.jpg")
-    build_index([SAMPLE, folder], folder / "index", siglip, Sampling(frames_per_group=1, max_patches=100))
-    return folder / "index"
-
-
-def test_text_search_merges_a_scene_into_one_moment(real_index, siglip):
-    for text, moment in {"a cat": (0, 2), "a cup of coffee": (2, 4), "an astronaut": (0, 0)}.items():
-        hits = search(real_index, text=text, top=3, encoder=siglip)
-        assert (hits[0].start_seconds, hits[0].end_seconds) == moment
-        assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
-        assert len(hits) == 3
-
-
-def test_search_on_the_command_line(real_index, tmp_path, capsys):
-    photo("rocket.jpg").save(tmp_path / "like.png")
-    arguments = "--like", tmp_path / "like.png", "--top", 2, "--json", "--sheet", tmp_path / "sheet.png"
-    best, _ = json.loads(run_cli(capsys, "search", real_index, *arguments)[1])
-    assert best == {"path": str(SAMPLE), "start_seconds": 4, "end_seconds": 6, "score": pytest.approx(0.9, abs=0.1)}
-    red, _, blue = np.asarray(Image.open(tmp_path / "sheet.png"))[30:180, 20:300].mean((0, 1))
-    assert blue > red + 15  # the evening sky behind the rocket
-
-
-def test_searches_that_cannot_work(library, tmp_path, tiny, capsys):
-    build_index([library], tmp_path / "index", tiny)
-    assert "--like" in run_cli(capsys, "search", tmp_path / "index", "a cat")[2]
-    assert "B.JPG" in run_cli(capsys, "search", tmp_path / "index", "--like", MEDIA / "exif_6.jpg", "--top", 1)[1]
-    assert "one of the two" in run_cli(capsys, "search", tmp_path / "index")[2]
-    assert "holds no index" in run_cli(capsys, "search", library, "a cat")[2]
-
-
-def test_an_embedding_serves_as_the_example(library, tmp_path, tiny, capsys):
-    build_index([library], tmp_path / "index", tiny)
-    tiny.encode(library / "0.png", tokens=False).save(tmp_path / "like.safetensors")
-    from_image, from_embedding = (
-        run_cli(capsys, "search", tmp_path / "index", "--like", like, "--top", 1)
-        for like in (library / "0.png", tmp_path / "like.safetensors")
-    )
-    assert from_embedding[:2] == from_image[:2]
-    assert "1.000" in from_embedding[1]
-    with pytest.raises(ValueError, match="Use that model"):
-        search(tmp_path / "index", like=Encoder(MoonViT3D(small_config())).encode(library / "0.png"))
-
-
-def test_a_retrained_model_does_not_pass_for_the_indexs_own(library, tmp_path):
-    MoonViT3D(small_config()).save_pretrained(tmp_path / "model")
-    build_index([library / "0.png"], tmp_path / "index", Encoder.from_pretrained(tmp_path / "model"))
-    MoonViT3D(small_config()).save_pretrained(tmp_path / "model")
-    with pytest.raises(ValueError, match="index again"):
-        search(tmp_path / "index", like=library / "0.png")
-
-
-def test_an_empty_index(tmp_path, tiny):
-    assert build_index([tmp_path], tmp_path / "index", tiny).rows == 0
-    assert search(tmp_path / "index", like=noise(28, 28)) == []
-
-
-@pytest.mark.parametrize(
-    "rewritten", [None, {}, {"compression": "none", "use_dictionary": False, "data_page_size": 4096}]
-)
-def test_the_scan_is_exact_however_a_part_was_written(tmp_path, tiny, monkeypatch, rewritten):
-    settings, count = parts.Settings(tiny.model.identity, Sampling(), 48), parts.PART_ROWS + 300
-    vectors = np.random.default_rng(0).standard_normal((count, 48), np.float32)
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    table = parts.Rows(np.arange(count, dtype=float), np.arange(count) + 1.0, vectors).to_table("a.mp4", settings)
-    path = parts.part_path(tmp_path, 1)
-    if rewritten is None:
-        parts.write_part(path, table, settings)
-        monkeypatch.setattr(pq.ParquetFile, "read_row_group", None)  # our own parts need no decoding
-    else:
-        pq.write_table(table, path, **rewritten)
-    with path.open("rb") as file:
-        np.testing.assert_allclose(parts.Part(file).score(vectors[-7]), vectors @ vectors[-7], atol=1e-6)
-    assert searching.scan([path], settings, vectors[-7], 1)[0].start_seconds == count - 7

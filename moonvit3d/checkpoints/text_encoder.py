@@ -8,9 +8,12 @@ from moonvit3d._utils.tensor_files import save_tensors
 from moonvit3d.checkpoints.families.family import Tensors
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.shards import read_shard, read_tensors
+from moonvit3d.errors import CheckpointError
 
 SUBFOLDER = "text"
 _PREFIX = "text_model."
+_CALIBRATION = ("logit_scale", "logit_bias")
+_CALIBRATION_FILE = "calibration.safetensors"  # a file of its own, so that earlier releases still open the folder
 _OPTIONAL_TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "special_tokens_map.json")
 
 
@@ -25,6 +28,27 @@ class TextEncoderFiles:
             return read_shard(self.files.require(f"{SUBFOLDER}/model.safetensors"), lambda name: True)
         return read_tensors(self.files, lambda name: name.startswith(_PREFIX))
 
+    def calibration(self) -> Tensors:
+        """`logit_scale` and `logit_bias`. Empty for a folder that was saved without them."""
+        if not self.in_subfolder:
+            return read_tensors(self.files, lambda name: name in _CALIBRATION)
+        path = self.files.find(f"{SUBFOLDER}/{_CALIBRATION_FILE}", unknown_is_absent=True)
+        return read_shard(path, lambda name: name in _CALIBRATION) if path else {}
+
+    def scale_and_bias(self) -> tuple[float, float]:
+        """A text matches a picture with probability sigmoid(scale * cosine + bias).
+
+        Raises:
+            CheckpointError: The checkpoint does not hold them.
+        """
+        tensors = self.calibration()
+        if len(tensors) < len(_CALIBRATION):
+            raise CheckpointError(
+                f"{self.files.source}: lacks SigLIP's logit scale and bias, which moonvit3d 0.1.0 did not save. "
+                "Use the SigLIP checkpoint that it came from, or save that again with `moonvit3d extract`."
+            )
+        return tensors["logit_scale"].double().exp().item(), tensors["logit_bias"].item()
+
     def tokenizer_files(self) -> list[Path]:
         """Local paths, all in one folder."""
         prefix = f"{SUBFOLDER}/" if self.in_subfolder else ""
@@ -37,3 +61,4 @@ class TextEncoderFiles:
         for path in self.tokenizer_files():
             shutil.copyfile(path, folder / path.name)
         save_tensors(folder / "model.safetensors", self.tensors())
+        save_tensors(folder / _CALIBRATION_FILE, self.calibration())  # even if empty: it replaces an earlier save's

@@ -6,7 +6,8 @@ import warnings
 
 import typer
 
-from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language
+from moonvit3d._utils.terminal import printable
+from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, timeline
 
 app = typer.Typer(
     help="Embed images and video with MoonViT-3D.",
@@ -21,6 +22,8 @@ for command in (
     encoding.extract,
     collection.index,
     collection.search,
+    collection.info,
+    timeline.timeline,
     evaluating.evaluate,
     language.ask,
     language.train,
@@ -30,7 +33,7 @@ for command in (
 
 
 def _one_line(label: str, message: object) -> str:
-    return f"{label}: {' '.join(str(message).splitlines())}\n"
+    return f"{label}: {printable(' '.join(str(message).splitlines()))}\n"
 
 
 def main() -> None:

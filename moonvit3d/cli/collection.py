@@ -1,61 +1,164 @@
-"""index and search."""
+"""index, search and info."""
 
-import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
-import moonvit3d
 from moonvit3d._utils.paths import check_output_file
-from moonvit3d.cli.options import Json, Loading, media_or_embedding, with_option_groups
+from moonvit3d._utils.terminal import printable, printable_json
+from moonvit3d.cli.options import DEFAULT_MODEL, Device, Dtype, Json, Loading, with_option_groups
 from moonvit3d.sampling import Sampling
 
 SOME_FILES_FAILED = 3
+_LISTED = 20  # of each kind of problem, by `info`
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="The index's folder.")]
+
+
+@dataclass(frozen=True)
+class IndexLoading(Loading):
+    model: Annotated[
+        str | None, Option(help=f"A hub id or a folder. Default: the index's own, or for a new one {DEFAULT_MODEL}.")
+    ] = None  # type: ignore[assignment]
 
 
 @with_option_groups
 def index(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files and folders.")],
-    output: Annotated[Path, Option("--output", "-o", help="The index's folder.")],
-    loading: Loading,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The index's folder.")],
+    loading: IndexLoading,
     sampling: Sampling,
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="[PATH...]", help="Files and folders. Default: those of earlier runs.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Pass over files and folders that match. Can be repeated.")
+    ] = None,
+    prune: Annotated[bool, Option("--prune", help="Drop every file that is missing or excluded.")] = False,
+    workers: Annotated[int | None, Option(help="Threads that decode. Default: one for each core, up to 8.")] = None,
     scheduler: Annotated[str | None, Option(help="The address of a Dask cluster to run on.")] = None,
 ) -> None:
-    """Embed images and videos into Parquet. A rerun does only what changed. Exits with 3 if some files failed."""
-    from moonvit3d.index import build_index
+    """Embed a library of images and videos for search.
 
-    report = build_index(paths, output, loading.load(), sampling, scheduler=scheduler, progress=True)
+    A rerun does only what changed, with the index's own model and sampling. Exits with 3 if some files failed.
+
+    \b
+    Example:
+      moonvit3d index ~/Videos -o ~/Videos/index --exclude drafts
+    """
+    from moonvit3d.index import build_index
+    from moonvit3d.index.models import LoadOptions
+
+    model = LoadOptions(loading.model, DEFAULT_MODEL, loading.options)
+    report = build_index(
+        paths or None,
+        output,
+        model,
+        sampling,
+        exclude=exclude or (),
+        prune=prune,
+        workers=workers,
+        scheduler=scheduler,
+        progress=True,
+    )
     for cause in report.failures.values():
-        print(f"failed: {cause}", file=sys.stderr)
+        print(f"failed: {printable(cause)}", file=sys.stderr)
     print(report)
     if report.failures:
         raise Exit(SOME_FILES_FAILED)
 
 
 def search(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The index's folder.")],
-    text: Annotated[str | None, Argument(help="What to look for.")] = None,
-    like: Annotated[str | None, Option(help="Instead of a text, an example: an image, a clip or an embedding.")] = None,
+    folder: Folder,
+    text: Annotated[str | None, Argument(metavar="[TEXT]", help="What to look for.")] = None,
+    like: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Instead of a text: an image, a clip, a saved embedding or a .npy vector."),
+    ] = None,
+    at: Annotated[
+        float | None, Option(metavar="SECONDS", help="With --like, use this moment of an indexed file, such as a hit.")
+    ] = None,
     top: Annotated[int, Option(help="How many moments to list.")] = 10,
-    sheet: Annotated[Path | None, Option(help="Also draw the hits into this PNG.")] = None,
+    under: Annotated[Path | None, Option(metavar="DIR", help="Only files in this folder.")] = None,
+    kind: Annotated[str | None, Option(metavar="image|video", help="Only files of this kind.")] = None,
+    min_score: Annotated[float | None, Option(help="Only hits with at least this cosine.")] = None,
+    per_file: Annotated[int | None, Option(help="At most this many hits from one file.")] = None,
+    sheet: Annotated[Path | None, Option(metavar="PNG", help="Also draw the hits, up to 200, into this file.")] = None,
+    clips: Annotated[Path | None, Option(metavar="DIR", help="Also write each hit as a clip or a picture.")] = None,
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
     as_json: Json = False,
 ) -> None:
-    """List the moments in an index that match a text or an example."""
-    from moonvit3d.index import search as search_index
-    from moonvit3d.index.sheet import draw_sheet, time_range
+    """Find moments in an index by text or by example.
 
+    \b
+    Example:
+      moonvit3d search ~/Videos/index "a dog on a beach" --clips hits
+    """
+    from moonvit3d.index import Index, draw_sheet, write_clips
+    from moonvit3d.index.clips import check_clips_folder
+    from moonvit3d.index.hits import time_range
+    from moonvit3d.index.models import LoadOptions
+    from moonvit3d.index.queries import read_example
+
+    if at is not None and like is None:
+        raise BadParameter("it needs --like, the file that the moment is in", param_hint="--at")
     if sheet:
         check_output_file(sheet, inputs=[like] if like else [])
-    encoder = moonvit3d.Encoder.from_pretrained(model) if model else None
-    hits = search_index(folder, text=text, like=like and media_or_embedding(like), top=top, encoder=encoder)
+    if clips:
+        check_clips_folder(clips)
+
+    example = None if like is None else read_example(like, at)
+    opened = Index(folder, encoder=LoadOptions(model, options={"device": device, "dtype": dtype}))
+    hits = opened.search(text, like=example, top=top, under=under, kind=kind, min_score=min_score, per_file=per_file)
     if as_json:
-        print(json.dumps([asdict(hit) for hit in hits], ensure_ascii=False))
+        print(printable_json([asdict(hit) for hit in hits]))
     else:
         for hit in hits:
-            print(f"{hit.score:6.3f}  {time_range(hit):<27}  {hit.path}")
+            print(f"{hit.score:6.3f}  {time_range(hit):<27}  {printable(hit.path)}")
+        if not hits:
+            print("Nothing was found.", file=sys.stderr)
+
     if sheet:
         draw_sheet(hits, sheet)
+    if clips:
+        write_clips(hits, clips)
+
+
+def info(folder: Folder, as_json: Json = False) -> None:
+    """Show an index's settings, size and problems.
+
+    \b
+    Example:
+      moonvit3d info ~/Videos/index
+    """
+    from moonvit3d.index import Index
+
+    about = Index(folder).info()
+    if as_json:
+        print(printable_json(asdict(about) | {"sampling": about.sampling.to_dict()}))
+        return
+
+    print(f"format    version {about.format_version}")
+    print(f"model     {printable(str(about.model))}{f' in {about.model.quantize}' if about.model.quantize else ''}")
+    options = [f"{name}={value}" for name, value in about.sampling.to_dict().items()]
+    print(f"sampling  {', '.join(options) or 'the defaults of the model'}")
+    print(f"files     {about.files:,}")
+    print(f"rows      {about.rows:,}")
+    print(f"size      {about.size_bytes / 1e6:,.1f} MB")
+    _print_list("paths", about.paths)
+    _print_list("failed", list(about.failures.values()))
+    _print_list("warnings", [f"{path}: {' '.join(messages)}" for path, messages in about.warnings.items()])
+    _print_list("missing", about.missing)
+    _print_list("damaged", about.damaged_parts)
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    print(f"{title:<10}{len(lines):,}")
+    for line in lines[:_LISTED]:
+        print(f"  {printable(line)}")
+    if len(lines) > _LISTED:
+        print(f"  and {len(lines) - _LISTED:,} more, which --json lists")

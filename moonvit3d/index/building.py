@@ -1,133 +1,158 @@
 """Builds an index, or brings one up to date."""
 
 import os
-import time
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from moonvit3d._utils.extras import require_extra
 from moonvit3d._utils.locking import exclusive_folder
-from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d._utils.progress import Advance, progress_bar
-from moonvit3d.index.discovery import discover
-from moonvit3d.index.parts import Settings, Stamp
-from moonvit3d.index.store import Store, stamp_of
-from moonvit3d.index.work import Estimate, Job, Outcome, encode_jobs, estimate
+from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.validation import require_int
+from moonvit3d.index.changes import Changes, find_changes, is_available, is_deleted
+from moonvit3d.index.crashes import clear_journal
+from moonvit3d.index.discovery import Found, absolute, check_globs, check_paths, discover, lies_under
+from moonvit3d.index.embedding import Embedder
+from moonvit3d.index.models import LazyEncoder, LoadOptions
+from moonvit3d.index.report import Report
+from moonvit3d.index.reuse import reuse_rows
+from moonvit3d.index.settings import Settings, check_given_sampling, sampling_of_new_index
+from moonvit3d.index.storage.header import Header, read_header, require_header
+from moonvit3d.index.storage.parts import salvage_paths
+from moonvit3d.index.storage.store import Store
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.sampling import Sampling, sampling_or_default
 
-
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    indexed: int  # files embedded by this run, new or changed
-    unchanged: int
-    removed: int  # files that are gone
-    ignored: int  # files of other types
-    failures: dict[str, str]  # path -> cause
-    rows: int  # in the whole index
-    work_seconds: float  # encoding, summed over the workers
-    critical_path_seconds: float  # the busiest worker's part of that
-
-    def __str__(self) -> str:
-        return (
-            f"{self.indexed:,} indexed, {self.unchanged:,} unchanged, {self.removed:,} removed, "
-            f"{self.ignored:,} of other types, {len(self.failures):,} failed; {self.rows:,} rows. "
-            f"{self.work_seconds:,.1f} s of work, {self.critical_path_seconds:,.1f} s on the busiest worker."
-        )
+Roots = dict[str, list[str]]  # paths to look under, each with the globs to exclude
 
 
 def build_index(
-    paths: StrPath | Iterable[StrPath],
+    paths: StrPath | Iterable[StrPath] | None,
     folder: StrPath,
-    encoder: Encoder,
+    encoder: Encoder | LoadOptions | None = None,
     sampling: Sampling | None = None,
     *,
+    exclude: str | Iterable[str] = (),
+    prune: bool = False,
+    workers: int | None = None,
     scheduler: str | None = None,
     progress: bool = False,
 ) -> Report:
-    """Embed the images and videos under `paths` into Parquet parts in `folder`, doing only what is new or changed.
+    """Embed images and videos into Parquet parts, doing only what is new or has changed.
 
-    A bad file adds no rows and is listed in the report. `scheduler` is the address of a Dask cluster.
+    Args:
+        paths: Files and folders. None stands for those of earlier runs, with their exclusions.
+        folder: The index. It is created if need be.
+        encoder: The model. An index that exists loads its own by default, and only if there is work for it.
+        sampling: For a new index. One that exists keeps its own, which these options must agree with.
+        exclude: Globs of files and folders to pass over, matched against the end of a path, in any case.
+        prune: Also drop the rows of excluded files, and of files on drives that seem to be unplugged.
+        workers: Threads that decode, here or on each Dask worker. By default, the encoder's.
+        scheduler: The address of a Dask cluster to run on.
+        progress: Show progress bars on stderr.
+
+    Returns:
+        What was done. A file that cannot be read adds no rows, and is listed in `failures`.
+
+    Raises:
+        ValueError: A path does not exist, the index has another model or sampling, or another run is writing to it.
+        OSError: The index cannot be written, or the cluster was lost. What was finished is kept.
     """
-    sampling, folder = sampling_or_default(sampling), expand_home(folder)
+    sampling, folder, globs = sampling_or_default(sampling), absolute(folder), check_globs(exclude)
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder}: is a file. An index is a folder; choose another name.")
+    if workers is not None:
+        workers = require_int("workers", workers)
     if scheduler is not None:
         require_extra("dask", "Indexing on a cluster")
-    found = discover([paths] if isinstance(paths, str | os.PathLike) else paths)
-    failures, busy_seconds, indexed = dict(found.failures), dict[str, float](), 0
+    if paths is None:
+        require_header(folder)
+    given = None if paths is None else check_paths(paths)
 
     with exclusive_folder(folder):
-        store = Store(folder, Settings(encoder.model.identity, sampling, encoder.config.hidden_size))
-        store.record_failures(failures)
-        stale = store.drop_stale(found.roots)
-        changed, unchanged = [path for path in stale if Path(path).exists()], store.files
-        stamps = _stamp_new_files(changed + found.files, unchanged, failures)
-        planned = progress or scheduler is not None
-        estimates = {path: estimate(path, encoder.config, sampling) if planned else Estimate(1) for path in stamps}
+        header, model = _settle(folder, encoder, sampling)
+        store = Store(folder, header)
+        roots = _earlier_roots(header, globs) if given is None else dict.fromkeys(given, globs)
+        found = discover(roots, folder)
+        changes = find_changes(store.catalog.records, [*found.files, *_files_of_damaged_parts(store)])
+        report = Report(ignored=found.ignored, failures=found.failures | changes.failures)
+        header.roots |= roots
+        store.repair()
 
-        with progress_bar(
-            "Indexing", sum(e.flops for e in estimates.values()), show=progress and bool(stamps)
-        ) as advance:
-            if scheduler is None or not stamps:
-                outcomes = _encode_here(encoder, estimates, sampling, advance, busy_seconds)
-            else:
-                from moonvit3d.index.cluster import encode_on_cluster
+        try:
+            reuse = reuse_rows(store, changes, progress=progress)
+            report.unchanged, report.reused = changes.unchanged + reuse.unchanged, reuse.reused
+            if reuse.to_embed:
+                loaded = model.encoder
+                feeding = Encoder(loaded.model, decoder=loaded.decoder, workers=workers or loaded.workers)
+                Embedder(store, feeding, reuse, report, scheduler, progress).run()
+            clear_journal(folder)
+            store.commit()
+            _drop_files(store, changes, found, roots, report, prune=prune)
+        finally:  # also after Ctrl-C
+            store.commit()
+            store.save_header()
 
-                outcomes = encode_on_cluster(scheduler, encoder, estimates, sampling, advance, busy_seconds)
-            try:
-                with closing(outcomes):
-                    for path, outcome in outcomes:
-                        if isinstance(outcome, str):
-                            failures[path] = outcome
-                        else:
-                            store.add(path, stamps[path], outcome)
-                            indexed += 1
-            finally:
-                store.commit()  # also after Ctrl-C
-        store.record_failures(failures)
+        _update_failures(store, roots, report, prune=prune)
+        store.save_header(damage_is_redone=True)
 
-    return Report(
-        indexed=indexed,
-        unchanged=len(unchanged),
-        removed=len(stale) - len(changed),
-        ignored=found.ignored,
-        failures=failures,
-        rows=store.rows,
-        work_seconds=sum(busy_seconds.values()),
-        critical_path_seconds=max(busy_seconds.values(), default=0.0),
-    )
+    report.rows, report.damaged_parts = sum(store.catalog.rows.values()), store.catalog.damaged
+    return report
 
 
-def _stamp_new_files(paths: list[str], known: list[str], failures: dict[str, str]) -> dict[str, Stamp]:
-    """Stamps are taken before reading, so a file that changes meanwhile is done again by the next run."""
-    seen, stamps = set(map(os.path.realpath, known)), {}
-    for path in paths:
-        if (real := os.path.realpath(path)) not in seen:
-            seen.add(real)
-            try:
-                stamps[path] = stamp_of(path)
-            except OSError as error:
-                failures[path] = f"{path}: cannot be opened ({error.strerror}). Check that it is no broken link."
-    return stamps
+def _settle(folder: Path, encoder: Encoder | LoadOptions | None, sampling: Sampling) -> tuple[Header, LazyEncoder]:
+    """The settings of a new index, or those of the index that is there, if what was given agrees with them."""
+    header = read_header(folder)
+    model = LazyEncoder(folder, header.settings.model if header else None, encoder)
+    if header is None:
+        network = model.encoder.model
+        settings = Settings(network.identity, sampling_of_new_index(sampling, network), network.config.hidden_size)
+        return Header(settings), model
+
+    check_given_sampling(folder, sampling, header.settings.sampling, model.config)
+    if model.is_given:
+        given = replace(header.settings, model=model.encoder.model.identity)
+        if not given.match(header.settings):
+            raise ValueError(
+                f"{folder}: was built by {header.settings}, and this run has {given}. "
+                "Use the same settings, or another folder."
+            )
+        if given.model.source:  # the model may have moved
+            header.settings = given
+    return header, model
 
 
-def _encode_here(
-    encoder: Encoder,
-    estimates: Mapping[str, Estimate],
-    sampling: Sampling,
-    advance: Advance,
-    busy_seconds: dict[str, float],
-) -> Generator[tuple[str, Outcome], None, None]:
-    start, in_this_file = time.perf_counter(), 0.0
+def _earlier_roots(header: Header, exclude: Iterable[str] = ()) -> Roots:
+    return {root: sorted({*own, *exclude}) for root, own in header.roots.items() if is_available(Path(root))}
 
-    def advance_in_file(flops: float) -> None:
-        nonlocal in_this_file
-        in_this_file += flops
-        advance(flops)
 
-    with closing(encode_jobs(encoder, map(Job, estimates), sampling, advance_in_file)) as outcomes:
-        for path, outcome in zip(estimates, outcomes, strict=True):
-            advance(estimates[path].flops - in_this_file)  # what a failure left undone
-            in_this_file, busy_seconds["local"] = 0.0, time.perf_counter() - start
-            yield path, outcome
+def _files_of_damaged_parts(store: Store) -> list[str]:
+    """A damaged part may not be able to name its files, so the paths of earlier runs are searched too."""
+    if not store.catalog.damaged:
+        return []
+    named = [path for name in store.catalog.damaged for path in salvage_paths(store.folder / name)]
+    return [*filter(os.path.isfile, named), *discover(_earlier_roots(store.header), store.folder).files]
+
+
+def _drop_files(store: Store, changes: Changes, found: Found, roots: Roots, report: Report, *, prune: bool) -> None:
+    dropped = {path for path in changes.gone if prune or is_deleted(path, roots)}
+    if prune and found.excluded:
+        excluded = {path for path in store.catalog.records if lies_under(path, found.excluded)} - {*found.files}
+        report.unchanged -= len(excluded - changes.gone - changes.to_check.keys())
+        dropped |= excluded
+    for path in dropped:
+        store.remove(path)
+    report.removed = len(dropped)
+
+
+def _update_failures(store: Store, roots: Roots, report: Report, *, prune: bool) -> None:
+    """An earlier failure is kept until its file has been tried again, or is known to be gone."""
+    header = store.header
+
+    def is_settled(path: str) -> bool:
+        return path in store.catalog.records or lies_under(path, roots) or (prune and not os.path.lexists(path))
+
+    header.failures = {path: cause for path, cause in header.failures.items() if not is_settled(path)} | report.failures
+    header.crashed = [path for path in header.crashed if path in header.failures]
+    if prune:
+        header.roots = {root: exclude for root, exclude in header.roots.items() if Path(root).exists()}

@@ -1,110 +1,122 @@
 """Finds moments in an index."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-
-import numpy as np
-import pyarrow as pa
-
-from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d._utils.validation import require_int
-from moonvit3d.checkpoints.identity import ModelIdentity
-from moonvit3d.index.parts import Floats, Part, Settings, list_parts
-from moonvit3d.inference.embedding import Embedding
+from moonvit3d._utils.paths import StrPath
+from moonvit3d.index.discovery import absolute
+from moonvit3d.index.hits import Filters, Hit, select_hits
+from moonvit3d.index.info import Info, read_info
+from moonvit3d.index.models import LazyEncoder, LoadOptions
+from moonvit3d.index.queries import Example, example_query, text_query
+from moonvit3d.index.scan import scan
+from moonvit3d.index.storage.header import require_header
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.media import Media
-
-# A neighbouring group joins a hit if it falls short of the hit's score by less than this share of the way to the
-# median score. Text and picture queries score on very different scales, so no fixed margin serves both.
-_MERGE_SHARE = 0.25
-_MERGE_AT_LEAST = 0.01  # for an index that shows one thing throughout
 
 
-@dataclass(frozen=True)
-class Hit:
-    path: str
-    start_seconds: float
-    end_seconds: float
-    score: float  # the cosine of its best group
+class Index:
+    """An open index. It loads its model for the first query that needs it, and keeps it.
+
+    Every query sees the rows that are committed at that time, also while a build is running.
+
+    Args:
+        folder: The index.
+        encoder: Its model, if that is loaded already, or has moved.
+
+    Raises:
+        ValueError: The folder holds no index.
+    """
+
+    def __init__(self, folder: StrPath, *, encoder: Encoder | LoadOptions | None = None) -> None:
+        self.folder = absolute(folder)
+        self._identity = require_header(self.folder).settings.model
+        self._model = LazyEncoder(self.folder, self._identity, encoder)
+
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        like: "Example | None" = None,
+        top: int = 10,
+        under: StrPath | None = None,
+        kind: str | None = None,
+        min_score: float | None = None,
+        per_file: int | None = None,
+    ) -> list[Hit]:
+        """Find the moments that best match a text or an example.
+
+        Args:
+            text: What to look for. It needs a model with a text encoder.
+            like: Instead of a text, an image, a video, an `Embedding`, a `Hit` or a vector.
+            top: The most hits to return.
+            under: Only files in this folder, at any depth.
+            kind: Only "image" or only "video".
+            min_score: Only hits whose cosine is at least this.
+            per_file: The most hits from any one file.
+
+        Returns:
+            The hits, best first.
+
+        Raises:
+            ValueError: An option is invalid, the model is not the index's own, or a part is damaged.
+            MediaError: The example cannot be read.
+        """
+        if (text is None) == (like is None):
+            raise ValueError("Search for either a text or an example (like=, --like), one of the two.")
+        filters = Filters(top, None if under is None else str(absolute(under)), kind, min_score, per_file)
+        header = require_header(self.folder)
+        if header.settings.model.fingerprint != self._identity.fingerprint:
+            raise ValueError(f"{self.folder}: has been built anew, by {header.settings.model}. Open it again.")
+
+        if text is None:
+            query = example_query(like, self.folder, header, self._model)
+        else:
+            query = text_query(text, self.folder, header, self._model)
+        return select_hits(scan(self.folder, header, query), filters)
+
+    def info(self) -> Info:
+        """Check every part and look for every file. No model is loaded.
+
+        Returns:
+            The settings, counts and size, with the failures, warnings, missing files and damaged parts.
+
+        Raises:
+            ValueError: The folder no longer holds an index, or holds a part of another one.
+        """
+        return read_info(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.folder)!r})"
 
 
 def search(
-    folder: StrPath, *, text: str | None = None, like: Media = None, top: int = 10, encoder: Encoder | None = None
+    folder: StrPath,
+    *,
+    text: str | None = None,
+    like: "Example | None" = None,
+    top: int = 10,
+    encoder: Encoder | None = None,
+    under: StrPath | None = None,
+    kind: str | None = None,
+    min_score: float | None = None,
+    per_file: int | None = None,
 ) -> list[Hit]:
-    """The best moments for a text, or for an example image, clip or Embedding, best first.
+    """Open an index for one query. For several, keep an `Index`, which loads its model once.
 
-    The index's own model is loaded, unless it is passed as `encoder`: for many queries, or if it has moved.
+    Args:
+        folder: The index.
+        text: What to look for. It needs a model with a text encoder.
+        like: Instead of a text, an image, a video, an `Embedding`, a `Hit` or a vector.
+        top: The most hits to return.
+        encoder: The index's model, if that is loaded already, or has moved.
+        under: Only files in this folder, at any depth.
+        kind: Only "image" or only "video".
+        min_score: Only hits whose cosine is at least this.
+        per_file: The most hits from any one file.
+
+    Returns:
+        The hits, best first.
+
+    Raises:
+        ValueError: There is no index, an option is invalid, the model is not the index's own, or a part is damaged.
+        MediaError: The example cannot be read.
     """
-    if (text is None) == (like is None):
-        raise ValueError("Search for either a text or an example (like=, --like), one of the two.")
-    if text is not None and not (isinstance(text, str) and text.strip()):
-        raise ValueError(f"The text to search for is {text!r}. Describe what to find.")
-    top, parts = require_int("top", top), list_parts(expand_home(folder))
-    if not parts:
-        raise ValueError(f"{folder}: holds no index. Build one with `moonvit3d index`.")
-    with parts[0].open("rb") as file:
-        settings = Part(file).settings
-    if isinstance(like, Embedding):
-        _check_model(folder, settings, like.model)
-        return scan(parts, settings, like.vector.numpy(), top)
-    encoder = _own_encoder(folder, settings, encoder)
-    if text is None:
-        whole = replace(settings.sampling, start_seconds=None, end_seconds=None)
-        (example,) = encoder.encode([like], whole, tokens=False)
-        query = example.vector
-    elif encoder.model.text_encoder_files is None:
-        raise ValueError(f"{folder}: its model, {settings.model}, has no text encoder. Search by example with --like.")
-    else:
-        query = encoder.encode_text(text)[0]
-    return scan(parts, settings, query.numpy(), top)
-
-
-def _own_encoder(folder: StrPath, settings: Settings, encoder: Encoder | None) -> Encoder:
-    model = settings.model
-    if encoder is None:
-        if model.source is None:
-            raise ValueError(f"{folder}: was built by a model that is saved nowhere. Pass that model as encoder=.")
-        encoder = Encoder.from_pretrained(model.source, revision=model.revision)
-    _check_model(folder, settings, encoder.model.identity)
-    return encoder
-
-
-def _check_model(folder: StrPath, settings: Settings, used: ModelIdentity) -> None:
-    if used.fingerprint != settings.model.fingerprint:
-        raise ValueError(f"{folder}: was built by {settings.model}, not by {used}. Use that model, or index again.")
-
-
-def _score_part(path: Path, settings: Settings, query: Floats) -> tuple[Floats, pa.Table]:
-    with path.open("rb") as file:
-        part = Part(file)
-        if not part.settings.match(settings):
-            raise ValueError(f"{path}: was built by {part.settings}, unlike the other parts. Move it out.")
-        return part.score(query), part.read(["path", "group", "start_seconds", "end_seconds"])
-
-
-def scan(parts: list[Path], settings: Settings, query: Floats, top: int) -> list[Hit]:
-    """Exact: every row is scored. Embeddings pass through a small buffer, and only the scores are kept."""
-    with ThreadPoolExecutor(4) as pool:
-        per_part, tables = zip(*pool.map(partial(_score_part, settings=settings, query=query), parts), strict=True)
-    scores, rows = np.concatenate(per_part), pa.concat_tables(tables)
-    if not len(scores):
-        return []
-    begins_file, median = np.append(rows["group"].to_numpy() == 0, True), np.median(scores)
-    taken, hits = np.zeros(len(scores), bool), list[Hit]()
-    for peak in np.argsort(-scores):
-        if len(hits) == top:
-            break
-        if taken[peak]:
-            continue
-        floor = scores[peak] - max(_MERGE_SHARE * (scores[peak] - median), _MERGE_AT_LEAST)
-        first = last = int(peak)
-        while not begins_file[first] and not taken[first - 1] and scores[first - 1] >= floor:
-            first -= 1
-        while not begins_file[last + 1] and not taken[last + 1] and scores[last + 1] >= floor:
-            last += 1
-        taken[first : last + 1] = True
-        span = rows["start_seconds"][first].as_py(), rows["end_seconds"][last].as_py()
-        hits.append(Hit(rows["path"][first].as_py(), *span, float(scores[peak])))
-    return hits
+    index = Index(folder, encoder=encoder)
+    return index.search(text, like=like, top=top, under=under, kind=kind, min_score=min_score, per_file=per_file)

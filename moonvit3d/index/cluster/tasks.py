@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moonvit3d.index.work import Estimate, Job
+from moonvit3d.index.work import Estimate, Piece
 
 _TASKS_PER_WORKER = 8  # the last task to finish is then at most an eighth of a worker's share
 _MAX_TASK_FLOPS = 2e15  # seconds on a GPU; bounds what a lost worker costs
@@ -13,7 +13,7 @@ _MAX_TASK_FILES = 256
 
 @dataclass
 class Task:
-    jobs: list[Job]
+    pieces: list[Piece]
     flops: float
 
 
@@ -26,10 +26,10 @@ def make_tasks(estimates: Mapping[str, Estimate], workers: int, *, split_videos:
         if split_videos and each.flops > target and groups > 1:
             step = max(1, int(groups * target / each.flops)) * each.frames_per_group
             segments = (range(first, min(first + step, each.samples)) for first in range(0, each.samples, step))
-            tasks += [Task([Job(path, samples)], each.flops * len(samples) / each.samples) for samples in segments]
+            tasks += [Task([Piece(path, samples)], each.flops * len(samples) / each.samples) for samples in segments]
             continue
-        if not bundle.jobs or bundle.flops + each.flops > target or len(bundle.jobs) == _MAX_TASK_FILES:
+        if not bundle.pieces or bundle.flops + each.flops > target or len(bundle.pieces) == _MAX_TASK_FILES:
             tasks.append(bundle := Task([], 0))
-        bundle.jobs.append(Job(path))
+        bundle.pieces.append(Piece(path))
         bundle.flops += each.flops
     return sorted(tasks, key=lambda task: -task.flops)

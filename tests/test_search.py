@@ -1,0 +1,211 @@
+"""Searching an index, and what can be done with a hit."""
+
+import json
+import shutil
+from collections import Counter
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from helpers import MEDIA, SAMPLE, noise, run_cli, small_config
+from material import footage, photo, write_video
+from moonvit3d import Encoder, MoonViT3D, Sampling, read_frames
+from moonvit3d.errors import MediaWarning
+from moonvit3d.index import Hit, Index, build_index, draw_sheet, search, write_clips
+from moonvit3d.index.storage import store
+
+
+@pytest.fixture(scope="module")
+def real_index(tmp_path_factory, siglip):
+    folder = tmp_path_factory.mktemp("real")
+    photo("astronaut.png").save(folder / "astronaut.jpg")
+    build_index([SAMPLE, folder], folder / "index", siglip, Sampling(frames_per_group=1, max_patches=100))
+    return folder / "index"
+
+
+def test_text_search_merges_a_scene_into_one_moment(real_index, siglip):
+    for text, moment in {"a cat": (0, 2), "a cup of coffee": (2, 4), "an astronaut": (0, 0)}.items():
+        hits = search(real_index, text=text, top=3, encoder=siglip)
+        assert (hits[0].start_seconds, hits[0].end_seconds) == moment
+        assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
+        assert len(hits) == 3
+
+
+def test_a_new_index_stores_the_method_for_search(real_index):
+    assert Index(real_index).info().sampling.method == (True, True, False)
+
+
+def test_search_on_the_command_line(real_index, tmp_path, capsys):
+    photo("rocket.jpg").save(tmp_path / "like.png")
+    arguments = "--like", tmp_path / "like.png", "--top", 2, "--json", "--sheet", tmp_path / "sheet.png"
+    best, _ = json.loads(run_cli(capsys, "search", real_index, *arguments)[1])
+    assert 4 < best.pop("best_seconds") < 6
+    assert best == {"path": str(SAMPLE), "start_seconds": 4, "end_seconds": 6, "score": pytest.approx(0.9, abs=0.1)}
+    red, _, blue = np.asarray(Image.open(tmp_path / "sheet.png"))[30:180, 20:300].mean((0, 1))
+    assert blue > red + 15  # the evening sky behind the rocket
+
+
+def test_searches_that_cannot_work(library, tmp_path, tiny, capsys):
+    build_index([library], tmp_path / "index", tiny)
+    assert "--like" in run_cli(capsys, "search", tmp_path / "index", "a cat")[2]
+    assert "B.JPG" in run_cli(capsys, "search", tmp_path / "index", "--like", MEDIA / "exif_6.jpg", "--top", 1)[1]
+    assert "one of the two" in run_cli(capsys, "search", tmp_path / "index")[2]
+    assert "holds no index" in run_cli(capsys, "search", library, "a cat")[2]
+
+
+def test_an_embedding_serves_as_the_example(library, tmp_path, tiny, capsys):
+    build_index([library], tmp_path / "index", tiny)
+    tiny.encode(library / "0.png", tokens=False).save(tmp_path / "like.safetensors")
+    from_image, from_embedding = (
+        run_cli(capsys, "search", tmp_path / "index", "--like", like, "--top", 1)
+        for like in (library / "0.png", tmp_path / "like.safetensors")
+    )
+    assert from_embedding[:2] == from_image[:2]
+    assert "1.000" in from_embedding[1]
+    with pytest.raises(ValueError, match="Use that model"):
+        search(tmp_path / "index", like=Encoder(MoonViT3D(small_config())).encode(library / "0.png"))
+
+
+def test_a_retrained_model_does_not_pass_for_the_indexs_own(library, tmp_path):
+    MoonViT3D(small_config()).save_pretrained(tmp_path / "model")
+    build_index([library / "0.png"], tmp_path / "index", Encoder.from_pretrained(tmp_path / "model"))
+    MoonViT3D(small_config()).save_pretrained(tmp_path / "model")
+    with pytest.raises(ValueError, match="index again"):
+        search(tmp_path / "index", like=library / "0.png")
+
+
+def test_an_empty_index(tmp_path, tiny):
+    assert build_index([tmp_path], tmp_path / "index", tiny).rows == 0
+    assert search(tmp_path / "index", like=noise(28, 28)) == []
+
+
+@pytest.fixture
+def index(library, tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(store, "PART_ROWS", 4)
+    build_index([library, SAMPLE], tmp_path / "index", tiny, Sampling(frames_per_group=1))
+    return Index(tmp_path / "index")
+
+
+def test_the_scan_is_exact(index):
+    table, query = pd.read_parquet(index.folder), np.random.default_rng(0).standard_normal(144)
+    table["score"] = np.stack(table["embedding"]) @ query / np.linalg.norm(query)
+    best = table.loc[table.groupby("path")["score"].idxmax()].sort_values("score", ascending=False)
+    hits = index.search(like=query, per_file=1, top=100)
+    assert [hit.path for hit in hits] == best["path"].tolist()
+    np.testing.assert_allclose([hit.score for hit in hits], best["score"], atol=1e-6)
+    np.testing.assert_allclose([hit.best_seconds for hit in hits], (best["start_seconds"] + best["end_seconds"]) / 2)
+
+
+def test_filters_choose_among_the_same_hits(index, library, tmp_path, capsys):
+    query = pd.read_parquet(index.folder)["embedding"][0]
+    np.save(tmp_path / "query.npy", query)
+    every = index.search(like=query, top=100)
+    assert max(Counter(hit.path for hit in every).values()) > 1
+    firsts = {hit.path: hit for hit in reversed(every)}
+    for name, value, expected in [
+        ("under", library / "отпуск 2024", [hit for hit in every if hit.path.endswith(".MOV")]),
+        ("under", library / "отпуск", []),
+        ("kind", "image", [hit for hit in every if hit.path.endswith((".png", ".JPG"))]),
+        ("kind", "video", [hit for hit in every if hit.path.endswith((".mp4", ".MOV"))]),
+        ("min_score", every[3].score, every[:4]),
+        ("per_file", 1, [hit for hit in every if firsts[hit.path] is hit]),
+    ]:
+        assert search(index.folder, like=query, top=100, **{name: value}) == expected
+        flags = "--like", tmp_path / "query.npy", "--top", 100, "--json", f"--{name.replace('_', '-')}", value
+        assert [Hit(**hit) for hit in json.loads(run_cli(capsys, "search", index.folder, *flags)[1])] == expected
+
+
+def test_hits_and_vectors_are_examples_that_need_no_model(index, capsys, monkeypatch):
+    monkeypatch.setattr(Encoder, "from_pretrained", None)
+    vector = pd.read_parquet(index.folder).query(f"path == '{SAMPLE}' and start_seconds == 4.5")["embedding"].item()
+    (hit,) = index.search(like=vector, top=1)
+    assert (hit.path, hit.best_seconds, hit.score) == (str(SAMPLE), 4.75, pytest.approx(1))
+    for like in (hit, vector.tolist(), 3 * torch.tensor(vector)[None]):
+        assert index.search(like=like, top=1)[0].best_seconds == 4.75
+    found = run_cli(capsys, "search", index.folder, "--like", SAMPLE, "--at", 4.6, "--json")[1]
+    assert json.loads(found)[0]["best_seconds"] == 4.75
+
+
+def test_bad_queries_are_refused(index):
+    for options, message in [
+        ({"like": np.ones(5)}, "has 5 values"),
+        ({"like": np.zeros(144)}, "is zero"),
+        ({"like": Hit("/no/such.mp4", 0, 1, 1)}, "not in the index"),
+        ({"like": Hit(str(SAMPLE), 90, 91, 1)}, "indexed from 0 to 6 s"),
+        ({"like": SAMPLE, "kind": "audio"}, "kind"),
+        ({"like": SAMPLE, "per_file": 0}, "per_file"),
+        ({"like": SAMPLE, "min_score": float("nan")}, "min_score"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            index.search(**options)
+
+
+def test_an_open_index_loads_its_model_once_and_sees_new_rows(index, tiny, monkeypatch):
+    loads = []
+    monkeypatch.setattr(Encoder, "from_pretrained", lambda *_, **__: loads.append(1) or tiny)
+    assert index.search(like=MEDIA / "grey.jpg")[0].path != str(MEDIA / "grey.jpg")
+    build_index(MEDIA / "grey.jpg", index.folder, tiny)
+    assert index.search(like=MEDIA / "grey.jpg")[0].path == str(MEDIA / "grey.jpg")
+    assert loads == [1]
+
+
+def test_a_hit_ends_with_its_video_and_its_tile_is_drawn(tmp_path, tiny):
+    video = write_video(tmp_path / "short.mp4", [np.full((48, 64, 3), 200, np.uint8)] * 11, fps=10)
+    build_index(video, tmp_path / "index", tiny, Sampling(fps=0.1))
+    (hit,) = search(tmp_path / "index", like=video, encoder=tiny)
+    assert (hit.end_seconds, hit.best_seconds) == pytest.approx((1.1, 0.55))
+    draw_sheet([hit], tmp_path / "sheet.png")
+    assert Image.open(tmp_path / "sheet.png").getpixel((160, 60)) == pytest.approx((200, 200, 200), abs=3)
+
+
+def test_a_sheet_is_limited_by_the_hits_that_it_would_hold(index, tmp_path, capsys):
+    with pytest.raises(ValueError, match="at most 200 hits, not 201"):
+        draw_sheet([Hit(str(SAMPLE), 0, 1, 1)] * 201, tmp_path / "sheet.png")
+    flags = "--like", SAMPLE, "--at", 0, "--top", 1000, "--kind", "image", "--sheet", tmp_path / "sheet.png"
+    assert run_cli(capsys, "search", index.folder, *flags)[0] == 0
+
+
+def test_clips_show_their_hits(tmp_path):
+    ramp = write_video(tmp_path / "ramp.mp4", [np.full((48, 64, 3), 5 * n, np.uint8) for n in range(40)], fps=10)
+    hits = [
+        Hit(str(ramp), 1.5, 3, 1),
+        Hit(str(MEDIA / "rotate_90.mp4"), 0, 0.5, 1),
+        Hit(str(tmp_path / "gone.mp4"), 0, 1, 1),
+        Hit(str(MEDIA / "exif_6.jpg"), 0, 0, 1),
+    ]
+    with pytest.warns(MediaWarning, match="gone.mp4"):
+        written = write_clips(hits, tmp_path / "clips")
+    assert [path.name for path in written] == ["001-ramp-1.5s.mp4", "002-rotate_90-0.0s.mp4", "004-exif_6.jpg"]
+    levels = [frame.pixels.mean() for frame in read_frames(written[0], Sampling(fps=10))]
+    np.testing.assert_allclose(levels, 5 * np.arange(15, 30), atol=2.4)  # under half of the step between frames
+    for path, hit in zip(written[1:], hits[1::2], strict=True):
+        clip, source = (next(read_frames(each)).pixels.astype(int) for each in (path, hit.path))
+        assert np.abs(clip - source).mean() < 5
+
+
+def test_a_clip_keeps_its_sound(tmp_path):
+    (path,) = write_clips([Hit(str(footage("bigbuckbunny.mp4")), 2, 2.4, 1)], tmp_path)
+    with av.open(str(path)) as clip:
+        assert [stream.codec_context.name for stream in clip.streams] == ["h264", "aac"]
+        assert [float(s.duration * s.time_base) for s in clip.streams] == pytest.approx([0.4, 0.4], abs=0.03)
+        assert max(np.abs(frame.to_ndarray()).max() for frame in clip.decode(audio=0)) > 0.001
+
+
+def test_a_clip_that_cannot_be_encoded_is_left_out(tmp_path):
+    wide = write_video(tmp_path / "wide.mkv", [np.zeros((2, 17_000, 3), np.uint8)] * 2, fps=2, codec="ffv1")
+    with pytest.warns(MediaWarning, match="cannot be encoded as H.264"):
+        assert write_clips([Hit(str(wide), 0, 1, 1)], tmp_path / "clips") == []
+
+
+def test_control_characters_are_escaped(tmp_path, tiny, capsys):
+    path = shutil.copy(MEDIA / "grey.jpg", tmp_path / "猫\x1b]0;title\x07\n\x9b.jpg")
+    build_index(path, tmp_path / "index", tiny)
+    command = "search", tmp_path / "index", "--like", path, "--at", 0
+    assert run_cli(capsys, *command, "--clips", tmp_path / "clips")[1].endswith("猫\\x1b]0;title\\x07\\n\\x9b.jpg\n")
+    assert [clip.name.isprintable() for clip in (tmp_path / "clips").iterdir()] == [True]
+    as_json = run_cli(capsys, *command, "--json")[1]
+    assert (as_json.strip().isprintable(), json.loads(as_json)[0]["path"]) == (True, str(path))
