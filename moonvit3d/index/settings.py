@@ -33,7 +33,7 @@ def sampling_of_new_index(given: Sampling, model: MoonViT3D) -> Sampling:
 
 def sampling_of_version_1(stored: Mapping[str, Any]) -> Sampling:
     """Files that are added to such an index are embedded as its first ones were."""
-    return Sampling(**stored, frames_apart=False, reuse_patches=False, pool_time_first=True)
+    return Sampling(**stored, frames_apart=False, reuse_patches=False, pool_time_first=True, ignore_video_limits=True)
 
 
 def check_given_sampling(
