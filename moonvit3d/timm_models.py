@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from moonvit3d._utils.validation import require_choice, require_number
 from moonvit3d.checkpoints.families import architectures
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.model import MoonViT3D
+from moonvit3d.model import MoonViT3D, dense
 
 __all__: list[str] = []  # timm adds the models' names
 
@@ -126,6 +126,8 @@ class MoonViT3DBackbone(nn.Module):
         Raises:
             ValueError: The input has another shape, or is smaller than a patch.
         """
+        if dense.is_being_exported():
+            return self.forward_intermediates(x, 1, output_fmt="NLC")[0]
         features: Tensor = self.tower(*self._pack(x))
         return features.reshape(len(x), -1, self.num_features)
 
@@ -179,18 +181,20 @@ class MoonViT3DBackbone(nn.Module):
         require_choice("output_fmt", output_fmt, ("NCHW", "NLC"))
         depth, size = len(self.tower.blocks), self.tower.config.patch_size
         layers, deepest = feature_take_indices(depth, indices)
-        pixels, grid_thw = self._pack(x)
-        last = deepest if stop_early or intermediates_only else depth - 1
-        *outputs, final = self.tower.forward_features(pixels, grid_thw, [*layers, last])
-        outputs = [(self.tower.final_norm(y) if norm else y).view(len(x), -1, self.num_features) for y in outputs]
+        clips, last = self._as_clips(x), deepest if stop_early or intermediates_only else depth - 1
+        if dense.is_being_exported():
+            features = dense.clip_features(self.tower, clips.transpose(1, 2), [*layers, last])
+        else:
+            features = self.tower.forward_features(*self._pack(x), [*layers, last])
+        *outputs, final = (y.reshape(x.shape[0], -1, self.num_features) for y in features)
+        outputs = [self.tower.final_norm(y) if norm else y for y in outputs]
         if output_fmt == "NCHW":
             shape = *x.shape[2:-2], x.shape[-2] // size, x.shape[-1] // size
             outputs = [y.transpose(1, 2).unflatten(2, shape).contiguous() for y in outputs]
         if intermediates_only:
             return outputs
-        groups = self.tower.final_norm(final).split(grid_thw.prod(1).tolist())
-        pooled = [group.unflatten(0, (t, -1)).mean(0) for group, t in zip(groups, grid_thw[:, 0].tolist(), strict=True)]
-        return torch.cat(pooled).view(len(x), -1, self.num_features), outputs
+        frames = self.tower.final_norm(final).reshape(x.shape[0], clips.shape[2], -1, self.num_features)
+        return torch.cat([group.mean(1) for group in frames.split(self.tower.config.frames_per_group, 1)], 1), outputs
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
@@ -212,15 +216,18 @@ class MoonViT3DBackbone(nn.Module):
             self.reset_classifier(0, "")
         return list(layers)
 
-    def _pack(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        size, per_group = self.tower.config.patch_size, self.tower.config.frames_per_group
-        if x.ndim not in (4, 5) or x.shape[1] != 3 or min(x.shape[-2:]) < size:
+    def _as_clips(self, x: Tensor) -> Tensor:
+        size = self.tower.config.patch_size
+        if x.ndim not in (4, 5) or x.shape[1] != 3 or x.shape[-2] < size or x.shape[-1] < size:
             raise ValueError(
                 f"Expected (B, 3, H, W) or (B, 3, T, H, W), at least {size} pixels a side, not {tuple(x.shape)}."
             )
-        rows, columns = x.shape[-2] // size, x.shape[-1] // size
-        clips = (x if x.ndim == 5 else x[:, :, None])[..., : rows * size, : columns * size]  # as a convolution would
-        frames = clips.shape[2]
+        return x if x.ndim == 5 else x[:, :, None]
+
+    def _pack(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        size, per_group, clips = self.tower.config.patch_size, self.tower.config.frames_per_group, self._as_clips(x)
+        frames, rows, columns = clips.shape[2], x.shape[-2] // size, x.shape[-1] // size
+        clips = clips[..., : rows * size, : columns * size]  # as a convolution would
         grids = [(min(per_group, frames - first), rows, columns) for first in range(0, frames, per_group)]
         pixels = rearrange(clips, "b c t (h ph) (w pw) -> (b t h w) c ph pw", ph=size, pw=size)
         return pixels, torch.tensor(grids * len(x), device="cpu")

@@ -7,6 +7,7 @@ _PACKAGES = {
     "index": ("pyarrow",),
     "dask": ("distributed",),
     "plot": ("matplotlib",),
+    "onnx": ("onnx", "onnxscript"),
     "heif": ("pillow_heif",),
     "decord": ("decord",),
 }

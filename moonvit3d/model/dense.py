@@ -1,0 +1,111 @@
+"""The model on a dense batch, (groups, frames, 3, height, width), which is the form that exports.
+
+The packed layout reads its sizes from the values of `grid_thw`, which a graph cannot do. Here every size is a
+dimension of the input. The modules and their weights are the packed model's own.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moonvit3d.model.backends.reference import Backend
+from moonvit3d.model.moonvit import MoonViT3D
+from moonvit3d.model.positions import rotary_table
+from moonvit3d.model.tower import Tower
+
+
+class DenseMoonViT3D(nn.Module):
+    """A model whose input is a dense batch of groups, for `torch.export`.
+
+    Args:
+        model: Its weights are shared, not copied.
+    """
+
+    def __init__(self, model: MoonViT3D) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode groups of one size.
+
+        Args:
+            pixel_values: Normalised, (groups, frames, 3, height, width), with 1 to 4 frames. Pixels at the right
+                and bottom that do not fill a merge window are ignored.
+
+        Returns:
+            Tokens, (groups, tokens, width), and unit vectors, (groups, hidden), as `Encoder.encode` gives them.
+        """
+        tower, pool, merge = self.model.tower, self.model.vector_head.attention, self.model.config.merge_size
+        (x,) = group_features(tower, pixel_values, [len(tower.blocks) - 1])
+        x = tower.final_norm(x)
+        groups, frames, rows, columns, width = x.shape
+
+        windows = x.mean(1).reshape(groups, rows // merge, merge, columns // merge, merge, width).transpose(2, 3)
+        tokens = self.model.projector(windows.reshape(-1, merge**2, width))
+        if pool is None:
+            vectors = windows.reshape(groups, -1, width).mean(1)
+        else:
+            vectors = F.normalize(pool(x.reshape(-1, rows * columns, width))).reshape(groups, frames, width).mean(1)
+        return tokens.reshape(groups, -1, tokens.shape[-1]), F.normalize(vectors)
+
+
+def is_being_exported() -> bool:
+    """Whether `torch.export`, or either of torch's ONNX exporters, is recording a graph."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+def group_features(tower: Tower, groups: Tensor, layers: Sequence[int]) -> list[Tensor]:
+    """The output of each of these blocks, (groups, frames, rows, columns, D), before the final norm."""
+    config, x = tower.config, _embed(tower, groups)
+    shape, rotary = x.shape, None
+    if config.rope_theta is not None:
+        axes = torch.meshgrid(*(torch.arange(size, device=x.device) for size in shape[1:4]), indexing="ij")
+        rotary = rotary_table(torch.stack(axes, dim=-1).reshape(-1, 3), config.head_size, config.rope_theta)
+
+    x, outputs = x.flatten(1, 3), []
+    for block in islice(tower.blocks, max(layers) + 1):
+        x = block(x, partial(_attend, rotary=rotary))
+        outputs.append(x)
+    return [outputs[layer].reshape(shape) for layer in layers]
+
+
+def clip_features(tower: Tower, clips: Tensor, layers: Sequence[int]) -> list[Tensor]:
+    """As `group_features` for clips of any length, (clips, frames, 3, height, width), which it cuts into groups."""
+    size, frames = tower.config.frames_per_group, int(clips.shape[1])
+    whole, parts = frames // size * size, []
+    for first, end, length in ((0, whole, size), (whole, frames, frames - whole)):
+        if end > first:
+            features = group_features(tower, clips[:, first:end].reshape(-1, length, *clips.shape[2:]), layers)
+            parts.append([x.reshape(-1, end - first, *x.shape[2:]) for x in features])
+    return [torch.cat(pieces, dim=1) for pieces in zip(*parts, strict=True)]
+
+
+def _embed(tower: Tower, groups: Tensor) -> Tensor:
+    """(groups, frames, 3, height, width) -> (groups, frames, rows, columns, D), with the space and time terms."""
+    config, embed, frames = tower.config, tower.patch_embed, groups.shape[1]
+    merge = config.merge_size
+    rows, columns = (pixels // (config.patch_size * merge) * merge for pixels in groups.shape[3:])
+    x = F.conv2d(groups.flatten(0, 1), embed.weight, embed.bias, embed.stride)
+    if merge > 1:
+        x = x.narrow(2, 0, rows).narrow(3, 0, columns)
+
+    table = tower.positions.space.permute(2, 0, 1)[None]
+    x = x + F.interpolate(table, (rows, columns), mode=config.position_interpolation)
+    x = x.permute(0, 2, 3, 1).reshape(-1, frames, rows, columns, config.hidden_size)
+    if (time := tower.positions.time_table()) is None:
+        return x
+    frame = torch.arange(frames, device=x.device)
+    several = frame.max() > 0  # a single frame gets no time term; as a tensor, so that the graph decides
+    return x + (F.embedding(frame, time) * several).to(x.dtype)[:, None, None]
+
+
+def _attend(qkv: Tensor, rotary: Tensor | None) -> Tensor:
+    """(groups, patches, 3, heads, d) -> (groups, patches, heads, d). It needs no mask, so runtimes can fuse it."""
+    if rotary is not None:
+        qkv = Backend().rope(qkv, rotary)
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
