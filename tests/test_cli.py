@@ -1,18 +1,121 @@
 import json
+import logging
 import shutil
+from importlib.metadata import version
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import K25, MEDIA, ROOT, SAMPLE, copy_checkpoint, needs_triton, run_cli, run_python
+import moonvit3d
+from helpers import DATA, K25, MEDIA, SAMPLE, copy_checkpoint, noise, run_cli, run_python
+from material import write_video
 from moonvit3d import Embedding, Encoder, Sampling
+from moonvit3d.benchmark import report
+from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
+from moonvit3d.cli import app, benchmarking
+from moonvit3d.cli.options import sampling_flags
+from moonvit3d.model import placement
+
+COMMANDS = [command.callback.__name__ for command in app.registered_commands]
+VLM = DATA / "formats" / "pair-v1"
 
 
 def test_help_does_not_import_torch():
     result = run_python("-X", "importtime", "-m", "moonvit3d", "embed", "--help")
     assert "--max-patches" in result.stdout
     assert "torch" not in result.stderr
+    assert tuple(ARCHITECTURES) == benchmarking.ARCHITECTURES
+
+
+def test_version(capsys):
+    assert run_cli(capsys, "--version") == (0, f"moonvit3d {version('moonvit3d')}\n", "")
+    assert moonvit3d.__version__ == version("moonvit3d")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_and_a_whole_summary(capsys, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    own, overview = run_cli(capsys, command, "--help")[1], run_cli(capsys, "--help")[1]
+    assert f"moonvit3d {command} " in own.partition("Example")[2]
+    assert "list[" not in own
+    (summary,) = (line for line in overview.splitlines() if line.startswith(f"  {command} "))
+    assert not summary.endswith("...")
+
+
+def test_a_bug_is_not_blamed_on_the_file(capsys, monkeypatch):
+    monkeypatch.setattr("moonvit3d.inference.planning._summarise", lambda *_: {}["grid"])
+    for arguments in (["--verbose", "plan", SAMPLE], ["plan", SAMPLE, "--verbose"]):
+        status, _, err = run_cli(capsys, *arguments, "--model", K25)
+        assert (status, "Traceback" in err, "planning.py" in err) == (1, True, True)
+    status, _, err = run_cli(capsys, "plan", SAMPLE, "--model", K25)
+    assert (status, err.count("\n"), "bug in moonvit3d, not a bad file (KeyError" in err) == (1, 1, True)
+    assert not logging.getLogger("moonvit3d").handlers
+
+
+def test_embed_opens_its_file_once(tmp_path, capsys, monkeypatch):
+    opened, real_open = [], Path.open
+    monkeypatch.setattr(
+        Path, "open", lambda path, *rest, **named: opened.append(path) or real_open(path, *rest, **named)
+    )
+    for media in (SAMPLE, MEDIA / "grey.jpg"):
+        status, _, err = run_cli(capsys, "embed", media, "-o", tmp_path / "out", "--model", K25, "--workers", 2)
+        assert (status, opened.count(media), err.startswith(f"Loading {K25}\n")) == (0, 1, True)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(frames_apart=True, reuse_patches=False, start_seconds=0),
+        Sampling(frames_apart=False, reuse_patches=True, pool_time_first=True),
+    ],
+    ids=repr,
+)
+def test_sampling_flags_give_the_sampling_back(tmp_path, capsys, sampling):
+    run_cli(capsys, "embed", MEDIA / "grey.jpg", "-o", tmp_path / "out", "--model", K25, *sampling_flags(sampling))
+    assert Embedding.load(tmp_path / "out").sampling == sampling
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "options", "expected"),
+    [
+        (True, {}, "bfloat16"),
+        (False, {}, None),
+        (True, {"dtype": "float32"}, "float32"),
+        (True, {"quantize": "int8"}, None),
+        (True, {"backend": "triton"}, None),
+    ],
+)
+def test_fastest_dtype(monkeypatch, has_bfloat16, options, expected):
+    monkeypatch.setattr(placement, "has_bfloat16", lambda: has_bfloat16)
+    assert placement.fastest_dtype(device="cpu", **options) == expected
+
+
+@pytest.mark.filterwarnings("ignore:The projector is untrained")
+def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch):
+    from moonvit3d.vlm import VideoLM
+
+    loaded, load = [], VideoLM.from_pretrained
+    monkeypatch.setattr(VideoLM, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1])
+    monkeypatch.setattr(placement, "has_bfloat16", lambda: True)
+    common, stored = ("--model", VLM, "--device", "cpu"), tmp_path / "float32.safetensors"
+    run_cli(capsys, "embed", MEDIA / "grey.jpg", "-o", stored, *common)
+    for media in (MEDIA / "grey.jpg", stored):
+        status, _, err = run_cli(capsys, "ask", media, "What?", "--max-new-tokens", 2, "--workers", 3, *common)
+        assert (status, "Expect about" in err) == (0, True), err
+    vlm = loaded[0]
+    assert (vlm.encoder.model.dtype, vlm.language_model.dtype, vlm.encoder.workers) == (torch.bfloat16,) * 2 + (3,)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [("--max-new-tokens", 0), ("--start-seconds", 99), ("--workers", 0), ("--decoder", "vlc"), ("--dtype", "x")],
+)
+def test_ask_checks_its_options_before_loading(capsys, option):
+    status, _, err = run_cli(capsys, "ask", SAMPLE, "What?", "--model", VLM, *option)
+    assert (status, err.count("\n"), option[0][2:].replace("-", "_") in err.replace("-", "_")) == (1, 1, True)
 
 
 def test_embed(tmp_path, capsys, tiny):
@@ -60,6 +163,8 @@ def test_an_input_is_never_overwritten(tmp_path, capsys):
         ([SAMPLE, "--fps", "-1"], "fps must be"),
         ([SAMPLE, "--fps", "fast"], "--fps"),
         ([SAMPLE, "--speed", "2"], "--speed"),
+        ([SAMPLE, "--workers", "0"], "workers"),
+        ([SAMPLE, "--decoder", "vlc"], "decoder"),
         ([SAMPLE, "--backend", "tpu"], "backend"),
         ([SAMPLE, "--model", MEDIA], "has no config.json"),
         ([SAMPLE, "-o", MEDIA], "folder"),
@@ -97,14 +202,45 @@ def test_running_out_of_memory_is_a_row(tmp_path, capsys):
     assert (status, out.count("out of memory"), "random weights" in out) == (0, 2, True)
 
 
-@pytest.mark.parametrize("option", [("--frames", "0"), ("--frames", "1,,2"), ("--size", "224"), ("--size", "0x9")])
+def test_benchmark_on_a_video(tmp_path, capsys):
+    slides = [noise(56, 84, seed=frame // 20) for frame in range(38)]
+    video = write_video(tmp_path / "$a_^$.mkv", slides, fps=2, codec="ffv1", pixel_format="bgr0")
+    status, out, err = run_cli(capsys, "benchmark", "--model", K25, "--video", video, "-o", tmp_path / "b")
+    assert (status, "only 38 frames" in out, "2 of 10" in out) == (0, True, True), err
+    first, _, last = rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert [(row["frames"], row["groups_encoded"]) for row in rows] == [(1, 1), (4, 1), (38, 2)]
+    assert last["over_one_frame"] == last["seconds"] / first["exact_seconds"]
+    assert last["exact_over_one_frame"] == last["exact_seconds"] / first["exact_seconds"]
+    assert last["lowest_cosine"] < last["mean_cosine"] < 1  # the last group is shorter than the one that stands in
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("counts", [[1, 4, 8], [1, 2, 3, 4, 16, 64, 256, 1000, 1500, 2000]], ids=str)
+def test_the_plots_labels_do_not_overlap(tmp_path, monkeypatch, counts):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    keys = "frames", "seconds", "frames_per_second", "tokens", "flops_per_second", "peak_memory_bytes"
+    report.write_plot(tmp_path / "b.png", "", {"": [dict.fromkeys(keys, n) | {"out_of_memory": False} for n in counts]})
+    figures[0].draw_without_rendering()
+    for axes in figures[0].axes:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels(which="both") if label.get_text()]
+        assert len(boxes) >= 3
+        assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        ("--frames", "0"),
+        ("--frames", "1,,2"),
+        ("--size", "224"),
+        ("--size", "0x9"),
+        ("--fps", "2"),
+        ("--size", "9x9", "--video", SAMPLE),
+        ("--video", MEDIA / "grey.jpg"),
+    ],
+)
 def test_nonsense_benchmarks(capsys, option):
     assert option[0] in run_cli(capsys, "benchmark", "--model", "k2.5", *option)[2]
-
-
-@needs_triton
-def test_the_gpu_benchmark_in_its_cpu_mode(tmp_path):
-    run_python(ROOT / "benchmarks" / "gpu.py", "--cpu", "--output", tmp_path / "gpu.json")
-    rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
-    assert {row["op"] for row in rows if row.get("passed")} == {"attention", "rope", "pool_merge", "add_norm", "tower"}
-    assert any(row["op"] == "sweep" and "ms" in row for row in rows)

@@ -215,4 +215,9 @@ def expected_seconds(workload: Workload, frame_counts: Sequence[int], rate: floa
         The seconds for each frame count.
     """
     once = [workload.plan(frames).flops / (TYPICAL_EFFICIENCY * rate) for frames in frame_counts]
-    return [_STARTUP_SECONDS + max(seconds, min(_REPEAT_SECONDS, _MAX_REPEATS * seconds)) for seconds in once]
+    return [_STARTUP_SECONDS + repeated_seconds(seconds) for seconds in once]
+
+
+def repeated_seconds(once: float) -> float:
+    """How long `time_repeatedly` takes over work of this many seconds."""
+    return max(once, min(_REPEAT_SECONDS, _MAX_REPEATS * once))

@@ -1,4 +1,4 @@
-"""embed, plan and extract."""
+"""embed, plan, extract and export."""
 
 import json
 from dataclasses import asdict
@@ -14,6 +14,7 @@ from moonvit3d.cli.options import DEFAULT_MODEL, Json, Loading, Model, with_opti
 from moonvit3d.sampling import Sampling
 
 Input = Annotated[str, Argument(metavar="INPUT", help="An image or video file.")]
+Source = Annotated[str, Argument(metavar="SOURCE", help="A hub id or a folder.")]
 
 
 @with_option_groups
@@ -24,20 +25,36 @@ def embed(
     sampling: Sampling,
     tokens: Annotated[bool, Option(help="With --no-tokens, only vectors are kept.")] = True,
 ) -> None:
-    """Embed an image or a video into a safetensors file."""
+    """Embed an image or a video into a safetensors file.
+
+    \b
+    Example:
+      moonvit3d embed walk.mp4 -o walk.safetensors --fps 1
+    """
     check_output_file(output, inputs=[media, loading.model])
-    planned = moonvit3d.plan(media, loading.model, sampling)  # a bad input is refused before any weights are fetched
-    if tokens and not planned.is_upper_bound:
-        half_precision = loading.dtype in ("bfloat16", "float16")
-        require_room_for_tokens(media, (planned.output_bytes + planned.memory_bytes) // (2 if half_precision else 1))
-    embedding = loading.load().encode(media, sampling, tokens=tokens, progress=True)
+    from moonvit3d.media import open_media
+
+    with open_media(media, loading.decoder) as source:
+        planned = moonvit3d.plan(source, loading.model, sampling)
+        source.verify()  # a bad input is refused before any weights are fetched
+        if tokens and not planned.is_upper_bound:
+            needed = planned.output_bytes + planned.memory_bytes
+            require_room_for_tokens(media, needed // 2 if loading.dtype in ("bfloat16", "float16") else needed)
+        embedding = loading.load().encode(source, sampling, tokens=tokens, progress=True)
     embedding.save(output)
     print(f"{output}: {embedding}")
 
 
 @with_option_groups
 def plan(media: Input, sampling: Sampling, model: Model = DEFAULT_MODEL, as_json: Json = False) -> None:
-    """Show what embedding an input would take, without fetching weights."""
+    """Show what embedding an input would take.
+
+    No weights are fetched.
+
+    \b
+    Example:
+      moonvit3d plan walk.mp4 --model moonshotai/Kimi-K2.5 --max-tokens 8000
+    """
     planned = moonvit3d.plan(media, model, sampling)
     if as_json:
         print(json.dumps(asdict(planned)))
@@ -53,12 +70,38 @@ def plan(media: Input, sampling: Sampling, model: Model = DEFAULT_MODEL, as_json
     print(f"output  {bound}{planned.output_bytes / 1e6:,.1f} MB")
 
 
-def extract(
-    source: Annotated[str, Argument(help="A hub id or a folder.")],
-    folder: Annotated[Path, Argument(help="The folder to write.")],
-) -> None:
-    """Save a model's vision encoder as a standalone folder."""
+def extract(source: Source, folder: Annotated[Path, Argument(metavar="FOLDER", help="The folder to write.")]) -> None:
+    """Save a model's vision encoder as a standalone folder.
+
+    \b
+    Example:
+      moonvit3d extract moonshotai/Kimi-K2.5 k25-tower
+    """
     from moonvit3d.model.extraction import extract_encoder
 
     extract_encoder(source, folder)
     print(f"Saved {source}'s vision encoder to {folder}")
+
+
+def export(
+    source: Source,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
+) -> None:
+    """Write a model's vision encoder as an ONNX graph.
+
+    It also prints how to preprocess frames for that graph.
+
+    \b
+    Example:
+      moonvit3d export google/siglip-base-patch16-224 -o tower.onnx
+    """
+    from moonvit3d.export import describe_preprocessing, graphs
+
+    graphs.check_onnx_output(output, inputs=(source,))
+    model = moonvit3d.MoonViT3D.from_pretrained(source, device="cpu", backend="torch")
+    files, config = graphs.export_onnx(model, output), model.config
+    print(f"Wrote {' and '.join(map(str, files))}")
+    print("input   pixel_values  (groups, frames, 3, height, width)")
+    print(f"output  tokens        (groups, tokens, {config.token_size})")
+    print(f"output  vectors       (groups, {config.hidden_size})")
+    print(f"To preprocess:\n{describe_preprocessing(config)}")

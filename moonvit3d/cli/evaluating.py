@@ -25,7 +25,9 @@ def evaluate(
 ) -> None:
     """Measure a model on your labelled clips.
 
-    Example: moonvit3d evaluate clips/labels.csv --fps 1
+    \b
+    Example:
+      moonvit3d evaluate clips/labels.csv --fps 1
     """
     from moonvit3d.evaluation import evaluating, read_labels
 

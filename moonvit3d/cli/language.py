@@ -8,6 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import moonvit3d
+from moonvit3d._utils.validation import require_int
 from moonvit3d.cli.options import (
     DEFAULT_MODEL,
     Device,
@@ -23,12 +25,15 @@ from moonvit3d.sampling import Sampling
 @dataclass(frozen=True)
 class VlmLoading(Loading):
     model: Annotated[str, Option(help="SmolVLM, or a trained folder.")] = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    dtype: Annotated[
+        str | None, Option(help="Such as float32. Default: bfloat16 where the hardware has it, else float32.")
+    ] = None
 
 
 @with_option_groups
 def ask(
     media: Annotated[str, Argument(metavar="VIDEO", help="A video or image, or an embedding from the same model.")],
-    question: str,
+    question: Annotated[str, Argument(metavar="QUESTION", help="What to ask.")],
     loading: VlmLoading,
     sampling: Sampling,
     yes_no: Annotated[bool, Option("--yes-no", help="Decide between yes and no.")] = False,
@@ -36,18 +41,24 @@ def ask(
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
     as_json: Json = False,
 ) -> None:
-    """Answer a question about a video or an image."""
+    """Answer a question about a video or an image.
+
+    \b
+    Example:
+      moonvit3d ask walk.mp4 "Which animal is this?" --choices cat,dog,bird
+    """
     if yes_no and choices is not None:
         raise ValueError("Pass --yes-no or --choices, not both.")
-    from moonvit3d.media import open_media
+    require_int("--max-new-tokens", max_new_tokens)
+    from moonvit3d.model.placement import fastest_dtype
     from moonvit3d.vlm import Choice, VideoLM, YesNo
 
     closed = YesNo(question) if choices is None else Choice(question, [choice.strip() for choice in choices.split(",")])
     source = media_or_embedding(media)
     if source is media:
-        with open_media(media):  # a bad input is refused before any weights are fetched
-            pass
-    vlm = VideoLM.from_pretrained(loading.model, **loading.options)
+        _check_media(media, loading, sampling)
+    dtype = fastest_dtype(loading.dtype, device=loading.device, backend=loading.backend, quantize=loading.quantize)
+    vlm = VideoLM.from_pretrained(loading.model, **loading.options | {"dtype": dtype})
     if yes_no or choices is not None:
         (decision,) = vlm.decide(source, [closed], sampling=sampling, progress=True)
         if as_json:
@@ -62,6 +73,15 @@ def ask(
     show = None if as_json else lambda text: print(text, end="", flush=True)
     answer = vlm.ask(source, question, sampling=sampling, max_new_tokens=max_new_tokens, progress=True, on_text=show)
     print(json.dumps({"answer": answer}, ensure_ascii=False) if as_json else "")
+
+
+def _check_media(media: str, loading: Loading, sampling: Sampling) -> None:
+    """Refuses, before any weights are fetched, a bad input or a sampling that does not fit it."""
+    from moonvit3d.media import open_media
+
+    with open_media(media, loading.decoder) as source:
+        moonvit3d.plan(source, loading.model, sampling)
+        source.verify()
 
 
 @with_option_groups
@@ -82,7 +102,15 @@ def train(
     seed: Annotated[int, Option(help="For the new projector and the order of the data.")] = 0,
     device: Device = None,
 ) -> None:
-    """Train a projector, or the tower too, with a frozen language model. Run it again to resume."""
+    """Train a projector, or the tower too, for a language model.
+
+    The language model stays frozen. Run the same command again to resume.
+
+    \b
+    Example:
+      moonvit3d train data.jsonl -o my-vlm --steps 500 \\
+        --lm HuggingFaceTB/SmolLM2-135M-Instruct
+    """
     arguments = dict(locals())
     from moonvit3d.training import options, trainer
 

@@ -37,14 +37,26 @@ def _sampling(
     ignore_video_limits: Annotated[
         bool, Option("--ignore-video-limits", help="Disregard the model's limits on a whole video.")
     ] = False,
+    frames_apart: Annotated[
+        bool | None, Option(help="Let each frame attend only to itself. Default: only to search with a 2D tower.")
+    ] = None,
+    reuse_patches: Annotated[
+        bool | None, Option(help="Compute once what repeats in a group; approximate. Default: as for --frames-apart.")
+    ] = None,
+    pool_time_first: Annotated[
+        bool, Option("--pool-time-first", help="Average over time before an attention pool, as version 1 files did.")
+    ] = False,
 ) -> Sampling:
     return Sampling(**locals())
 
 
 def sampling_flags(sampling: Sampling) -> list[str]:
     """The flags that give this sampling."""
-    flags = {f"--{name.replace('_', '-')}": value for name, value in sampling.to_dict().items()}
-    return [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
+    options = {name.replace("_", "-"): value for name, value in sampling.to_dict().items()}
+    return [
+        f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name}={value}"
+        for name, value in options.items()
+    ]
 
 
 def media_or_embedding(path: str) -> "str | Embedding":
@@ -63,6 +75,9 @@ class Loading:
     backend: Backend = "auto"
     quantize: Quantize = None
     decoder: Annotated[str, Option(help="pyav or decord.")] = "pyav"
+    workers: Annotated[
+        int | None, Option(help="Threads that open, decode and resize. Default: as many as torch uses, up to 8.")
+    ] = None
 
     @property
     def options(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Fills a model from a checkpoint, strictly."""
 
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,12 +12,14 @@ from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity, finge
 from moonvit3d.config import MoonViT3DConfig
 
 Model = TypeVar("Model", bound=nn.Module)
+logger = logging.getLogger(__name__)
 
 
 def read_strictly(
     checkpoint: Checkpoint, build: Callable[[MoonViT3DConfig], Model]
 ) -> tuple[Model, MoonViT3DConfig, dict[str, Tensor]]:
     """A model without storage, its config, and exactly the tensors that fill it."""
+    logger.info("Loading %s", checkpoint.files.source)
     config, tensors = checkpoint.read()
     with torch.device("meta"):
         model = build(config)

@@ -3,6 +3,7 @@
 import torch
 
 from moonvit3d._utils.validation import require_choice
+from moonvit3d.model.backends.cpu_kernels import has_bfloat16
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
@@ -20,8 +21,18 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     """bfloat16 on a GPU that has it. Otherwise float32: a CPU without it is 8 times slower in bfloat16."""
     if dtype is None:
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bfloat16 else torch.float32
+        is_supported = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if is_supported else torch.float32
     name = str(dtype).removeprefix("torch.")
     require_choice("dtype", name, _DTYPES)
     return _DTYPES[name]
+
+
+def fastest_dtype(
+    dtype: str | None = None, *, device: str | None = None, backend: str = "auto", quantize: str | None = None
+) -> str | None:
+    """The `dtype` to load with where speed comes first: if none is given, bfloat16 on a CPU that has it too."""
+    if dtype or quantize or backend == "triton":  # Triton's interpreter has no bfloat16
+        return dtype
+    on_cpu = backend == "cpu" or resolve_device(device).type == "cpu"
+    return "bfloat16" if on_cpu and has_bfloat16() else None

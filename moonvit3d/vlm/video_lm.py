@@ -56,6 +56,7 @@ class VideoLM:
         backend: str = "auto",
         quantize: str | None = None,
         decoder: str = "pyav",
+        workers: int | None = None,
         revision: str | None = None,
         cache_dir: StrPath | None = None,
         token: str | bool | None = None,
@@ -70,6 +71,7 @@ class VideoLM:
             backend: The tower's back end.
             quantize: "int8" quantizes the tower.
             decoder: "pyav" or "decord".
+            workers: Threads that open, decode and resize.
             revision: A branch, tag or commit on the hub.
             cache_dir: Where hub files are kept.
             token: A hub token, or False to send none.
@@ -87,7 +89,9 @@ class VideoLM:
         language_files.check_is_vlm(checkpoint)
 
         running: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend, "quantize": quantize}
-        encoder = Encoder.from_pretrained(source, decoder=decoder, revision=checkpoint.files.revision, **running, **hub)
+        encoder = Encoder.from_pretrained(
+            source, decoder=decoder, workers=workers, revision=checkpoint.files.revision, **running, **hub
+        )
         return cls(encoder, language_files.load_language_parts(checkpoint, encoder.model.device, encoder.model.dtype))
 
     @classmethod
@@ -126,7 +130,7 @@ class VideoLM:
         parts = language_files.LanguageParts(
             language_model.eval(), tokenizer, prompt_format, _projector_fingerprint(model)
         )
-        return cls(Encoder(model.eval(), decoder=encoder.decoder), parts)
+        return cls(Encoder(model.eval(), decoder=encoder.decoder, workers=encoder.workers), parts)
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder, which `Encoder.from_pretrained` can load too.
