@@ -1,9 +1,10 @@
-"""Checks and times the kernels and the whole tower on a GPU, within 8 minutes.
+"""Checks and times the kernels, the tower and the whole pipeline on a GPU. It starts no row after 8 minutes.
 
-It runs from a checkout, with only torch, triton, einops, timm, safetensors and transformers installed.
-`--cpu` runs the same steps at toy sizes under Triton's interpreter, which checks the script and measures nothing.
+It runs from a bare checkout, without av or a model hub. Weights are random. Errors are relative L2, against torch's
+ops in float32. `--cpu` runs each kind of row at toy sizes under Triton's interpreter, which checks the script and
+measures nothing.
 
-Usage: python benchmarks/gpu.py [--cpu] [--output results.json]
+Usage: python benchmarks/gpu.py [--cpu] [--only attention tower ...] [--output results.json]
 """
 
 import argparse
@@ -13,9 +14,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = "--cpu" in sys.argv
@@ -23,34 +24,41 @@ sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 if TOY:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
+import numpy as np  # noqa: E402
 import torch  # noqa: E402
+import torch.nn.functional as F  # noqa: E402
 import triton  # noqa: E402
 from torch import Tensor  # noqa: E402
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
-from moonvit3d import MoonViT3D, MoonViT3DConfig  # noqa: E402
+from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig  # noqa: E402
 from moonvit3d.checkpoints.families import moonshot  # noqa: E402
-from moonvit3d.model.backends.reference import Groups, Ops, TritonOps, VarlenOps  # noqa: E402
+from moonvit3d.checkpoints.families.architectures import ARCHITECTURES  # noqa: E402
+from moonvit3d.config import Grid  # noqa: E402
+from moonvit3d.model.layout import offsets_of, packed_layout  # noqa: E402
 from moonvit3d.preprocess import cost  # noqa: E402
-from moonvit3d_kernels import attention  # noqa: E402
+from moonvit3d_kernels import add_norm, attention, pool_merge, reference, rope  # noqa: E402
 from moonvit3d_kernels.tiles import Tile  # noqa: E402
+from supervising import Case, Row, describe_failure, run_cases  # noqa: E402
 
 DEVICE, DTYPE = (torch.device("cpu"), torch.float16) if TOY else (torch.device("cuda"), torch.bfloat16)
-TOLERANCE = 3e-3 if TOY else 2e-2  # relative L2 error to float32
+TOLERANCE = 3e-3 if TOY else 2e-2
 PATCHES, LENGTHS = (64, [32]) if TOY else (16384, [256, 1024, 4096, 16384])
-HEADS = {72: 1, 128: 1} if TOY else {72: 16, 128: 12}
-DEADLINE = time.monotonic() + 420  # the sweep comes last, and stops here
-Row = dict[str, Any]
+HEADS = {72: 1} if TOY else {64: 12, 72: 16, 128: 12}  # by head size: SigLIP-base, K2.5 and K3
+TOY_SIZES = {"hidden_size": 72, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+Op = Callable[[Tensor], Tensor]
 
 
 def milliseconds(work: Callable[[], object]) -> dict[str, float]:
     """Median, and the 20th and 80th percentiles."""
-    if TOY:
-        start = time.perf_counter()
-        work()
-        times = [1e3 * (time.perf_counter() - start)]
-    else:
-        times = sorted(triton.testing.do_bench(work, warmup=25, rep=200, return_mode="all"))
+    times = sorted([1e3 * wall_seconds(work)] if TOY else triton.testing.do_bench(work, rep=200, return_mode="all"))
     return {"median": statistics.median(times), "low": times[len(times) // 5], "high": times[len(times) * 4 // 5]}
+
+
+def wall_seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
@@ -61,159 +69,252 @@ def randn(*shape: int) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=DTYPE)
 
 
-def compare(call: Callable[[Ops, Tensor], Tensor], x: Tensor, peers: list[str], backward: bool = True) -> Row:
-    """One op in each back end: its error to torch's in float32, and its time, forward and backward."""
+def attempt(measure: Callable[[], Row]) -> Row:
+    """A contender that cannot run here is recorded as such, beside those that can."""
+    try:
+        return measure()
+    except Exception as failure:
+        return describe_failure(failure)
+
+
+def is_right(result: Row, tolerance: float = TOLERANCE) -> bool:
+    return "error" in result and result["error"] < tolerance and result.get("gradient_error", 0) < tolerance
+
+
+def compare(ours: Op, plain: Op, peers: dict[str, Op], x: Tensor, backward: bool = True) -> Row:
+    """One op in our kernel and in each peer: errors and times, and the speed-up over the fastest peer that is right."""
     exact = x.float().requires_grad_()
-    expected = call(Ops(), exact)
+    expected = plain(exact)
     upstream = torch.randn_like(expected).to(DTYPE)
     (expected_gradient,) = torch.autograd.grad(expected, exact, upstream.float())
+
+    def forward_pass(op: Op) -> Row:
+        return {"error": error(op(x), expected.detach()), "forward_ms": milliseconds(partial(op, x))}
+
+    def backward_pass(op: Op) -> Row:
+        leaf = x.clone().requires_grad_()
+        gradient = partial(torch.autograd.grad, op(leaf), leaf, upstream, retain_graph=True)
+        return {"gradient_error": error(gradient()[0], expected_gradient), "backward_ms": milliseconds(gradient)}
+
     row: Row = {}
-    for name in ["triton", *peers]:
-        try:
-            ops = Ops() if name == "torch" else (TritonOps if name == "triton" else VarlenOps)(DEVICE, DTYPE)
-            with torch.no_grad():
-                row[name] = {
-                    "error": error(call(ops, x.clone()), expected),
-                    "forward_ms": milliseconds(partial(call, ops, x.clone())),
-                }
-            if backward:
-                leaf = x.clone().requires_grad_()
-                gradient = partial(torch.autograd.grad, call(ops, leaf), leaf, upstream, retain_graph=True)
-                row[name] |= {
-                    "gradient_error": error(gradient()[0], expected_gradient),
-                    "backward_ms": milliseconds(gradient),
-                }
-        except Exception as failure:  # one failure should not cost the rest of a run on a rare machine
-            row[name] = {"failure": repr(failure)[:500]}
-    ours = row["triton"]
-    row["passed"] = "failure" not in ours and ours["error"] < TOLERANCE and ours.get("gradient_error", 0) < TOLERANCE
-    for key in ("forward_ms", "backward_ms"):
-        if key in ours and key in row[peers[0]]:
-            row[key.replace("ms", "speedup")] = row[peers[0]][key]["median"] / ours[key]["median"]
+    for name, op in (peers | {"triton": ours}).items():  # ours is last, so that its fault cannot spoil a peer
+        row[name] = attempt(partial(forward_pass, op)) | (attempt(partial(backward_pass, op)) if backward else {})
+    for direction in ("forward", "backward"):
+        key = f"{direction}_ms"
+        times = {name: row[name][key]["median"] for name in peers if is_right(row[name]) and key in row[name]}
+        if times and key in row["triton"]:
+            best = min(times, key=times.__getitem__)
+            row[f"{direction}_speedup"] = {"over": best, "ratio": times[best] / row["triton"][key]["median"]}
+    return row | {"passed": is_right(row["triton"]) and "failure" not in row["triton"]}
+
+
+def dense_attention(qkv: Tensor, length: int, kernel: SDPBackend) -> Tensor:
+    q, k, v = qkv.unflatten(0, (-1, length)).permute(2, 0, 3, 1, 4).unbind()
+    with sdpa_kernel(kernel):
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1)
+
+
+def varlen_attention(qkv: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn(*qkv.unbind(1), offsets, offsets, longest, longest)
+
+
+def measure_attention(head_size: int, lengths: list[int], weighted: bool = False) -> Row:
+    heads, cu_seqlens = HEADS[head_size], offsets_of(torch.tensor(lengths)).int()
+    weights = torch.randint(1, 5, (sum(lengths),), device=DEVICE).float() if weighted else None
+    ours, plain = (partial(m.attention, cu_seqlens=cu_seqlens, key_weights=weights) for m in (attention, reference))
+    peers = {"torch": plain}
+    if not weighted:
+        peers["varlen_attn"] = partial(varlen_attention, offsets=cu_seqlens.to(DEVICE), longest=max(lengths))
+    if not weighted and len(set(lengths)) == 1:
+        peers["cudnn"] = partial(dense_attention, length=lengths[0], kernel=SDPBackend.CUDNN_ATTENTION)
+        peers["flash"] = partial(dense_attention, length=lengths[0], kernel=SDPBackend.FLASH_ATTENTION)
+    row = compare(ours, plain, peers, randn(sum(lengths), 3, heads, head_size))
+    if "forward_ms" in row["triton"]:
+        flops = sum(4 * n * n * heads * head_size for n in lengths)
+        row["forward_tflops"] = flops / row["triton"]["forward_ms"]["median"] / 1e9
     return row
 
 
-def attention_rows() -> Iterator[Row]:
-    ragged = [(1, 1, length) for length in ([1, 65] if TOY else [1, 63, 65, 8193, *[60] * 100])]
-    for head_size, heads in HEADS.items():
-        for label, grids in [*((n, [(1, 1, n)] * (PATCHES // n)) for n in LENGTHS), ("ragged", ragged)]:
-            groups, qkv = Groups(grids), randn(sum(n for _, _, n in grids), 3, heads, head_size)
-            row = compare(
-                lambda ops, x, groups=groups: ops.attention(x, groups), qkv, ["torch" if TOY else "varlen_attn"]
-            )
-            if "forward_ms" in row["triton"]:
-                flops = sum(4 * n * n * heads * head_size for _, _, n in grids)
-                row["forward_tflops"] = flops / row["triton"]["forward_ms"]["median"] / 1e9
-            yield {"op": "attention", "head_size": head_size, "group_patches": label, **row}
+def measure_row_op(name: str, rms: bool = False) -> Row:
+    """The kernels that sweep over rows, at K2.5's width."""
+    width, grid_thw = 72 * HEADS[72], torch.tensor([(4, 4, PATCHES // 16)])
+    layout = packed_layout(grid_thw, PATCHES, MoonViT3DConfig(), DEVICE)
+    if name == "rope":
+        ours, plain = (partial(module.rope, rotary=layout.sequences.rotary) for module in (rope, reference))
+        return compare(ours, plain, {"torch": plain}, randn(PATCHES, 3, HEADS[72], 72))
+    if name == "pool_merge":
+        where = {"index": layout.pool_index, "offsets": layout.pool_offsets}
+        ours, plain = (partial(module.pool_merge, **where) for module in (pool_merge, reference))
+        return compare(ours, plain, {"torch": plain}, randn(PATCHES, width))
+
+    update, weight, bias = randn(PATCHES, width), randn(width), randn(width)
+
+    def normed(op: Callable[..., tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+        return op(x, update, weight.to(x.dtype), None if rms else bias.to(x.dtype), 1e-5, rms)[1]
+
+    ours, plain = (partial(normed, module.add_norm) for module in (add_norm, reference))
+    return compare(ours, plain, {"torch": plain}, randn(PATCHES, width), backward=False)
 
 
-def other_rows() -> Iterator[Row]:
-    width, groups = 72 * HEADS[72], Groups([(4, 4, PATCHES // 16)])
-    angles = torch.randn(PATCHES, 36, device=DEVICE)
-    rotary, x, update = torch.stack([angles.cos(), angles.sin()], dim=-1), randn(PATCHES, width), randn(PATCHES, width)
-    yield {"op": "rope", **compare(lambda ops, x: ops.rope(x, rotary), randn(PATCHES, 3, HEADS[72], 72), ["torch"])}
-    yield {"op": "pool_merge", **compare(lambda ops, x: ops.pool_merge(x, groups, 2), x, ["torch"])}
-    for kind in (torch.nn.LayerNorm, torch.nn.RMSNorm):
-        norms = {dtype: kind(width, eps=1e-5, device=DEVICE, dtype=dtype) for dtype in (DTYPE, torch.float32)}
-        row = compare(
-            lambda ops, x, norms=norms: ops.add_norm(x, update, norms[x.dtype])[1], x, ["torch"], backward=False
-        )
-        yield {"op": "add_norm", "norm": kind.__name__, **row}
+def random_model(architecture: str) -> MoonViT3D:
+    """In float32, with weights that `DTYPE` holds exactly."""
+    with DEVICE:
+        model = MoonViT3D(replace(ARCHITECTURES[architecture], projector="none", **TOY_SIZES if TOY else {}))
+    return model.eval().to(DTYPE).float()
+
+
+def waits_for_device(work: Callable[[], object]) -> bool:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return "synchroniz" in attempt(lambda: {"result": work()}).get("failure", "")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def transformers_tower(ours: MoonViT3D) -> torch.nn.Module:
+    """transformers' K2.5 tower. `ours` is given its weights."""
+    import transformers
+
+    with DEVICE:
+        theirs = transformers.Kimi_K25VisionModel(transformers.Kimi_K25VisionConfig(**TOY_SIZES if TOY else {}))
+    ours.load_state_dict(moonshot.convert(ours.config, theirs.eval().to(DTYPE).state_dict())[1])
+    return theirs
 
 
 @torch.no_grad()
-def tower_rows() -> Iterator[Row]:
-    import transformers
+def measure_tower(architecture: str, grids: list[Grid]) -> Row:
+    model, grid_thw = random_model(architecture), torch.tensor(grids)
+    pixels = randn(int(grid_thw.prod(1).sum()), 3, model.config.patch_size, model.config.patch_size)
+    peer = attempt(lambda: {"tower": transformers_tower(model)}) if architecture == "k2.5" else {}
+    model.tower.backend = "torch"
+    expected = model.tower(pixels, grid_thw)
+    model.to(DTYPE)
 
-    sizes = (
-        {"hidden_size": 72, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1} if TOY else {}
-    )
-    config = MoonViT3DConfig(projector="none", **sizes)
-    with DEVICE:
-        ours, theirs = MoonViT3D(config), None
-        if hasattr(transformers, "Kimi_K25VisionModel"):  # older releases have no K2.5
-            theirs = transformers.Kimi_K25VisionModel(transformers.Kimi_K25VisionConfig(**sizes)).eval()
-            ours.load_state_dict(moonshot.convert(config, theirs.state_dict())[1])
-            theirs.to(DTYPE)
-    ours.to(DTYPE).float()  # rounds the weights, so that the float32 pass has the same ones
+    def measure(run: Callable[[], Tensor]) -> Row:
+        return {"error": error(run(), expected), "forward_ms": milliseconds(run)}
 
-    for grids in [[(2, 4, 4)]] if TOY else [[(1, 64, 64)] * 2, [(4, 16, 16)] * 16, [(4, 50, 86)]]:
-        grid_thw = torch.tensor(grids)
-        pixels = randn(int(grid_thw.prod(1).sum()), 3, 14, 14)
-        ours.tower.backend = "torch"
-        expected = ours.float().tower(pixels, grid_thw)
-        ours.to(DTYPE)
-        row: Row = {
-            "op": "tower",
-            "grids": grids,
-            "tflop": sum(cost.group_flops(config, grid) for grid in grids) / 1e12,
-        }
-        if theirs:
-            run = partial(theirs, pixels, grid_thw.to(DEVICE))
-            row["transformers"] = {"error": error(run().pooler_output, expected), "forward_ms": milliseconds(run)}
-        for backend in ("torch", "auto", "triton"):
-            ours.tower.backend, run = backend, partial(ours.tower, pixels, grid_thw)
-            row[backend] = {
-                "ops": ours.tower.ops().name,
-                "error": error(run(), expected),
-                "forward_ms": milliseconds(run),
-            }
-        if theirs:
-            row["forward_speedup"] = row["transformers"]["forward_ms"]["median"] / row["auto"]["forward_ms"]["median"]
-        if not TOY:
-            torch.cuda.set_sync_debug_mode("error")  # raises if the pass waits for the device
-            try:
-                run()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        yield row | {"passed": row["triton"]["error"] < max(TOLERANCE, 2 * row["torch"]["error"])}
+    def measure_backend(backend: str) -> Row:
+        model.tower.backend, run = backend, partial(model.tower, pixels, grid_thw)
+        result = {"runs": model.tower.resolve_backend().name} | measure(run)
+        return result if TOY else result | {"waits_for_device": waits_for_device(run)}
+
+    row: Row = {"tflop": sum(cost.group_flops(model.config, grid) for grid in grids) / 1e12}
+    if "tower" in peer:
+        on_device = grid_thw.to(DEVICE)
+        row["transformers"] = attempt(partial(measure, lambda: peer["tower"](pixels, on_device).pooler_output))
+    elif peer:
+        row["transformers"] = peer
+    row |= {backend: attempt(partial(measure_backend, backend)) for backend in ("torch", "auto", "triton")}
+    for name in ("transformers", "torch"):
+        if "forward_ms" in row.get(name, {}) and "forward_ms" in row["auto"]:
+            row[f"speedup_over_{name}"] = row[name]["forward_ms"]["median"] / row["auto"]["forward_ms"]["median"]
+    tolerance = max(TOLERANCE, 2 * row["torch"].get("error", 0))  # rounding grows with depth, in torch's ops too
+    return row | {"passed": all(is_right(row[name], tolerance) for name in ("auto", "triton"))}
 
 
-def sweep_rows() -> Iterator[Row]:
-    forward = [(128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 2), (128, 128, 8, 3), (64, 64, 4, 3), (256, 64, 8, 3)]
+def measure_pipeline(architecture: str, frames: int, width: int, height: int) -> Row:
+    """From decoded frames on the host to vectors on the host, by the wall clock: resizing and uploads included."""
+    model = random_model(architecture)
+    clip = Clip(np.random.default_rng(0).integers(0, 256, (frames, height, width, 3), dtype=np.uint8), fps=2)
+    model.tower.backend = "torch"
+    expected = Encoder(model).encode(clip, tokens=False).vectors
+    encode = partial(Encoder(model.to(DTYPE)).encode, clip, tokens=False)
+
+    def measure(backend: str) -> Row:
+        model.tower.backend = backend
+        vectors = encode().vectors
+        seconds = statistics.median(wall_seconds(encode) for _ in range(1 if TOY else 3))
+        return {"error": error(vectors, expected), "frames_per_second": frames / seconds}
+
+    row = {backend: attempt(partial(measure, backend)) for backend in ("torch", "auto")}
+    tolerance = max(TOLERANCE, 2 * row["torch"].get("error", 0))
+    return row | {"cpu_threads": torch.get_num_threads(), "passed": is_right(row["auto"], tolerance)}
+
+
+@lru_cache(maxsize=1)
+def sweep_problem(head_size: int) -> tuple[Tensor, ...]:
+    """qkv, cu_seqlens, the upstream gradient, and the right output and gradient. No tile divides the last length."""
+    lengths = [32, 29] if TOY else [4096, 4096, 4096, 4093]
+    qkv, cu_seqlens = randn(sum(lengths), 3, HEADS[head_size], head_size), offsets_of(torch.tensor(lengths)).int()
+    exact = qkv.float().requires_grad_()
+    expected, upstream = reference.attention(exact, cu_seqlens), torch.randn_like(qkv[:, 0])
+    return qkv, cu_seqlens, upstream, expected.detach(), *torch.autograd.grad(expected, exact, upstream.float())
+
+
+def measure_tile(head_size: int, direction: str, tile: Tile) -> Row:
+    qkv, cu_seqlens, upstream, output, gradient = sweep_problem(head_size)
+    forward = partial(attention.launch_forward, qkv, cu_seqlens, None)
+    if direction == "forward":
+        run, expected = lambda: forward(tile)[0], output
+    else:
+        run, expected = partial(attention.launch_backward, qkv, cu_seqlens, None, *forward(), upstream, tile), gradient
+    try:
+        row = {"error": error(run(), expected), "ms": milliseconds(run)}
+    except triton.runtime.errors.OutOfResources as failure:
+        return {"skipped": str(failure)}
+    return row | {"passed": is_right(row)}
+
+
+def cases() -> Iterator[Case]:
+    """The sweep is last, so that it is what a slow run leaves out."""
+    ragged = [1, 65] if TOY else [1, 63, 65, 8193, *[60] * 100]
+    for head_size in HEADS:
+        for name, lengths in [*((n, [n] * (PATCHES // n)) for n in LENGTHS), ("ragged", ragged)]:
+            label = {"op": "attention", "head_size": head_size, "group_patches": name}
+            yield label, partial(measure_attention, head_size, lengths)
+        yield label | {"key_weights": True}, partial(measure_attention, head_size, ragged, weighted=True)
+    for name in ("rope", "pool_merge"):
+        yield {"op": name}, partial(measure_row_op, name)
+    for rms in (False, True):
+        yield {"op": "add_norm", "rms": rms}, partial(measure_row_op, "add_norm", rms)
+
+    towers = [("k2.5", (1, 64, 64), 2), ("k2.5", (4, 16, 16), 16), ("k2.5", (4, 50, 86), 1)]
+    towers += [("k3", (4, 32, 32), 4), ("siglip-base", (4, 14, 14), 32)]
+    for name, grid, groups in [("k2.5", (2, 4, 4), 1)] if TOY else towers:
+        label = {"op": "tower", "model": name, "grid": grid, "groups": groups}
+        yield label, partial(measure_tower, name, [grid] * groups)
+
+    clips = [("siglip-base", 256, 1280, 720), ("siglip-base", 1024, 224, 224), ("k2.5", 16, 1280, 720)]
+    for name, frames, width, height in [("siglip-base", 5, 64, 48)] if TOY else clips:
+        label = {"op": "pipeline", "model": name, "frames": frames, "size": f"{width}x{height}"}
+        yield label, partial(measure_pipeline, name, frames, width, height)
+
+    forward = [(128, 64, 8, 3), (128, 64, 8, 3, 128), (128, 64, 4, 3), (128, 128, 8, 2), (128, 128, 8, 3)]
+    forward += [(64, 64, 4, 3), (256, 64, 8, 3)]
     backward = [(128, 32, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 3)]
-    length = LENGTHS[0] if TOY else 4096
-    grid_thw = torch.tensor([(1, 1, length)] * (PATCHES // length))
-    for head_size, heads in HEADS.items():
-        qkv = randn(PATCHES, 3, heads, head_size)
-        output, log_sum_exp = attention.launch_forward(qkv, grid_thw)
-        for direction, shapes, launch in (
-            ("forward", forward, partial(attention.launch_forward, qkv, grid_thw)),
-            ("backward", backward, partial(attention.launch_backward, qkv, grid_thw, output, log_sum_exp, output)),
-        ):
+    for direction, shapes in (("forward", forward), ("backward", backward)):
+        for head_size in HEADS:
             for tile in (Tile(*shape) for shape in shapes[: 1 if TOY else None]):
-                row = {"op": "sweep", "direction": direction, "head_size": head_size, "tile": tile._asdict()}
-                try:
-                    yield row | (
-                        {"ms": milliseconds(partial(launch, tile))}
-                        if time.monotonic() < DEADLINE
-                        else {"skipped": "no time left"}
-                    )
-                except triton.runtime.errors.OutOfResources as failure:
-                    yield row | {"skipped": str(failure)}
+                label = {"op": "sweep", "direction": direction, "head_size": head_size, "tile": tile._asdict()}
+                yield label, partial(measure_tile, head_size, direction, tile)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
+    kinds = list(dict.fromkeys(label["op"] for label, _ in cases()))
     parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds, help="the kinds of row to run")
     parser.add_argument("--output", type=Path, help="where to write the results as JSON")
-    output = parser.parse_args().output
+    options = parser.parse_args()
     if not TOY and not torch.cuda.is_available():
         sys.exit("There is no GPU here. --cpu checks the script without one.")
-    torch.manual_seed(0)
+
     device = "cpu, interpreted: the times mean nothing" if TOY else torch.cuda.get_device_name()
     results: Row = {"device": device, "torch": torch.__version__, "triton": triton.__version__, "rows": []}
-    for rows in (attention_rows, other_rows, tower_rows, sweep_rows):
-        for row in rows():
-            print(json.dumps(row), flush=True)
-            results["rows"].append(row)
-            if output:
-                output.write_text(json.dumps(results, indent=1) + "\n")  # kept current, in case a later step dies
+    chosen = [case for case in cases() if case[0]["op"] in options.only]
+    for row in run_cases(chosen, row_seconds=110, total_seconds=480):
+        print(json.dumps(row), flush=True)
+        results["rows"].append(row)
+        if options.output:
+            options.output.write_text(json.dumps(results, indent=1) + "\n")  # kept current, in case the run is cut off
     failed = [row["op"] for row in results["rows"] if not row.get("passed", True)]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
+torch.manual_seed(0)  # in the worker too
 if __name__ == "__main__":
     main()

@@ -8,7 +8,6 @@ from fractions import Fraction
 from importlib.metadata import distribution
 from pathlib import Path
 
-import av
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -44,6 +43,8 @@ def write_video(
     turn: tuple[int, bool] | None = None,
 ) -> Path:
     """`times` overrides the even spacing. `turn` is a display matrix: degrees anticlockwise, and a mirror."""
+    import av  # the GPU tests import this module where there is none
+
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=Fraction(fps).limit_denominator(1001), options=options or {})
         stream.pix_fmt = pixel_format

@@ -70,18 +70,26 @@ def main(target):
         )
 
     JITFunction.run = compile_only
-    grid_thw = torch.tensor([[4, 10, 10], [1, 2, 2]])
-    for head_size, dtype in [(64, torch.bfloat16), (72, torch.bfloat16), (128, torch.bfloat16), (128, torch.float32)]:
-        case = {"head_size": head_size, "dtype": str(dtype)}
-        qkv = torch.zeros(404, 3, 16, head_size, dtype=dtype)
-        output, log_sum_exp = attention.launch_forward(qkv, grid_thw)
-        if head_size != 64:
-            attention.launch_backward(qkv, grid_thw, output, log_sum_exp, output)
+    cu_seqlens, half = torch.tensor([0, 400, 404], dtype=torch.int32), torch.bfloat16
+    for head_size, dtype, weighted in [
+        *((head_size, half, weighted) for head_size in (64, 72, 128) for weighted in (False, True)),
+        (128, torch.float32, False),
+        (72, torch.float32, True),
+    ]:
+        case = {"head_size": head_size, "dtype": str(dtype), "weighted": weighted}
+        qkv, key_weights = torch.zeros(404, 3, 16, head_size, dtype=dtype), torch.ones(404) if weighted else None
+        output, log_sum_exp = attention.launch_forward(qkv, cu_seqlens, key_weights)
+        if not weighted or (head_size, dtype) == (72, half):  # nothing trains with key weights, so one form will do
+            attention.launch_backward(qkv, cu_seqlens, key_weights, output, log_sum_exp, output)
 
     case = {"head_size": 72, "dtype": "torch.bfloat16"}
     x = torch.zeros(404, 1152, dtype=torch.bfloat16)
     rope.launch_in_place(torch.zeros(404, 3, 16, 72, dtype=x.dtype), torch.zeros(404, 36, 2))
-    pool_merge.pool_merge_backward_op(pool_merge.pool_merge_op(x, grid_thw, 2, 26), grid_thw, 2, 404)
+    index, offsets = torch.arange(404), torch.arange(0, 405, 4)
+    for rows in (x, x.float()):  # under autocast the residual stream is float32
+        case = {"head_size": 72, "dtype": str(rows.dtype)}
+        pool_merge.pool_merge_backward_op(pool_merge.pool_merge_op(rows, index, offsets), index, offsets)
+    case = {"head_size": 72, "dtype": "torch.bfloat16"}
     add_norm.add_norm(x, x, x[0], x[0], 1e-5, False)
     add_norm.add_norm(x, x, x[0], None, 1e-5, True)
     print(json.dumps(reports))

@@ -12,6 +12,13 @@ from helpers import K25, MEDIA, SIGLIP, noise
 from moonvit3d import Encoder
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such tests, since the others need av, Dask and more."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

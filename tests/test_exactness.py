@@ -39,7 +39,7 @@ def load(source, backend):
     return Encoder.from_pretrained(source, backend=backend, device=device, dtype="float32")
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=[needs_triton, pytest.mark.gpu])])
 @pytest.mark.parametrize(("family", "case"), CASES)
 def test_frames_to_tokens_match_moonshot(family, case, backend):
     expected = load_file(CHECKPOINTS / f"{family}.expected.safetensors")

@@ -93,7 +93,7 @@ def test_the_other_families(tmp_path, family):
 def test_a_large_model_replaces_both_of_its_files_or_neither(tmp_path, monkeypatch):
     model, path = inflated(merge_size=4, projector="linear", patch_size=4), tmp_path / "tower.onnx"  # as SmolVLM
     program = export_program(model)
-    assert_matches_encode(program.module(), model)
+    assert_matches_encode(program.module(), model, [shape for shape in SHAPES if min(shape[2:]) > 1])
     converted = torch.onnx.export(program, verbose=False)
     monkeypatch.setattr(graphs, "export_program", lambda model: program)
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: converted)  # both are slow, and are tested above

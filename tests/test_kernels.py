@@ -1,17 +1,22 @@
 """Each kernel against its reference in float64: on a GPU if there is one, else under Triton's interpreter."""
 
+from itertools import accumulate, product
+from unittest.mock import patch
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from moonvit3d_kernels.groups import Groups
-
-from helpers import KERNEL_DEVICE, relative_error
+from helpers import KERNEL_DEVICE, relative_error, small_config
+from moonvit3d.model.layout import packed_layout
 from moonvit3d_kernels import add_norm, attention, pool_merge, reference, rope, tiles
+
+pytestmark = pytest.mark.gpu
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if KERNEL_DEVICE == "cuda" else [])]
+ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 MARGIN = 2**16
 
 
@@ -55,24 +60,72 @@ def check_with_gradient(kernel, plain, x, randn, *arguments, tolerance=None):
     return x.grad, exact.grad
 
 
-def check_attention(randn, lengths, head_size, dtype=torch.float32, **options):
-    qkv = randn(sum(lengths), 3, 2, head_size, dtype=dtype)
-    groups = Groups([(1, 1, length) for length in lengths])
-    actual, expected = check_with_gradient(attention.attention, reference.attention, qkv, randn, groups, **options)
+def offsets(*lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def check_attention(randn, lengths, head_size, dtype=torch.float32, *, heads=2, weighted=False):
+    qkv, weights = (
+        randn(sum(lengths), 3, heads, head_size, dtype=dtype),
+        randn(sum(lengths)).exp_() if weighted else None,
+    )
+
+    def plain(qkv, cu_seqlens, weights):
+        return reference.attention(qkv, cu_seqlens, weights.double() if weighted else None)
+
+    actual, expected = check_with_gradient(attention.attention, plain, qkv, randn, offsets(*lengths), weights)
     for part in range(3 if max(lengths) > 1 else 0):  # alone in its group, a patch's q and k have no gradient
         assert relative_error(actual[:, part], expected[:, part]) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("lengths", [[1], [63], [64], [65], [129, 1, 64, 7, 200]], ids=str)
-@pytest.mark.parametrize("head_size", [64, 72, 128])
-def test_attention(randn, lengths, head_size):
-    check_attention(randn, lengths, head_size)
+@pytest.mark.parametrize(("length", "head_size"), [(1, 72), (63, 64), (64, 72), (65, 128)])
+def test_attention_on_one_sequence(randn, length, head_size):
+    check_attention(randn, [length], head_size)
+
+
+@pytest.mark.parametrize(("head_size", "weighted"), [(64, False), (72, False), (72, True), (128, False)])
+def test_attention_on_packed_sequences(randn, head_size, weighted):
+    check_attention(randn, [129, 1, 64, 7], head_size, heads=2 if head_size == 72 else 1, weighted=weighted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(("head_size", "weighted"), [(64, False), (64, True), (72, False), (128, False)])
+def test_attention_in_half_precision_past_256_keys(randn, dtype, head_size, weighted):
+    """A GPU's 3-stage pipeline first reuses a buffer at the fourth block of keys. Only there does more length tell."""
+    lengths, heads = ([3, 321], 1) if tiles.INTERPRETED else ([3, 321, 256, 257, 2049], 4)
+    check_attention(randn, lengths, head_size, dtype, heads=heads, weighted=weighted)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("head_size", [8, 36, 72, 112])
+@pytest.mark.parametrize("head_size", [8, 36, 112])
 def test_attention_in_every_dtype_and_odd_head_sizes(randn, dtype, head_size):
-    check_attention(randn, [65, 3], head_size, dtype)
+    check_attention(randn, [65], head_size, dtype)
+
+
+def tile_shapes():
+    """Each pair of forward and backward shapes in the table. The interpreter ignores warps, stages and registers."""
+    found = {}
+    for arch, head_size, dtype, weighted in product(ARCHITECTURES, (72, 128), DTYPES[:2], (True, False)):
+        with patch.object(tiles, "architecture", return_value=arch):
+            pair = tiles.forward_tile(head_size, dtype, weighted), tiles.backward_tile(head_size, dtype)
+        name = "-".join(f"{tile.block_m}x{tile.block_n}" for tile in pair)
+        found.setdefault(name, pytest.param(*pair, head_size, dtype, id=name))
+    return list(found.values())
+
+
+@pytest.mark.skipif(not tiles.INTERPRETED, reason="a GPU runs its own tiles in the other tests")
+@pytest.mark.parametrize(("forward", "backward", "head_size", "dtype"), tile_shapes())
+def test_every_tile_in_the_table(randn, monkeypatch, forward, backward, head_size, dtype):
+    monkeypatch.setattr(attention, "forward_tile", lambda *_, **__: forward)
+    monkeypatch.setattr(attention, "backward_tile", lambda *_: backward)
+    check_attention(randn, [2, max(forward.block_m, backward.block_m) + 3], head_size, dtype, heads=1, weighted=True)
+
+
+def test_a_key_with_weight_n_counts_as_n_copies(randn):
+    qkv, counts = randn(20, 3, 1, 64), torch.randint(1, 5, (20, 2), device=KERNEL_DEVICE)
+    weights, counts = counts.float()[:, 0], counts[:, 0]  # the weights are not contiguous
+    expected = reference.attention(qkv.double().repeat_interleave(counts, dim=0), offsets(int(counts.sum())))
+    assert relative_error(attention.attention(qkv, offsets(20), weights), expected[counts.cumsum(0) - 1]) < 1e-5
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -81,26 +134,26 @@ def test_attention_with_large_logits(randn, sign):
     qkv = randn(70, 3, 2, 72)
     qkv[:, 0] += 6
     qkv[:, 1] += 6 * sign
-    check_with_gradient(attention.attention, reference.attention, qkv, randn, Groups([(1, 7, 10)]), tolerance=3e-4)
+    check_with_gradient(attention.attention, reference.attention, qkv, randn, offsets(70), tolerance=3e-4)
 
 
 def test_attention_does_not_read_its_neighbours(randn):
-    qkv = randn(100, 3, 2, 72)
+    qkv = randn(100, 3, 1, 72)
     qkv[:30] = qkv[95:] = torch.nan
-    output = attention.attention(qkv.requires_grad_(), Groups([(1, 1, 30), (1, 1, 65), (1, 1, 5)]))[30:95]
+    output = attention.attention(qkv.requires_grad_(), offsets(30, 65, 5))[30:95]
     output.sum().backward()
     assert output.isfinite().all()
     assert qkv.grad[30:95].isfinite().all()
 
 
 def test_attention_backward_is_deterministic(randn):
-    qkv, upstream, groups = randn(150, 3, 2, 72).requires_grad_(), randn(150, 2, 72), Groups([(3, 5, 10)])
+    qkv, upstream, groups = randn(150, 3, 1, 72).requires_grad_(), randn(150, 1, 72), offsets(150)
     first, second = (torch.autograd.grad(attention.attention(qkv, groups), qkv, upstream)[0] for _ in range(2))
     assert torch.equal(first, second)
 
 
 def test_small_groups_beside_a_huge_one_launch_no_idle_programs():
-    table = tiles.block_table(((1, 8, 8),) * 1000 + ((4, 64, 64),), 128, torch.device("cpu"))
+    table = tiles.block_table((*range(0, 64001, 64), 64000 + 16384), 128, torch.device("cpu"))
     assert len(table) == 1000 + 16384 // 128
     assert (table[:, 2] < table[:, 1]).all()
     assert table[0].tolist() == [64000, 16384, 0]
@@ -111,7 +164,7 @@ def test_a_planted_indexing_fault_is_caught(randn, monkeypatch):
         return tiles.block_table(*arguments) + torch.tensor([0, 1, 0], dtype=torch.int32, device=KERNEL_DEVICE)
 
     monkeypatch.setattr(attention, "block_table", one_patch_too_long)
-    qkv, groups = randn(66, 3, 2, 72), Groups([(1, 1, 65)])
+    qkv, groups = randn(66, 3, 2, 72), offsets(65)
     output = attention.attention(qkv, groups)[:65]  # the spare row keeps the faulty write inside the buffer
     assert relative_error(output, reference.attention(qkv[:65].double(), groups)) > 100 * TOLERANCE[torch.float32]
 
@@ -129,7 +182,7 @@ def test_rope(randn, nan_around_every_buffer, patches, head_size, dtype):
         nan_around_every_buffer(random_rotary(patches, head_size)),
     )
     expected, in_place = reference.rope(qkv.double(), rotary), nan_around_every_buffer(qkv)
-    assert rope.rope(in_place, rotary) is in_place
+    rope.rope_in_place_op(in_place, rotary)
     assert relative_error(in_place, expected) < TOLERANCE[dtype]
     assert torch.equal(in_place[:, 2], qkv[:, 2])
     check_with_gradient(rope.rope, reference.rope, qkv, randn, rotary)
@@ -148,7 +201,8 @@ def test_rope(randn, nan_around_every_buffer, patches, head_size, dtype):
 )
 def test_pool_merge(randn, grids, merge, dtype):
     x = randn(sum(t * h * w for t, h, w in grids), 144, dtype=dtype)
-    check_with_gradient(pool_merge.pool_merge, reference.pool_merge, x, randn, Groups(grids), merge)
+    layout = packed_layout(torch.tensor(grids), len(x), small_config(merge_size=merge), x.device)
+    check_with_gradient(pool_merge.pool_merge, reference.pool_merge, x, randn, layout.pool_index, layout.pool_offsets)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -175,14 +229,16 @@ def op_calls():
     def randn(*shape):
         return torch.randn(shape, device=KERNEL_DEVICE)
 
-    grid_thw, qkv, rotary = torch.tensor([[2, 2, 4], [1, 2, 2]]), randn(20, 3, 2, 72), random_rotary(20, 72)
+    cu_seqlens, qkv, rotary, weights = offsets(20), randn(20, 3, 1, 72), random_rotary(20, 72), randn(20).exp()
+    saved = qkv, cu_seqlens, weights, *attention.attention_op(qkv, cu_seqlens, weights)
+    slots = torch.randperm(20, device=KERNEL_DEVICE), torch.arange(0, 21, 4, device=KERNEL_DEVICE)
     return {
-        "attention": (qkv.clone().requires_grad_(), grid_thw),
-        "attention_backward": (qkv, grid_thw, *attention.attention_op(qkv, grid_thw), randn(20, 2, 72)),
+        "attention": (qkv.clone().requires_grad_(), cu_seqlens, weights),
+        "attention_backward": (*saved, randn(20, 1, 72)),
         "rope": (qkv.clone().requires_grad_(), rotary, False),
         "rope_": (qkv, rotary),
-        "pool_merge": (randn(20, 16).requires_grad_(), grid_thw, 2, 3),
-        "pool_merge_backward": (randn(3, 4, 16), grid_thw, 2, 20),
+        "pool_merge": (randn(20, 16).requires_grad_(), *slots),
+        "pool_merge_backward": (randn(5, 16), *slots),
         "add_norm": (randn(20, 16), randn(20, 16), randn(16), randn(16), 1e-5, False),
     }
 

@@ -49,7 +49,8 @@ def add_norm_op(
     rows = 128 if INTERPRETED else 1  # the interpreter's cost is per program
     with on_device_of(x):
         add_norm_kernel[(triton.cdiv(patches, rows),)](
-            x.contiguous(), update.contiguous(), weight, bias, total, normed, patches,
+            x.contiguous(), update.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(),
+            total, normed, patches,
             EPS=eps, RMS=rms, D=width, ROWS=rows, COLUMNS=triton.next_power_of_2(width),
         )  # fmt: skip
     return total, normed

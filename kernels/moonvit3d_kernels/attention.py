@@ -10,13 +10,15 @@ from moonvit3d_kernels.launch import on_device_of
 from moonvit3d_kernels.tiles import Tile, backward_tile, block_table, forward_tile, split_head
 
 
-def _launch(kernel: Any, tile: Tile, cu_seqlens: Tensor, qkv: Tensor, *buffers: Tensor | None) -> None:
+def _launch(
+    kernel: Any, tile: Tile, cu_seqlens: Tensor, qkv: Tensor, key_weights: Tensor | None, *buffers: Tensor
+) -> None:
     patches, _, heads, head_size = qkv.shape
     main, tail = split_head(head_size)
     blocks = block_table(tuple(cu_seqlens.tolist()), tile.block_m, qkv.device)
     # Strides are compile-time constants: a run-time stride of 72 would give 2-byte loads and no pipelining.
     kernel[len(blocks), heads](
-        qkv, *buffers, blocks, patches,
+        qkv, None if key_weights is None else key_weights.contiguous(), *buffers, blocks, patches,
         SCALE=head_size**-0.5, WIDTH=heads * head_size, D=head_size, MAIN=main, TAIL=tail,
         BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, num_warps=tile.warps, num_stages=tile.stages,
         **({"maxnreg": tile.registers} if tile.registers else {}),

@@ -57,7 +57,7 @@ def _launch(kernel: Any, x: Tensor, pooled: Tensor, index: Tensor, offsets: Tens
     rows, columns = 128 if INTERPRETED else 16, 128  # the interpreter's cost is per program
     with on_device_of(x):
         kernel[triton.cdiv(slots, rows), triton.cdiv(width, columns)](
-            x, pooled, index, offsets, slots, D=width, ROWS=rows, COLUMNS=columns
+            x, pooled, index.contiguous(), offsets.contiguous(), slots, D=width, ROWS=rows, COLUMNS=columns
         )
 
 

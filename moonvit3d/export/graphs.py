@@ -31,7 +31,7 @@ def export_program(model: MoonViT3D) -> ExportedProgram:
         model: In float32 on the CPU.
 
     Returns:
-        The program, which shares the model's weights.
+        The program, which shares the model's weights. Its input needs at least two merge windows a side.
 
     Raises:
         ValueError: The model is quantized, or has another dtype or device.
@@ -47,7 +47,7 @@ def export_program(model: MoonViT3D) -> ExportedProgram:
     example = torch.zeros(2, 3, 3, 5 * window, 7 * window)  # a size of 1 would be recorded as a constant
     modes = {module: module.training for module in model.modules()}
     try:
-        # Without this setting, which torch's ONNX exporter uses too, the program would refuse a size of 1.
+        # Without this setting, which torch's ONNX exporter uses too, the program would refuse a single frame.
         with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             dynamic = dict.fromkeys(_DYNAMIC_AXES, Dim.DYNAMIC)
             return torch.export.export(DenseMoonViT3D(model).eval(), (example,), dynamic_shapes=(dynamic,))
