@@ -14,7 +14,8 @@ Case = tuple[Row, Callable[[], Row]]  # what the row is, and a picklable call th
 
 
 def describe_failure(error: Exception) -> Row:
-    return {"failure": f"{type(error).__name__}: {str(error)[-500:]}"}
+    text = f"{type(error).__name__}: {error}"  # torch gives the cause first, and Triton last
+    return {"failure": text if len(text) < 600 else f"{text[:300]} [...] {text[-300:]}"}
 
 
 def _measure(work: Callable[[], Row]) -> Row:
