@@ -38,6 +38,8 @@ def forward_tile(head_size: int, dtype: torch.dtype, weighted: bool = False) -> 
         return Tile(128, 64, 4, 1)
     if arch == "sm_90" and head_size <= 80 and not weighted:  # with 128 registers, two programs share a multiprocessor
         return Tile(128, 64, 8, 3, registers=128)
+    if weighted and arch not in ("sm_90", "sm_100"):  # with 64 keys a step, the weights would spill registers
+        return Tile(128, 32, 8, 3)
     if arch in ("sm_80", "sm_90", "sm_100"):
         return Tile(128, 64, 8, 3)
     return Tile(128, 64 if head_size <= 80 else 32, 8, 3)  # 99 KiB on sm_86, sm_89 and sm_120
