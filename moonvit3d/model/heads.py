@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,33 @@ from torch import Tensor, nn
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.block import TanhGelu
 from moonvit3d.model.layout import offsets_of, upload
+
+
+class PackedInputs(Protocol):
+    """What the model reads of the result of `pack`."""
+
+    @property
+    def pixel_values(self) -> Tensor: ...
+    @property
+    def grid_thw(self) -> Tensor: ...
+    @property
+    def groups_per_input(self) -> Tensor: ...
+    @property
+    def start_seconds(self) -> Tensor: ...
+    @property
+    def end_seconds(self) -> Tensor: ...
+
+
+class Vectors(NamedTuple):
+    """float32 unit vectors.
+
+    Attributes:
+        per_group: (groups, width), as `Embedding.vectors`.
+        per_input: (inputs, width), as `Embedding.vector`.
+    """
+
+    per_group: Tensor
+    per_input: Tensor
 
 
 class Projector(nn.Module):
@@ -71,3 +99,9 @@ def mean_direction(rows: Tensor, lengths: Tensor) -> Tensor:
     """The mean of each run of rows, as a float32 unit vector: (rows, D) -> (runs, D). `lengths` is on the host."""
     offsets = upload(offsets_of(lengths)[:-1], rows.device)
     return F.normalize(F.embedding_bag(torch.arange(len(rows), device=rows.device), rows.float(), offsets), dim=1)
+
+
+def input_vectors(per_group: Tensor, seconds: Tensor, groups_per_input: Tensor) -> Tensor:
+    """The mean of each input's groups, weighted by their duration: (groups, D) -> (inputs, D)."""
+    weights = torch.cat([each if each.sum() > 0 else each + 1 for each in seconds.split(groups_per_input.tolist())])
+    return mean_direction(per_group * upload(weights.float(), per_group.device)[:, None], groups_per_input)

@@ -14,12 +14,12 @@ from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
-from moonvit3d.model.heads import Projector, VectorHead, mean_direction
+from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors, mean_direction
 from moonvit3d.model.layout import frame_sizes
 from moonvit3d.model.loading import load_model
 from moonvit3d.model.placement import resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
-from moonvit3d.sampling import Method
+from moonvit3d.sampling import Method, Sampling, sampling_or_default
 
 
 class MoonViT3D(nn.Module):
@@ -75,6 +75,40 @@ class MoonViT3D(nn.Module):
             ValueError: A layer does not exist, or the grids do not describe these patches.
         """
         return self.tower.forward_features(pixel_values, grid_thw, layers)
+
+    def forward_vectors(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
+        """Encode packed groups into one vector each.
+
+        Args:
+            pixel_values: As for `forward`.
+            grid_thw: As for `forward`.
+            sampling: Gives the method: `frames_apart`, `reuse_patches` and `pool_time_first`.
+
+        Returns:
+            float32 unit vectors, (groups, width).
+
+        Raises:
+            ValueError: The grids do not describe these patches.
+        """
+        method = sampling_or_default(sampling).method
+        return self._vectors_and_tokens(pixel_values, torch.as_tensor(grid_thw).cpu(), method, with_tokens=False)[0]
+
+    def embed(self, packed: PackedInputs, sampling: Sampling | None = None) -> Vectors:
+        """Give the vectors that `Encoder.encode` gives, with gradients.
+
+        Args:
+            packed: From `pack`.
+            sampling: The one that `pack` was given.
+
+        Returns:
+            `per_group` and `per_input`.
+
+        Raises:
+            ValueError: The batch is empty.
+        """
+        per_group = self.forward_vectors(packed.pixel_values, packed.grid_thw, sampling=sampling)
+        seconds = packed.end_seconds - packed.start_seconds
+        return Vectors(per_group, input_vectors(per_group, seconds, packed.groups_per_input))
 
     def _vectors_and_tokens(
         self, pixel_values: Tensor, grid_thw: Tensor, method: Method, with_tokens: bool

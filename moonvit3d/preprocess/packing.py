@@ -24,6 +24,18 @@ class Packed:
     start_seconds: Tensor  # float64 (groups,)
     end_seconds: Tensor
 
+    def to(self, device: str | torch.device, *, non_blocking: bool = False) -> Self:
+        """Move the pixels. The grids, counts and times stay on the host, where the model reads them.
+
+        Args:
+            device: Where the model is.
+            non_blocking: As for `Tensor.to`.
+
+        Returns:
+            The same batch, with `pixel_values` on that device.
+        """
+        return replace(self, pixel_values=self.pixel_values.to(device, non_blocking=non_blocking))
+
     def pin_memory(self) -> Self:
         """Called by a DataLoader with `pin_memory=True`."""
         return replace(self, pixel_values=self.pixel_values.pin_memory())
