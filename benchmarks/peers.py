@@ -24,7 +24,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from einops import rearrange
-from moonvit3d.model.dense import DenseMoonViT3D
 from onnxruntime.quantization import quantize_dynamic
 
 from measuring import interleave, publish, ratio, spread
@@ -33,6 +32,7 @@ from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.model.backends import onednn
 from moonvit3d.model.backends.cpu_kernels import describe_kernels, has_bfloat16
 from moonvit3d.model.backends.int8 import Int8Linear
+from moonvit3d.model.dense import DenseMoonViT3D
 from moonvit3d.preprocess import cost
 from moonvit3d.sampling import Method
 from moonvit3d_kernels.cpu.reference import Rows

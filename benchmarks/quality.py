@@ -1,7 +1,7 @@
 """Vectors on labelled video: every method's accuracy and time, and what patch reuse costs on still cameras.
 
 FOOTAGE holds actions/, captions/ and workouts/, each with a labels.csv, and videos in still/. docs/quality.md says
-where they come from. About 15 minutes on two cores with bfloat16.
+where they come from. About 40 minutes on two cores in float32.
 
 Usage: python benchmarks/quality.py FOOTAGE [template] [labelled] [joint] [siglip2] [still]
 """
@@ -57,10 +57,8 @@ def labelled(folder: Path) -> dict[str, Any]:
 
 
 def joint(folder: Path) -> dict[str, Any]:
-    return {
-        "each frame pooled": on_every_set(folder, SIGLIP, Sampling(frames_apart=False), baselines=False),
-        "time pooled first": on_every_set(folder, SIGLIP, Sampling(pool_time_first=True), baselines=False),
-    }
+    """As `encode` runs by default."""
+    return on_every_set(folder, SIGLIP, Sampling(frames_apart=False), baselines=False)
 
 
 def siglip2(folder: Path) -> dict[str, Any]:

@@ -109,6 +109,21 @@ def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch
     assert (vlm.encoder.model.dtype, vlm.language_model.dtype, vlm.encoder.workers) == (torch.bfloat16,) * 2 + (3,)
 
 
+def test_search_jobs_run_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch):
+    dtypes, load = [], Encoder.from_pretrained
+    monkeypatch.setattr(Encoder, "from_pretrained", lambda *a, **k: dtypes.append(k["dtype"]) or load(*a, **k))
+    monkeypatch.setattr(placement, "has_bfloat16", lambda: True)
+    photo, search = MEDIA / "grey.jpg", ("search", tmp_path / "index", "--like", MEDIA / "grey.jpg")
+    for command in (
+        ("index", photo, "-o", tmp_path / "index", "--model", K25, "--workers", 1),
+        search,
+        (*search, "--dtype", "float32"),
+        ("embed", photo, "-o", tmp_path / "out", "--model", K25),
+    ):
+        assert run_cli(capsys, *command, "--device", "cpu")[0] == 0
+    assert dtypes == ["bfloat16", "bfloat16", "float32", None]
+
+
 @pytest.mark.parametrize(
     "option",
     [("--max-new-tokens", 0), ("--start-seconds", 99), ("--workers", 0), ("--decoder", "vlc"), ("--dtype", "x")],

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -109,7 +108,8 @@ def table_row(row: dict[str, Any]) -> str:
 
 
 def _time(encoder: Encoder, path: str, sampling: Sampling) -> tuple[Embedding, float]:
-    embeddings = []
-    encode = partial(encoder.encode, path, sampling, tokens=False)
-    timing = time_repeatedly(lambda: embeddings.append(encode()), encoder.model.device)
+    embeddings: list[Embedding] = []
+    timing = time_repeatedly(
+        lambda: embeddings.append(encoder.encode(path, sampling, tokens=False)), encoder.model.device
+    )
     return embeddings[-1], statistics.median(timing.seconds)

@@ -37,7 +37,6 @@ def index(
         list[str] | None, Option(metavar="GLOB", help="Pass over files and folders that match. Can be repeated.")
     ] = None,
     prune: Annotated[bool, Option("--prune", help="Drop every file that is missing or excluded.")] = False,
-    workers: Annotated[int | None, Option(help="Threads that decode. Default: one for each core, up to 8.")] = None,
     scheduler: Annotated[str | None, Option(help="The address of a Dask cluster to run on.")] = None,
 ) -> None:
     """Embed a library of images and videos for search.
@@ -51,7 +50,7 @@ def index(
     from moonvit3d.index import build_index
     from moonvit3d.index.models import LoadOptions
 
-    model = LoadOptions(loading.model, DEFAULT_MODEL, loading.options)
+    model = LoadOptions(loading.model, DEFAULT_MODEL, loading.options, fastest=True)
     report = build_index(
         paths or None,
         output,
@@ -59,7 +58,7 @@ def index(
         sampling,
         exclude=exclude or (),
         prune=prune,
-        workers=workers,
+        workers=loading.workers,
         scheduler=scheduler,
         progress=True,
     )
@@ -112,7 +111,7 @@ def search(
         check_clips_folder(clips)
 
     example = None if like is None else read_example(like, at)
-    opened = Index(folder, encoder=LoadOptions(model, options={"device": device, "dtype": dtype}))
+    opened = Index(folder, encoder=LoadOptions(model, options={"device": device, "dtype": dtype}, fastest=True))
     hits = opened.search(text, like=example, top=top, under=under, kind=kind, min_score=min_score, per_file=per_file)
     if as_json:
         print(printable_json([asdict(hit) for hit in hits]))

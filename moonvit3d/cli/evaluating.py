@@ -37,7 +37,7 @@ def evaluate(
     rows.of_split(split)
     _warn(rows.problems)
     result = evaluating.evaluate(
-        rows, loading.load(), sampling, split=split, template=template, baselines=baselines, progress=True
+        rows, loading.load(fastest=True), sampling, split=split, template=template, baselines=baselines, progress=True
     )
     _warn(result.problems[len(rows.problems) :])
     print(json.dumps(result.to_dict()) if as_json else result)

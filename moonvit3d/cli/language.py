@@ -50,15 +50,14 @@ def ask(
     if yes_no and choices is not None:
         raise ValueError("Pass --yes-no or --choices, not both.")
     require_int("--max-new-tokens", max_new_tokens)
-    from moonvit3d.model.placement import fastest_dtype
+    from moonvit3d.model.placement import with_fastest_dtype
     from moonvit3d.vlm import Choice, VideoLM, YesNo
 
     closed = YesNo(question) if choices is None else Choice(question, [choice.strip() for choice in choices.split(",")])
     source = media_or_embedding(media)
     if source is media:
         _check_media(media, loading, sampling)
-    dtype = fastest_dtype(loading.dtype, device=loading.device, backend=loading.backend, quantize=loading.quantize)
-    vlm = VideoLM.from_pretrained(loading.model, **loading.options | {"dtype": dtype})
+    vlm = VideoLM.from_pretrained(loading.model, **with_fastest_dtype(loading.options))
     if yes_no or choices is not None:
         (decision,) = vlm.decide(source, [closed], sampling=sampling, progress=True)
         if as_json:

@@ -19,7 +19,12 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
-Dtype = Annotated[str | None, Option(help="Such as float16 or float64. Default: bfloat16 on a GPU, else float32.")]
+Dtype = Annotated[
+    str | None,
+    Option(
+        help="Such as float32. Default: bfloat16 where there is hardware for it, but for embed and benchmark on a CPU."
+    ),
+]
 Backend = Annotated[str, Option(help="auto, cpu, triton or torch.")]
 Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
 
@@ -83,10 +88,12 @@ class Loading:
     def options(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
-    def load(self) -> "Encoder":
+    def load(self, *, fastest: bool = False) -> "Encoder":
+        """`fastest` makes bfloat16 the default on a CPU that has it."""
         from moonvit3d.inference.encoder import Encoder
+        from moonvit3d.model.placement import with_fastest_dtype
 
-        return Encoder.from_pretrained(self.model, **self.options)
+        return Encoder.from_pretrained(self.model, **with_fastest_dtype(self.options) if fastest else self.options)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

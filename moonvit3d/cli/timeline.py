@@ -52,7 +52,7 @@ def timeline(
     check_options(media, labels, sampling, **given)
 
     own_model = None if isinstance(media, str) else media.model.source
-    encoder = replace(loading, model=loading.model or own_model or DEFAULT_MODEL).load()
+    encoder = replace(loading, model=loading.model or own_model or DEFAULT_MODEL).load(fastest=True)
     segments = label_timeline(media, labels, encoder, sampling, progress=True, **given)
     if as_json:
         print(printable_json([asdict(segment) for segment in segments]))

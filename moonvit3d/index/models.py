@@ -11,6 +11,7 @@ from moonvit3d.checkpoints.identity import ModelIdentity
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.encoder import Encoder
+from moonvit3d.model.placement import with_fastest_dtype
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class LoadOptions:
     source: str | None = None  # None: the index's own model
     default_source: str | None = None  # for a new index
     options: Mapping[str, Any] = field(default_factory=dict)  # of Encoder.from_pretrained
+    fastest: bool = False  # with no dtype given, bfloat16 on a CPU that has it
 
 
 class LazyEncoder:
@@ -71,4 +73,6 @@ class LazyEncoder:
         options = dict(self._loading.options)
         if self._stored and "quantize" in options:  # a build passes it; a search needs no int8 hardware
             options["quantize"] = options["quantize"] or self._stored.quantize
+        if self._loading.fastest:
+            options = with_fastest_dtype(options)
         return Encoder.from_pretrained(source, revision=revision, **options)

@@ -55,7 +55,7 @@ class DenseMoonViT3D(nn.Module):
 
 def is_being_exported() -> bool:
     """Whether `torch.export`, or either of torch's ONNX exporters, is recording a graph."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def group_features(tower: Tower, groups: Tensor, layers: Sequence[int]) -> list[Tensor]:

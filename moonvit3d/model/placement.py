@@ -1,5 +1,8 @@
 """Chooses the device and dtype that a model runs with."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from moonvit3d._utils.validation import require_choice
@@ -36,3 +39,9 @@ def fastest_dtype(
         return dtype
     on_cpu = backend == "cpu" or resolve_device(device).type == "cpu"
     return "bfloat16" if on_cpu and has_bfloat16() else None
+
+
+def with_fastest_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `from_pretrained`, with `fastest_dtype` filled in."""
+    deciding = {name: options[name] for name in ("dtype", "device", "backend", "quantize") if name in options}
+    return {**options, "dtype": fastest_dtype(**deciding)}

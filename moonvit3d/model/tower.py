@@ -79,7 +79,7 @@ class Tower(nn.Module):
         x = self.final_norm(x.to(dtype))
         if on_patches:
             on_patches(x)
-        pooled = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
+        pooled: Tensor = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
         return pooled.view(-1, self.config.merge_size**2, x.shape[1])
 
     def forward_features(self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int]) -> list[Tensor]:

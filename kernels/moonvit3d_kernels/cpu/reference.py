@@ -30,7 +30,7 @@ def rotate(x: Tensor) -> Tensor:
     hadamard = x.new_ones(1, 1)
     while len(hadamard) < ROTATION:
         hadamard = torch.kron(hadamard, x.new_tensor([[1, 1], [1, -1]]))
-    blocks = F.pad(x, (0, -x.shape[1] % ROTATION)).unflatten(1, (-1, ROTATION))
+    blocks: Tensor = F.pad(x, (0, -x.shape[1] % ROTATION)).unflatten(1, (-1, ROTATION))
     return blocks.matmul(hadamard / math.sqrt(ROTATION)).flatten(1)
 
 
