@@ -1,31 +1,53 @@
-"""skip_unchanged on a lecture, and split_at_cuts on real footage. About 5 minutes.
+"""What 2,000 frames cost in units of one frame, and how well split_at_cuts finds cuts. About 10 minutes.
 
-Usage: python benchmarks/long_video.py [lecture] [cuts]
+FOOTAGE is the folder that quality.py takes.
+
+Usage: python benchmarks/long_video.py FOOTAGE [cost] [cuts]
 """
 
+import statistics
 import sys
-import tempfile
 import time
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from material import CUTS, footage, write_lecture
-from measuring import SIGLIP, publish
-from moonvit3d import Encoder, Sampling, read_frames
+from PIL import Image
+
+from material import CUTS, footage
+from measuring import DTYPE, SIGLIP, publish, seconds_of
+from moonvit3d import Clip, Encoder, Sampling, read_frames
 from moonvit3d.preprocess.changes import cell_means, is_cut
 
+FRAMES = 2000
+SAVING = Sampling(frames_apart=True, reuse_patches=True, skip_unchanged=True)
 
-def lecture() -> dict[str, Any]:
-    """At 64 patches a frame. That shortens the run, and works against skipping, since decoding costs the same."""
-    encoder, results = Encoder.from_pretrained(SIGLIP, device="cpu"), {}
-    with tempfile.TemporaryDirectory() as folder:
-        video = write_lecture(Path(folder) / "lecture.mp4", frames=2000, slides=20)
-        for name, skip in (("skipping", True), ("every_group", False), ("skipping_again", True)):
-            start = time.perf_counter()
-            embedding = encoder.encode(video, Sampling(max_patches=64, skip_unchanged=skip), tokens=False)
-            results[name] = {"groups": len(embedding.vectors), "seconds": time.perf_counter() - start}
-    skipping = (results["skipping"]["seconds"] + results["skipping_again"]["seconds"]) / 2
-    return results | {"speedup": results["every_group"]["seconds"] / skipping}
+
+def cost(folder: Path) -> dict[str, Any]:
+    """Each video is sampled at 2 fps and repeated up to FRAMES. The time is from decoded frames to vectors.
+
+    Repeating flatters nothing: skipping looks back one group, and reuse stays inside a group.
+    """
+    videos = {path.stem: [path] for path in sorted((folder / "still").glob("*.mp4"))}
+    videos["moving"] = sorted((folder / "actions").rglob("*.mp4"))
+    encoder, results = Encoder.from_pretrained(SIGLIP, device="cpu", dtype=DTYPE), {}
+    for name, paths in videos.items():
+        size = next(read_frames(paths[0])).pixels.shape[1::-1]
+        frames = [Image.fromarray(frame.pixels).resize(size) for path in paths for frame in read_frames(path)]
+        first = partial(encoder.encode, Clip(frames[:1], fps=2), tokens=False)
+        one_frame = [seconds_of(first) for _ in range(5)]
+        start = time.perf_counter()
+        groups = len(encoder.encode(Clip(islice(cycle(frames), FRAMES), fps=2), SAVING, tokens=False).vectors)
+        seconds = time.perf_counter() - start
+        one_frame += [seconds_of(first) for _ in range(5)]
+        results[name] = {
+            "distinct_frames": len(frames),
+            "groups_encoded": groups,
+            "seconds": seconds,
+            "over_one_frame": seconds / statistics.median(one_frame),
+        }
+    return {"frames": FRAMES, "dtype": DTYPE, **results}
 
 
 def cuts() -> dict[str, Any]:
@@ -47,6 +69,6 @@ def cuts() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for part in (lecture, cuts):
-        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            publish(f"long-{part.__name__}", part())
+    for name, part in {"cost": partial(cost, Path(sys.argv[1])), "cuts": cuts}.items():
+        if name in sys.argv[2:] or len(sys.argv) == 2:
+            publish(f"long-{name}", part())

@@ -182,6 +182,7 @@ def test_cpu_by_name_runs_or_fails():
 @pytest.mark.parametrize("broken", [lambda x, *_: torch.ops.mkldnn.gone(x), lambda x, weight, bias: x @ weight.T])
 def test_a_private_op_that_is_gone_or_has_changed_is_not_used(monkeypatch, broken):
     monkeypatch.setattr(onednn, "_linear", broken)
+    monkeypatch.setattr(onednn, "_mkl_is_faster", lambda: False)
     monkeypatch.setattr(onednn, "_works", onednn._works.__wrapped__)
     arguments = torch.randn(3, 8), torch.randn(4, 8), torch.randn(4)
     assert torch.equal(onednn.linear(*arguments), F.linear(*arguments))

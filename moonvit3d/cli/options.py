@@ -21,9 +21,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
 Dtype = Annotated[
     str | None,
-    Option(
-        help="Such as float32. Default: bfloat16 where there is hardware for it, but for embed and benchmark on a CPU."
-    ),
+    Option(help="Default: bfloat16 where the hardware has it. On a CPU, embed and benchmark use float32."),
 ]
 Backend = Annotated[str, Option(help="auto, cpu, triton or torch.")]
 Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]

@@ -1,4 +1,4 @@
-"""Float matrix products through oneDNN. torch's default, MKL, reaches under half its speed on AMD CPUs."""
+"""Float matrix products through oneDNN, wherever it is faster than torch's default."""
 
 import platform
 from collections.abc import Callable
@@ -39,7 +39,16 @@ def _works(dtype: torch.dtype) -> bool:
     return dtype in (torch.float32, torch.bfloat16) and passes_probe(probe)
 
 
+@cache
+def _mkl_is_faster() -> bool:
+    """In float32 it leads by a tenth on Intel's CPUs, and reaches under half of oneDNN's speed on AMD's."""
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""  # 2.14
+    return torch.backends.mkl.is_available() and "Intel" in name
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for inference on a CPU."""
+    if x.dtype == torch.float32 and _mkl_is_faster():
+        return F.linear(x, weight, bias)
     usable = torch.backends.mkldnn.enabled and x.dtype == weight.dtype and x.ndim >= weight.ndim == 2 and x.numel()
     return _linear(x, weight, bias) if usable and _works(x.dtype) else F.linear(x, weight, bias)
