@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES
 
-_SWITCHES = ("skip_unchanged", "split_at_cuts", "pool_time_first", "ignore_video_limits")
+_SWITCHES = ("skip_unchanged", "split_at_cuts", "split_at_motion", "pool_time_first", "ignore_video_limits")
 
 
 class Method(NamedTuple):
@@ -31,6 +31,7 @@ class Sampling:
         max_tokens: A hard ceiling on tokens per input. Lowers the resolution, then the frame rate.
         skip_unchanged: Do not encode a group that shows the same as the last encoded one.
         split_at_cuts: Start a new group at each hard cut.
+        split_at_motion: Start a new group at each frame that differs visibly from its group's first.
         frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is on for
             search jobs with an attention pool and a tower that never learned groups, and off elsewhere.
         reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. Approximate.
@@ -49,6 +50,7 @@ class Sampling:
     max_tokens: int | None = None
     skip_unchanged: bool = False
     split_at_cuts: bool = False
+    split_at_motion: bool = False
     frames_apart: bool | None = None
     reuse_patches: bool | None = None
     pool_time_first: bool = False
@@ -71,13 +73,19 @@ class Sampling:
             raise ValueError(
                 f"end_seconds ({self.end_seconds:g}) must be after start_seconds ({self.start_seconds:g})."
             )
-        if self.max_tokens is not None and self.split_at_cuts:
-            raise ValueError("max_tokens cannot hold with split_at_cuts, since every cut adds a group. Drop one.")
+        if self.max_tokens is not None and self.splits_groups:
+            option, cause = ("split_at_cuts", "cut") if self.split_at_cuts else ("split_at_motion", "movement")
+            raise ValueError(f"max_tokens cannot hold with {option}, since every {cause} adds a group. Drop one.")
+
+    @property
+    def splits_groups(self) -> bool:
+        """Whether any frame may begin a group."""
+        return self.split_at_cuts or self.split_at_motion
 
     @property
     def content_aware(self) -> bool:
         """Whether the groups depend on the pixels, and so cannot be known in advance."""
-        return self.skip_unchanged or self.split_at_cuts
+        return self.skip_unchanged or self.splits_groups
 
     @property
     def method(self) -> Method:

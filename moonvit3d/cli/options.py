@@ -37,6 +37,7 @@ def _sampling(
     max_tokens: Annotated[int | None, Option(help="Fit each input into this many tokens.")] = None,
     skip_unchanged: Annotated[bool, Option("--skip-unchanged", help="Skip groups that show nothing new.")] = False,
     split_at_cuts: Annotated[bool, Option("--split-at-cuts", help="Start a new group at each hard cut.")] = False,
+    split_at_motion: Annotated[bool, Option("--split-at-motion", help="Pool only frames that agree.")] = False,
     ignore_video_limits: Annotated[
         bool, Option("--ignore-video-limits", help="Disregard the model's limits on a whole video.")
     ] = False,

@@ -26,7 +26,7 @@ class Plan:
     fps: float | None  # None for an image, and with num_frames
     max_patches: int
     grid_hw: tuple[int, int]  # patch rows and columns of each frame
-    is_upper_bound: bool  # with skip_unchanged, split_at_cuts or reuse_patches, the pixels decide the true figures
+    is_upper_bound: bool  # where groups are skipped or split, or patches reused, the pixels decide the true figures
 
 
 def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sampling | None = None) -> Plan:
@@ -57,8 +57,8 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
     frames, (_, _, rows, columns) = input_plan.schedule.samples or 0, input_plan.geometry
     grids = input_plan.grids()
     largest = max(map(math.prod, grids))
-    flops = sum(count * cost.group_flops(config, grid, sampling.method.frames_apart) for grid, count in grids.items())
-    if sampling.split_at_cuts:  # every frame may follow a cut; shorter groups cost less, but for their projector
+    flops = input_plan.flops(config, sampling.method.frames_apart)
+    if sampling.splits_groups:  # every frame may begin a group; shorter groups cost less, but for their projector
         grids = Counter({(1, rows, columns): frames})
         flops += (frames - input_plan.grids().total()) * cost.projector_flops(config, rows, columns)
     tokens = grids.total() * config.count_tokens(rows, columns)

@@ -1,4 +1,4 @@
-"""Decides on pixels, before the model runs, whether anything changed and whether there was a cut."""
+"""Decides on pixels, before the model runs, whether anything changed or moved, and whether there was a cut."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -16,6 +16,7 @@ Cells = NDArray[np.int16]  # (rows, columns, 3): the mean colour of each small s
 _CELL_PIXELS = 8  # a 16x16 mark always covers a whole cell, and compression noise mostly averages out inside one
 _SMALL_FRAME_PIXELS = 320  # below this, cells are half the size
 _CHANGE_LEVELS = 12  # of 255, in any channel of any cell
+_MOTION_SHARE = 0.02  # of the cells
 
 _THUMBNAIL = (32, 24)
 _BLOCK = 4  # thumbnail pixels
@@ -34,6 +35,11 @@ def is_unchanged(group: Sequence[Cells], reference: Sequence[Cells]) -> bool:
     """Frame by frame. Groups of different lengths match only if both are still."""
     pairs = zip(group, reference, strict=True) if len(group) == len(reference) else product(group, reference)
     return all(np.abs(ours - theirs).max() <= _CHANGE_LEVELS for ours, theirs in pairs)
+
+
+def has_moved(first: Cells, later: Cells) -> bool:
+    """True if so much has changed in place that the mean of the two frames would blur it."""
+    return bool((np.abs(first - later).max(2) > _CHANGE_LEVELS).mean() > _MOTION_SHARE)
 
 
 def is_cut(before: Cells, after: Cells) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.media import ImageSource, Pixels, Source, sample_frames
-from moonvit3d.preprocess.changes import Cells, cell_means, is_cut, is_unchanged
+from moonvit3d.preprocess.changes import Cells, cell_means, has_moved, is_cut, is_unchanged
 from moonvit3d.preprocess.input_plan import InputPlan
 from moonvit3d.preprocess.patches import cut_patches, resize_frame, resize_strips
 from moonvit3d.sampling import Sampling
@@ -61,12 +61,31 @@ def read_groups(
         yield Group(patches, (len(members), geometry.rows, geometry.columns), start, end)
 
 
+def group_starts(source: Source, input_plan: InputPlan, sampling: Sampling) -> Iterator[float]:
+    """The start, in seconds, of each group of a video that would be encoded. Frames are decoded, but not resized."""
+    schedule = input_plan.schedule
+    measured = (
+        Sample(k, pixels, cell_means(pixels)) for k, pixels in sample_frames(source, schedule, schedule.indices())
+    )
+    for members, unchanged in select_groups(measured, input_plan.frames_per_group, sampling):
+        if not unchanged:
+            yield schedule.seconds(members[0].number)
+
+
 def select_groups(
     samples: Iterable[Sample], size: int, sampling: Sampling, cut_between: CutTest = is_cut
 ) -> Iterator[tuple[list[Sample], bool]]:
     """Each group, and whether it can be skipped."""
+
+    def starts_group(members: list[Sample], sample: Sample) -> bool:
+        first, last = members[0].cells, members[-1].cells
+        if first is None or last is None or sample.cells is None:
+            return False
+        moved = sampling.split_at_motion and has_moved(first, sample.cells)  # since the first, or drift would add up
+        return moved or (sampling.split_at_cuts and cut_between(last, sample.cells))
+
     last_encoded: list[Cells] = []  # not the last seen, or a slow drift would never be noticed
-    for members in _gather(samples, size, cut_between if sampling.split_at_cuts else None):
+    for members in _gather(samples, size, starts_group):
         cells = [member.cells for member in members if member.cells is not None]
         unchanged = sampling.skip_unchanged and bool(last_encoded) and is_unchanged(cells, last_encoded)
         if not unchanged:
@@ -74,12 +93,13 @@ def select_groups(
         yield members, unchanged
 
 
-def _gather(samples: Iterable[Sample], size: int, cut_between: CutTest | None) -> Iterator[list[Sample]]:
+def _gather(
+    samples: Iterable[Sample], size: int, starts_group: Callable[[list[Sample], Sample], bool]
+) -> Iterator[list[Sample]]:
     """A full group leaves without waiting for the next frame. A short tail stays short."""
     members: list[Sample] = []
     for sample in samples:
-        before = members[-1].cells if members else None
-        if cut_between and before is not None and sample.cells is not None and cut_between(before, sample.cells):
+        if members and starts_group(members, sample):
             yield members
             members = []
         members.append(sample)

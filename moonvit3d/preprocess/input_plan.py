@@ -29,8 +29,8 @@ class InputPlan:
         size = self.geometry.rows, self.geometry.columns
         return +Counter({(self.frames_per_group, *size): whole, (tail, *size): int(tail > 0)})
 
-    def flops(self, config: MoonViT3DConfig) -> int:
-        return sum(count * cost.group_flops(config, grid) for grid, count in self.grids().items())
+    def flops(self, config: MoonViT3DConfig, frames_apart: bool = False) -> int:
+        return sum(count * cost.group_flops(config, grid, frames_apart) for grid, count in self.grids().items())
 
 
 def _exceeds_frame_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> bool:

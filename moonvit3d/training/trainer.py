@@ -216,7 +216,7 @@ class Trainer:
         def planned(path: Path) -> MediaPlaceholder:
             with open_media(path) as source:
                 return MediaPlaceholder.planned(
-                    plan_input(source, config, sampling), config, one_frame_per_group=sampling.split_at_cuts
+                    plan_input(source, config, sampling), config, one_frame_per_group=sampling.splits_groups
                 )
 
         def check(_line: int, sample: Sample) -> None:

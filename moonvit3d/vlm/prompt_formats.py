@@ -46,7 +46,7 @@ class MediaPlaceholder:
         Args:
             input_plan: Its plan.
             config: The encoder's config.
-            one_frame_per_group: Assume the most groups that `split_at_cuts` can give.
+            one_frame_per_group: Assume the most groups that splitting at cuts or motion can give.
 
         Returns:
             Its placeholder.
