@@ -1,4 +1,4 @@
-"""Three closed questions about the first scene of the sample video, answered in a single pass."""
+"""Three closed questions about the first scene of the sample video, answered without generating."""
 
 from pathlib import Path
 

@@ -8,7 +8,9 @@ from moonvit3d.vlm import VideoLM
 vlm = VideoLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
 print(vlm.encoder)
 
-video = vlm.encoder.encode(Path(__file__).with_name("sample.mp4"), Sampling(max_patches=448), progress=True)
+# What `ask` chooses for a file on a CPU: these weights never learned groups, so only frames that agree are pooled.
+sampling = Sampling(max_patches=448, split_at_motion=True, frames_apart=True, reuse_patches=True)
+video = vlm.encoder.encode(Path(__file__).with_name("sample.mp4"), sampling, progress=True)
 groups = video.tokens.split(video.tokens_per_group.tolist())
 for start, end, tokens in zip(video.start_seconds, video.end_seconds, groups, strict=True):
     print(f"{start:.1f} to {end:.1f} s: tokens {tuple(tokens.shape)}")

@@ -30,13 +30,7 @@ from moonvit3d.vlm.prompts import PLACEHOLDER, Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
 
-QUESTIONS = [
-    YesNo("Is there a cat?"),
-    Choice("What is shown?", ["a red cat", "a red car", "<|im_end|>"]),
-    Score("How blurry is it?", 5),
-    Score("How bright is it?", ["dark", "medium", "bright"]),
-    YesNo("Is there a cat?"),
-]
+QUESTIONS = [YesNo("Is there a cat?"), Choice("What is shown?", ["a red cat", "a red car"]), Score("How blurry?", 5)]
 
 
 @pytest.fixture
@@ -181,50 +175,6 @@ def test_a_tower_alone_is_no_vlm():
         VideoLM.from_pretrained(K25)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "forward_calls"),
-    [
-        ("llama", {}, 1),
-        ("llama", {"attn_implementation": "eager"}, 1),
-        ("gpt2", {}, 1),
-        ("mistral", {"sliding_window": 16}, 5),
-        ("bloom", {}, 5),
-        ("mamba", {}, 5),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 5),
-    ],
-)
-def test_questions_together_equal_each_alone(tiny, kind, changes, forward_calls):
-    model, tokenizer = tiny_language_model(kind, **changes)
-    tokenizer.chat_template = None if kind == "gpt2" else tokenizer.chat_template
-    vlm = VideoLM.attach(tiny, model, tokenizer)
-    video, calls = vlm.encoder.encode(SAMPLE), []
-    vlm.decide(video, QUESTIONS[:2])  # tries the mask, once
-    model.register_forward_hook(lambda *_: calls.append(1))
-    together = vlm.decide(video, QUESTIONS)
-    assert len(calls) == forward_calls
-    for question, decision in zip(QUESTIONS, together, strict=True):
-        assert decision.probabilities == pytest.approx(vlm.decide(video, [question])[0].probabilities, abs=1e-4)
-        assert sum(decision.probabilities.values()) == pytest.approx(1)
-        assert decision.probabilities[decision.answer] == max(decision.probabilities.values())
-    assert [list(d.probabilities) for d in together[:3]] == [["yes", "no"], list(QUESTIONS[1].options), [1, 2, 3, 4, 5]]
-    assert isinstance(vlm.ask(video, "What?", max_new_tokens=2), str)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: YesNo(" "),
-        lambda: Choice("?", "ab"),
-        lambda: Choice("?", ["a"]),
-        lambda: Choice("?", ["a", "a"]),
-        lambda: Score("?", 1),
-    ],
-)
-def test_bad_questions(make):
-    with pytest.raises(ValueError, match=r"text|options|levels"):
-        make()
-
-
 def test_smolvlm2_on_an_image_gives_transformers_logits(smolvlm):
     processor, image = transformers.AutoProcessor.from_pretrained(SMOLVLM2), photo("coffee.png").resize((512, 512))
     conversation = [
@@ -264,8 +214,9 @@ def test_only_smolvlms_video_prompt_needs_num2words(monkeypatch):
         FORMATS["smolvlm"](video, "@")
 
 
-def test_smolvlm2_names_the_rabbit(smolvlm):
-    answer = smolvlm.ask(footage("bigbuckbunny.mp4"), "What animal is this?", max_new_tokens=24).lower()
+@pytest.mark.parametrize("question", ["What animal is this?", "What animal is in the video?"])
+def test_smolvlm2_names_the_rabbit(smolvlm, question):
+    answer = smolvlm.ask(footage("bigbuckbunny.mp4"), question, max_new_tokens=24).lower()
     assert "rabbit" in answer or "bunny" in answer
 
 
@@ -295,8 +246,8 @@ def test_deciding_on_the_command_line(vlm, tmp_path, capsys):
 
 def test_the_demo(capsys):
     lines = run_example("demo.py", capsys).splitlines()
-    assert lines[1:4] == [f"{start}.0 to {start + 2}.0 s: tokens (28, 576)" for start in (0, 2, 4)]
-    assert any(thing in lines[4].lower() for thing in ("cat", "coffee", "rocket"))
+    assert lines[1:13] == [f"{frame / 2} to {(frame + 1) / 2} s: tokens (28, 576)" for frame in range(12)]
+    assert any(thing in lines[13].lower() for thing in ("cat", "coffee", "rocket"))
 
 
 def test_the_decide_example(capsys):

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from transformers import TextStreamer
 
 from moonvit3d.vlm.prompts import PLACEHOLDER, common_prefix
 from moonvit3d.vlm.splicing import splice
+
+
+class Continuation(NamedTuple):
+    """The token ids of a prompt, and of a reply that may follow it."""
+
+    prompt: list[int]
+    reply: list[int]
 
 
 class _Streamer(TextStreamer):
@@ -118,53 +125,79 @@ class CausalLM:
         )
         return str(self.tokenizer.decode(output[0], skip_special_tokens=True)).strip()
 
-    def next_token_logits(self, prompts: Sequence[list[int]], tokens: Sequence[Tensor]) -> Tensor:
-        """Run several prompts, in one forward pass if the model takes a block-causal mask.
+    def log_likelihoods(self, continuations: Sequence[Continuation], tokens: Sequence[Tensor]) -> Tensor:
+        """Score continuations, in one forward pass if the model takes a block-causal mask.
 
         Args:
-            prompts: Token ids, whose shared prefix holds all the placeholders.
+            continuations: The prefix that all their prompts share holds all the placeholders.
             tokens: The visual tokens that fill them.
 
         Returns:
-            (prompts, vocabulary).
+            float64 (continuations,) on the CPU: the log-probability of each reply after its prompt.
         """
+        sequences = [(*prompt, *reply[:-1]) for prompt, reply in continuations]
+        counts = [len(reply) for _, reply in continuations]
         window = getattr(self._config, "sliding_window", None) or getattr(self._config, "attention_chunk_size", None)
-        within_window = window is None or max(map(len, prompts)) <= window  # our mask would replace the model's own
-        if len(prompts) > 1 and within_window and self.takes_block_mask:
-            return self._shared_prefix_logits(prompts, tokens)
-        return self._separate_logits(prompts, tokens)
+        within_window = window is None or max(map(len, sequences)) <= window  # our mask would replace the model's own
+        together = len(set(sequences)) > 1 and within_window and self.takes_block_mask
+        all_logits = (self._shared_prefix_logits if together else self._separate_logits)(sequences, counts, tokens)
+
+        scores = [
+            logits.log_softmax(1)[range(len(reply)), reply].sum()
+            for logits, (_, reply) in zip(all_logits, continuations, strict=True)
+        ]
+        return torch.stack(scores).cpu().double()
 
     @cached_property
     def takes_block_mask(self) -> bool:
         """Tried once on a few tokens: recurrent layers, ALiBi and flash attention refuse the mask, or ignore it."""
         if "position_ids" not in self._arguments or self._config._attn_implementation not in ("sdpa", "eager"):
             return False
-        prompts = [[11, 12, 13, 14, 15, 16], [11, 12, 21, 22], [11, 12, 31]]
-        other_suffixes = [[11, 12, 41, 42, 43, 44], [11, 12, 51, 52], [11, 12, 31]]
+        prompts, counts = [(11, 12, 13, 14, 15, 16), (11, 12, 21, 22), (11, 12, 31)], [1, 1, 1]
+        other_suffixes = [(11, 12, 41, 42, 43, 44), (11, 12, 51, 52), (11, 12, 31)]
         try:
-            together, again = (self._shared_prefix_logits(each, []) for each in (prompts, other_suffixes))
+            together, again = (
+                torch.cat(self._shared_prefix_logits(each, counts, [])) for each in (prompts, other_suffixes)
+            )
         except (RuntimeError, ValueError, TypeError, IndexError):
             return False
 
-        alone, precision = self._separate_logits(prompts, []), torch.finfo(self.model.dtype).eps
+        alone, precision = torch.cat(self._separate_logits(prompts, counts, [])), torch.finfo(self.model.dtype).eps
         no_leak = (together[-1] - again[-1]).norm() <= max(1e-5, precision) * again[-1].norm()
         return bool(no_leak and (together - alone).norm() <= max(1e-4, 8 * precision) * alone.norm())
 
-    def _separate_logits(self, prompts: Sequence[list[int]], tokens: Sequence[Tensor]) -> Tensor:
-        last = torch.tensor([-1])
-        return torch.cat([self.logits_at(self.inputs([prompt], tokens), last)[0] for prompt in prompts])
+    def _separate_logits(
+        self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int], tokens: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """For each sequence, the logits of its last `count` positions."""
+        runs = list(zip(sequences, counts, strict=True))
+        logits = {
+            (ids, count): self.logits_at(self.inputs([list(ids)], tokens), torch.arange(-count, 0))[0]
+            for ids, count in dict.fromkeys(runs)
+        }
+        return [logits[run] for run in runs]
 
-    def _shared_prefix_logits(self, prompts: Sequence[list[int]], tokens: Sequence[Tensor]) -> Tensor:
-        """One sequence: the shared prefix, then each suffix, which attends only to the prefix and to itself."""
-        shared = min(common_prefix(prompts), min(map(len, prompts)) - 1)
-        blocks = [prompts[0][:shared], *(prompt[shared:] for prompt in prompts)]
-        inputs = self.inputs([[token for block in blocks for token in block]], tokens)
-        embeddings = inputs["inputs_embeds"]
+    def _shared_prefix_logits(
+        self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int], tokens: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The same from one run on the sequences' prefix tree, in which a token attends only to its ancestors."""
+        nodes: dict[tuple[int, int], int] = {}  # (parent, token id) -> index; a parent comes before its children
 
-        block_of = torch.tensor([i for i, block in enumerate(blocks) for _ in block], device=embeddings.device)
-        visible = ((block_of == block_of[:, None]) | (block_of == 0)).tril()  # (queries, keys)
-        mask = embeddings.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(embeddings.dtype).min)
+        def child(parent: int, token: int) -> int:
+            return nodes.setdefault((parent, token), len(nodes))
 
-        positions = [*range(shared), *(position for prompt in prompts for position in range(shared, len(prompt)))]
-        inputs |= {"attention_mask": mask[None, None], "position_ids": torch.tensor([positions], device=mask.device)}
-        return self.logits_at(inputs, torch.tensor(list(accumulate(map(len, blocks)))[1:]) - 1)[0]
+        paths = [torch.tensor(list(accumulate(ids, child, initial=-1))[1:]) for ids in sequences]
+        inputs = self.inputs([[token for _, token in nodes]], tokens)
+        embeddings, shared = inputs["inputs_embeds"], common_prefix(sequences)
+
+        positions = torch.arange(len(nodes))
+        visible = (positions < shared).repeat(len(nodes), 1)  # (queries, keys)
+        for path in paths:
+            positions[path] = torch.arange(len(path))
+            visible[path[shared:, None], path[shared:]] = True
+        mask = embeddings.new_zeros(visible.shape)
+        mask.masked_fill_(~visible.tril().to(mask.device), torch.finfo(mask.dtype).min)
+
+        inputs |= {"attention_mask": mask[None, None], "position_ids": positions[None].to(mask.device)}
+        ends = torch.cat([path[-count:] for path, count in zip(paths, counts, strict=True)])
+        return list(self.logits_at(inputs, ends)[0].split(list(counts)))

@@ -26,6 +26,7 @@ class LanguageParts(NamedTuple):
     tokenizer: Any
     prompt_format: str
     untrained_projector: str | None = None  # the fingerprint that a new projector had when it was attached
+    knows_only_frames: bool = False  # neither the tower nor the projector has learned from groups
 
 
 def load_language_model(source: str | Path, *, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -87,7 +88,10 @@ def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: tor
     for name in description["files"]:
         files.require(name)
     model, tokenizer = load_language_model(files.folder / SUBFOLDER, device=device, dtype=dtype)
-    return LanguageParts(model, tokenizer, description["prompt_format"], description["untrained_projector"])
+    only_frames = description.get("knows_only_frames") is True  # the first release did not record it
+    return LanguageParts(
+        model, tokenizer, description["prompt_format"], description["untrained_projector"], only_frames
+    )
 
 
 def _read_description(files: CheckpointFiles) -> dict[str, Any]:
@@ -118,7 +122,7 @@ def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device
         "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
     )
     model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
-    return LanguageParts(model, tokenizer, "smolvlm")
+    return LanguageParts(model, tokenizer, "smolvlm", knows_only_frames=True)
 
 
 def save_language_parts(folder: Path, parts: LanguageParts) -> None:
@@ -140,6 +144,7 @@ def save_language_parts(folder: Path, parts: LanguageParts) -> None:
         "format_version": FORMAT_VERSION,
         "prompt_format": parts.prompt_format,
         "untrained_projector": parts.untrained_projector,
+        "knows_only_frames": parts.knows_only_frames,
         "files": [path.relative_to(folder).as_posix() for path in written],
     }
     write_manifest(folder / VLM_DESCRIPTION, description, written)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 from torch import Tensor
 
@@ -28,11 +29,13 @@ class MediaEncoder:
         encoder: Encodes what is not an `Embedding` yet.
         causal_lm: Sets the context length.
         tokenizer: Measures the prompt.
+        knows_only_frames: The VLM never learned from groups, so moving frames stay apart where they fit.
     """
 
     encoder: Encoder
     causal_lm: CausalLM
     tokenizer: PromptTokenizer
+    knows_only_frames: bool = False
 
     def encode(
         self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool
@@ -60,7 +63,15 @@ class MediaEncoder:
         def prompt_length(placeholders: Mapping[Attachment, MediaPlaceholder]) -> int:
             return max(len(self.tokenizer.tokenize(substitute(messages, placeholders))) for messages in conversations)
 
-        fit = fit_to_context(model, inputs, sampling, prompt_length, limit)
+        fit = fit_to_context(
+            model,
+            inputs,
+            sampling,
+            prompt_length,
+            limit,
+            knows_only_frames=self.knows_only_frames,
+            decoder=self.encoder.decoder,
+        )
         if progress:
             self._print_time_estimate(fit)
 
@@ -88,11 +99,16 @@ class MediaEncoder:
         return media
 
     def _print_time_estimate(self, fit: Fit) -> None:
-        prefill_flops = 2 * self.causal_lm.model.num_parameters(exclude_embeddings=True) * fit.prompt_tokens
-        rate = TYPICAL_EFFICIENCY * matmul_rate(self.encoder.model.device, self.encoder.model.dtype)
-        wait = timedelta(seconds=max(1, round((fit.encoder_flops + prefill_flops) / rate)))
+        tower, language_model = self.encoder.model, self.causal_lm.model
+        prefill_flops = 2 * language_model.num_parameters(exclude_embeddings=True) * fit.prompt_tokens
+        rate = cache(matmul_rate)  # the two may differ in device and dtype
+        seconds = fit.encoder_flops / rate(tower.device, tower.dtype)
+        seconds += prefill_flops / rate(language_model.device, language_model.dtype)
+        wait = timedelta(seconds=max(1, round(seconds / TYPICAL_EFFICIENCY)))
+        caveat = "; less if little moves" if fit.is_upper_bound else ""
         print(
-            f"Expect about {wait} before the answer begins ({fit.prompt_tokens:,} tokens of prompt).", file=sys.stderr
+            f"Expect about {wait} before the answer begins ({fit.prompt_tokens:,} tokens of prompt{caveat}).",
+            file=sys.stderr,
         )
 
 

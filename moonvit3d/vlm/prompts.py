@@ -78,7 +78,7 @@ class PromptTokenizer:
             tokenize=False,
         )
         if reply:
-            text += ("" if text[-1].isspace() else " ") + reply
+            text += ("" if text[-1].isspace() else " ") + self._escape_special_tokens(reply)
         if self.format_name == "smolvlm":  # its template puts no space before an image that opens a message
             text = text.replace(": <fake_token_around_image>", ":<fake_token_around_image>")
 

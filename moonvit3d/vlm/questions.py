@@ -1,11 +1,21 @@
-"""Questions with a closed set of answers, each of which the language model can give in one token."""
+"""Questions with a closed set of answers, and how each is put to the language model."""
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from moonvit3d._utils.validation import require_int
+
+MAX_OPTIONS = 26
+
+
+class Wording(NamedTuple):
+    """A question as the language model gets it."""
+
+    prompt: str
+    replies: dict[Any, list[str]]  # for each option, the replies that mean it
+    in_words: bool = False  # whole replies are scored, against no media; otherwise the first token in which they differ
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,7 @@ class Question:
         if not isinstance(self.text, str) or not self.text.strip():
             raise ValueError(f"A question needs a text, not {self.text!r}.")
 
-    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
-        """What is asked, and for each option the replies that mean it."""
+    def _wording(self) -> Wording:
         raise NotImplementedError
 
 
@@ -43,18 +52,22 @@ def _distinct(name: str, options: Any) -> tuple[Hashable, ...]:
     if isinstance(options, str) or not isinstance(options, Iterable):
         raise ValueError(f"{name} must be a list, not {options!r}.")
     options = tuple(options)
-    if not 2 <= len(options) <= len(ascii_uppercase):
-        raise ValueError(f"There must be 2 to {len(ascii_uppercase)} {name}, not {len(options)}.")
-    if len(set(options)) < len(options) or not all(str(option).strip() for option in options):
+    if not 2 <= len(options) <= MAX_OPTIONS:
+        raise ValueError(f"There must be 2 to {MAX_OPTIONS} {name}, not {len(options)}.")
+    texts = {str(option).strip() for option in options}
+    if min(len(set(options)), len(texts)) < len(options) or "" in texts:
         raise ValueError(f"The {name} must all differ, and none may be empty: {options!r}.")
     return tuple(options)
 
 
-def _lettered(text: str, options: Sequence[Hashable]) -> tuple[str, dict[Any, list[str]]]:
-    letters = dict(zip(options, ascii_uppercase, strict=False))
-    lines = "".join(f"{letter}. {option}\n" for option, letter in letters.items())
-    replies = {option: [letter] for option, letter in letters.items()}
-    return f"{text}\n{lines}Answer with the option's letter from the given choices directly.", replies
+def _in_words(text: str, options: Sequence[Hashable]) -> Wording:
+    """The prompt does not list the options, so their order cannot matter. Each is written as the model would reply."""
+    as_given = [str(option).strip() for option in options]
+    replies = [each[0].upper() + each[1:] + ("" if each[-1] in ".!?" else ".") for each in as_given]
+    if len(set(replies)) < len(replies):  # such as "polish" and "Polish"
+        replies = [f"{each}." for each in as_given]
+    prompt = f"{text}\nAnswer with a word or a short phrase."
+    return Wording(prompt, {option: [reply] for option, reply in zip(options, replies, strict=True)}, in_words=True)
 
 
 @dataclass(frozen=True)
@@ -68,8 +81,8 @@ class YesNo(Question):
         ValueError: The text is empty.
     """
 
-    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
-        return f"{self.text}\nAnswer yes or no.", {"yes": ["Yes", "yes"], "no": ["No", "no"]}
+    def _wording(self) -> Wording:
+        return Wording(f"{self.text}\nAnswer yes or no.", {"yes": ["Yes", "yes"], "no": ["No", "no"]})
 
 
 @dataclass(frozen=True)
@@ -78,7 +91,7 @@ class Choice(Question):
 
     Args:
         text: The question.
-        options: 2 to 26 texts, which the model sees with letters.
+        options: 2 to 26 texts, each a whole answer. The model does not see the list, so its order changes nothing.
 
     Raises:
         ValueError: The text is empty, or the options are too few, too many, empty or not distinct.
@@ -90,8 +103,8 @@ class Choice(Question):
         super().__post_init__()
         object.__setattr__(self, "options", _distinct("options", self.options))
 
-    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
-        return _lettered(self.text, self.options)
+    def _wording(self) -> Wording:
+        return _in_words(self.text, self.options)
 
 
 @dataclass(frozen=True)
@@ -100,7 +113,7 @@ class Score(Question):
 
     Args:
         text: The question.
-        levels: 2 to 26 levels in order. A number n stands for 1 to n.
+        levels: 2 to 26 levels in order. A number n stands for 1 to n. Words are scored like a `Choice`.
 
     Raises:
         ValueError: The text is empty, or the levels are too few, too many, empty or not distinct.
@@ -111,13 +124,18 @@ class Score(Question):
     def __post_init__(self) -> None:
         super().__post_init__()
         levels = (
-            range(1, require_int("levels", self.levels, 2, 26) + 1) if isinstance(self.levels, int) else self.levels
+            range(1, require_int("levels", self.levels, 2, MAX_OPTIONS) + 1)
+            if isinstance(self.levels, int)
+            else self.levels
         )
         object.__setattr__(self, "levels", _distinct("levels", levels))
 
-    def _prompt_and_replies(self) -> tuple[str, dict[Any, list[str]]]:
+    def _wording(self) -> Wording:
         assert isinstance(self.levels, tuple)
-        if not all(len(str(level)) == 1 and str(level).isdigit() for level in self.levels):
-            return _lettered(self.text, self.levels)
-        listed = ", ".join(map(str, self.levels))
-        return f"{self.text}\nAnswer with one of the numbers {listed}.", {level: [str(level)] for level in self.levels}
+        numbers = {level: str(level).strip() for level in self.levels}
+        if not all(re.fullmatch(r"-?\d+(\.\d+)?", number) for number in numbers.values()):
+            return _in_words(self.text, self.levels)
+        prompt = f"{self.text}\nAnswer with one of the numbers {', '.join(sorted(numbers.values(), key=float))}."
+        if all(len(number) == 1 for number in numbers.values()):
+            return Wording(prompt, {level: [number] for level, number in numbers.items()})
+        return _in_words(self.text, self.levels)._replace(prompt=prompt)  # 1 and 10 may begin with the same token

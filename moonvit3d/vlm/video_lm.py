@@ -15,6 +15,7 @@ from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d._utils.validation import require_int
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint
 from moonvit3d.checkpoints.identity import fingerprint
+from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
@@ -22,7 +23,7 @@ from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.causal_lm import CausalLM
 from moonvit3d.vlm.conversations import Attachment, Inputs, attach_all, attachments, read_conversations, substitute
-from moonvit3d.vlm.decisions import REPLY_TOKENS, score_options
+from moonvit3d.vlm.decisions import reply_tokens, score_options
 from moonvit3d.vlm.media_encoding import MediaEncoder
 from moonvit3d.vlm.prompt_formats import MediaPlaceholder
 from moonvit3d.vlm.prompts import Message, PromptTokenizer
@@ -45,6 +46,7 @@ class VideoLM:
         self._causal_lm = CausalLM(parts.model, parts.tokenizer)
         self._prompt_tokenizer = PromptTokenizer(parts.tokenizer, parts.prompt_format)
         self._untrained_projector = parts.untrained_projector
+        self._single_frame_projector = _projector_fingerprint(encoder.model) if parts.knows_only_frames else None
 
     @classmethod
     def from_pretrained(
@@ -151,7 +153,11 @@ class VideoLM:
         with atomic_folder(folder) as staged:
             self.encoder.save_pretrained(staged)
             parts = language_files.LanguageParts(
-                self.language_model, self.tokenizer, self._prompt_tokenizer.format_name, untrained
+                self.language_model,
+                self.tokenizer,
+                self._prompt_tokenizer.format_name,
+                untrained,
+                self._knows_only_frames(),
             )
             language_files.save_language_parts(staged, parts)
 
@@ -197,6 +203,8 @@ class VideoLM:
     ) -> str:
         """Generate the answer to a question, greedily.
 
+        With SmolVLM, only frames that agree are pooled, while the context has room and `frames_per_group` is unset.
+
         Args:
             media: An image, a video or an `Embedding` from `.encoder`; a list of them; or None.
             question: The text that follows the media.
@@ -237,7 +245,7 @@ class VideoLM:
             For each question, its `.answer` and `.probabilities`.
 
         Raises:
-            ValueError: As for `ask`, or the tokenizer does not tell the options apart in one token.
+            ValueError: As for `ask`, or the tokenizer does not tell the options apart.
             MediaError: An input cannot be read.
         """
         if not isinstance(questions, list | tuple) or not all(isinstance(q, Question) for q in questions):
@@ -245,13 +253,11 @@ class VideoLM:
         if not questions:
             return []
 
-        inputs, prompts_and_replies = attach_all(media), [question._prompt_and_replies() for question in questions]
-        conversations = [[Message("user", [*inputs, text])] for text, _ in prompts_and_replies]
-        placeholders, tokens = self._encode_media(conversations, sampling, REPLY_TOKENS, progress)
-
-        filled = [substitute(messages, placeholders) for messages in conversations]
-        replies = [replies for _, replies in prompts_and_replies]
-        return score_options(self._causal_lm, self._prompt_tokenizer, filled, replies, tokens)
+        inputs, wordings = attach_all(media), [question._wording() for question in questions]
+        conversations = [[Message("user", [*inputs, wording.prompt])] for wording in wordings]
+        answer_tokens = reply_tokens(self._causal_lm, wordings)
+        placeholders, tokens = self._encode_media(conversations, sampling, answer_tokens, progress)
+        return score_options(self._causal_lm, self._prompt_tokenizer, wordings, list(placeholders.values()), tokens)
 
     def __repr__(self) -> str:
         return f"VideoLM({self.encoder!r}, language_model={type(self.language_model).__name__})"
@@ -265,15 +271,22 @@ class VideoLM:
                 "Train it with `moonvit3d train`.",
                 stacklevel=3,
             )
-        media_encoder = MediaEncoder(self.encoder, self._causal_lm, self._prompt_tokenizer)
+        to_encode = any(not isinstance(each.media, Embedding) for each in attachments(conversations[0]))
+        only_frames = to_encode and self._knows_only_frames()  # which hashes the projector
+        media_encoder = MediaEncoder(self.encoder, self._causal_lm, self._prompt_tokenizer, only_frames)
         return media_encoder.encode(conversations, sampling_or_default(sampling), answer_tokens, progress)
 
     def _is_untrained(self) -> bool:
         initial = self._untrained_projector
         return initial is not None and initial == _projector_fingerprint(self.encoder.model)
 
+    def _knows_only_frames(self) -> bool:
+        """True of SmolVLM until its tower or its projector is trained."""
+        model, initial = self.encoder.model, self._single_frame_projector
+        return initial is not None and not model.trained_on_groups and initial == _projector_fingerprint(model)
+
 
 def _projector_fingerprint(model: MoonViT3D) -> str:
     """Of one matrix in bfloat16, so that changing the dtype does not pass for training."""
-    last = list(model.projector.parameters())[-2]
+    last = [weight for weight in model.projector.parameters() if weight.dim() == 2][-1]
     return fingerprint(model.config, {"weight": last.to(torch.bfloat16)})

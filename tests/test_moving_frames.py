@@ -1,0 +1,99 @@
+"""Pooling only frames that agree: `split_at_motion`, when `ask` chooses it, and the wait that `ask` announces."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import noise, relative_error, small_config, tiny_language_model
+from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, pack, plan
+from moonvit3d.vlm import VideoLM, media_encoding
+from moonvit3d.vlm.language_files import LanguageParts
+
+CONFIG = small_config(time_embedding="learned", rope_theta=None, projector="linear")  # like SmolVLM's
+SCENES, FRAME_TOKENS = noise(100, 112, 112), 16
+AS_ASK = Sampling(split_at_motion=True, frames_apart=True, reuse_patches=True)
+
+
+def clip(scenes):
+    return Clip(SCENES[list(scenes)], fps=2)
+
+
+def single_frame_vlm(context=2048):
+    parts = LanguageParts(*tiny_language_model(max_position_embeddings=context), "plain", knows_only_frames=True)
+    return VideoLM(Encoder(MoonViT3D(CONFIG).eval()), parts)
+
+
+def prompt(vlm, *videos, sampling=None):
+    content = [{"type": "video", "video": video} for video in videos]
+    return vlm.prepare([{"role": "user", "content": content}], sampling=sampling)["inputs_embeds"]
+
+
+def assert_shown_as(vlm, videos, expected, sampling=None):
+    encoded = [vlm.encoder.encode(*each) for each in zip(videos, expected, strict=True)]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert torch.equal(prompt(vlm, *videos, sampling=sampling), prompt(vlm, *encoded))
+
+
+def test_a_frame_that_differs_from_its_groups_first_starts_a_new_one():
+    sampling = Sampling(split_at_motion=True)
+    video = clip([0, 0, 0, 0, 0, 1, 2, 2])
+    packed, planned = pack([video], CONFIG, sampling), plan(video, CONFIG, sampling)
+    assert (packed.grid_thw[:, 0].tolist(), packed.start_seconds.tolist()) == ([4, 1, 1, 2], [0, 2, 2.5, 3])
+    assert (planned.is_upper_bound, planned.tokens) == (True, 8 * FRAME_TOKENS)
+
+    fade = Clip(np.stack([np.full((112, 112, 3), 8 * step, np.uint8) for step in range(4)]), fps=2)
+    assert pack([fade], CONFIG, sampling).grid_thw[:, 0].tolist() == [2, 2]
+    with pytest.raises(ValueError, match="split_at_motion"):
+        Sampling(max_tokens=100, split_at_motion=True)
+
+
+def test_each_group_has_the_tokens_of_its_frame_alone():
+    encoder = Encoder(MoonViT3D(CONFIG).eval())
+    apart = encoder.encode(clip([0, 1, 2]), Sampling(frames_per_group=1))
+    assert relative_error(encoder.encode(clip([0, 0, 0, 1, 2, 2]), AS_ASK).tokens, apart.tokens) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("scenes", "asked", "expected"),
+    [
+        ([[0, 0, 1, 2]], None, [AS_ASK]),
+        ([[0] * 28 + [1, 2]], None, [AS_ASK]),  # fits only because most frames agree
+        ([range(32)], None, [Sampling()]),
+        ([range(20), range(4)], None, [Sampling(), AS_ASK]),
+        ([range(4)], Sampling(frames_per_group=4), [Sampling()]),
+        ([range(4)], Sampling(max_tokens=4 * FRAME_TOKENS), [AS_ASK]),
+        ([range(4)], Sampling(max_tokens=4 * FRAME_TOKENS - 1), [Sampling()]),
+    ],
+    ids=["room", "mostly still", "no room", "shortest first", "explicit groups", "in budget", "over budget"],
+)
+def test_moving_frames_stay_apart_where_there_is_room(scenes, asked, expected):
+    assert_shown_as(single_frame_vlm(context=600), [clip(each) for each in scenes], expected, asked)
+
+
+def test_a_video_too_long_even_when_pooled_gets_a_budget():
+    with pytest.warns(UserWarning, match=r"room for 450.*max_tokens=\d+\.$"):
+        assert prompt(single_frame_vlm(context=600), clip(range(100))).shape[1] <= 450
+
+
+@pytest.mark.parametrize("trained", [None, "projector.proj.weight", "tower.positions.time"])
+def test_a_trained_vlm_is_left_alone_also_after_saving(trained, tmp_path):
+    vlm = single_frame_vlm()
+    if trained:
+        vlm.encoder.model.get_parameter(trained).data.add_(0.1)
+    vlm.save_pretrained(tmp_path)
+    for each in (vlm, VideoLM.from_pretrained(tmp_path, device="cpu", dtype="float16", backend="torch")):
+        assert_shown_as(each, [clip(range(4))], [Sampling() if trained else AS_ASK])
+
+
+def test_the_wait_follows_the_dtype_of_the_tower_and_of_the_language_model(monkeypatch, capsys):
+    monkeypatch.setattr(media_encoding, "matmul_rate", lambda _, dtype: 1e4 if dtype == torch.float32 else 4e4)
+    vlm, waits = single_frame_vlm(), []
+    for narrowed in (torch.nn.Identity(), vlm.language_model, vlm.encoder.model):
+        narrowed.to(torch.bfloat16)
+        vlm.ask(clip([0, 1]), "What?", max_new_tokens=1, progress=True)
+        clock = re.search(r"Expect about (\d+):(\d+):(\d+) .*less if little moves", capsys.readouterr().err)
+        waits.append(np.dot([int(part) for part in clock.groups()], [3600, 60, 1]))
+    assert waits[0] > waits[1] > waits[2] == pytest.approx(waits[0] / 4, abs=1)
