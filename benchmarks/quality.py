@@ -9,6 +9,7 @@ Usage: python benchmarks/quality.py FOOTAGE [template] [labelled] [joint] [sigli
 import statistics
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from material import footage, slide, write_video
@@ -24,7 +26,7 @@ from moonvit3d import Encoder, Sampling, read_frames
 from moonvit3d.evaluation import evaluate, read_labels, score_vectors
 
 SETS = ("actions", "captions", "workouts")
-REUSE, EXACT = Sampling(frames_apart=True, reuse_patches=True), Sampling(frames_apart=True)
+REUSE, EVERY_FRAME = Sampling(frames_apart=True, reuse_patches=True), Sampling(frames_per_group=1)
 TEMPLATES = ("{}", "a video of {}", "a photo of {}", "a video of a person {}", "a person doing {}")
 
 
@@ -81,25 +83,26 @@ def write_slides_with_webcam(path: Path, seconds: int) -> Path:
 
 def still(folder: Path) -> dict[str, Any]:
     """The first 38 s of each video. Wall time includes decoding."""
-    encoder, results, span = Encoder.from_pretrained(SIGLIP, dtype=DTYPE), {}, {"end_seconds": 38}
+    encoder, results = Encoder.from_pretrained(SIGLIP, dtype=DTYPE), {}
     with tempfile.TemporaryDirectory() as scratch:
         for video in [
             *sorted((folder / "still").glob("*.mp4")),
             write_slides_with_webcam(Path(scratch) / "webcam.mp4", 38),
         ]:
+            vectors = {}
 
-            def encode(video: Path = video, **options: Any) -> torch.Tensor:
-                return encoder.encode(video, Sampling(**span, **options), tokens=False).vectors
+            def encode(sampling: Sampling, video: Path = video, vectors: dict = vectors) -> torch.Tensor:
+                vectors[sampling] = encoder.encode(video, replace(sampling, end_seconds=38), tokens=False).vectors
+                return vectors[sampling]
 
-            cosines = (encode(**REUSE.to_dict()) * encode(**EXACT.to_dict())).sum(1)
-            seconds = interleave(
-                {"reuse": partial(encode, **REUSE.to_dict()), "every frame": partial(encode, frames_per_group=1)}, 3
-            )
+            seconds = interleave({"reuse": partial(encode, REUSE), "every frame": partial(encode, EVERY_FRAME)}, 2)
+            exact = F.normalize(torch.stack([group.mean(0) for group in vectors[EVERY_FRAME].split(4)]))
+            cosines = (vectors[REUSE] * exact).sum(1)
             results[video.stem] = {
                 "speedup": ratio(seconds["every frame"], seconds["reuse"]),
                 "cosine": {"mean": cosines.mean().item(), "min": cosines.min().item()},
                 "groups": len(cosines),
-                "groups_with_skip_unchanged": len(encode(skip_unchanged=True, max_patches=4)),
+                "groups_with_skip_unchanged": len(encode(Sampling(skip_unchanged=True, max_patches=4))),
             }
     return {"dtype": DTYPE, **results}
 

@@ -103,7 +103,7 @@ def plot() -> None:
 if __name__ == "__main__":
     parts = sys.argv[1:] or ["time", "memory", "plot"]
     if "time" in parts:
-        publish("versus-time", compare(MoonViT3DConfig(), (224, 224), [1, 2, 3, 4, 16, 64], ["stream", "transformers"]))
+        publish("versus-time", compare(MoonViT3DConfig(), (224, 224), [1, 2, 4, 16, 32], ["stream", "transformers"]))
     if "memory" in parts:
         results = compare(REDUCED, (640, 360), [200, 500, 1000, 2000], ["stream", "transformers", "encode"])
         kept = ("frames", "tokens", "out_of_memory", "peak_memory_bytes")  # a reduced tower's times say nothing
