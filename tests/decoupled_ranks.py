@@ -63,7 +63,8 @@ def check(batch, rank, size, process_group):
 
     for (name, parameter), reference in zip(ours.named_parameters(), plain.parameters(), strict=True):
         assert (parameter.grad is None) == (reference.grad is None), name
-        assert parameter.grad is None or relative_error(parameter.grad, reference.grad) < 1e-5, name
+        if reference.grad is not None and not torch.equal(parameter.grad, reference.grad):  # an unused table's is 0
+            assert relative_error(parameter.grad, reference.grad) < 1e-5, name
 
 
 if __name__ == "__main__":

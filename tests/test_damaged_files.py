@@ -70,7 +70,8 @@ def test_a_model_with_its_text_encoder(tmp_path):
 
     def read():
         encoder = Encoder.from_pretrained(folder, device="cpu")
-        return encoder.config, as_lists(encoder.model.state_dict()), encoder.encode_text("a cat").tolist()
+        text = encoder.encode_text("a cat").tolist(), encoder.model.text_encoder_files.scale_and_bias()
+        return encoder.config, as_lists(encoder.model.state_dict()), text
 
     check_each_file(folder, read, 30)
 

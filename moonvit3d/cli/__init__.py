@@ -1,16 +1,25 @@
 """The command line: it parses, calls and prints. Commands import what they need when they run, not before."""
 
 import io
+import re
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from moonvit3d import __version__
 from moonvit3d._utils.terminal import printable
 from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, timeline
 from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
+
+
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        """Typer shows the Python type of a repeated argument, such as <list[Path]>."""
+        return re.sub(r" <list\[\w+\]>", lambda match: "...".ljust(len(match[0])), super().get_help(ctx))
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -32,7 +41,7 @@ for command in (
     language.train,
     benchmarking.benchmark,
 ):
-    app.command()(with_verbose(command))
+    app.command(cls=_Command)(with_verbose(command))
 
 
 def _print_version(wanted: bool) -> None:

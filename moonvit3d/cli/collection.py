@@ -31,7 +31,7 @@ def index(
     loading: IndexLoading,
     sampling: Sampling,
     paths: Annotated[
-        list[Path] | None, Argument(metavar="[PATH...]", help="Files and folders. Default: those of earlier runs.")
+        list[Path] | None, Argument(metavar="PATH", help="Files and folders. Default: those of earlier runs.")
     ] = None,
     exclude: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Pass over files and folders that match. Can be repeated.")
@@ -71,7 +71,7 @@ def index(
 
 def search(
     folder: Folder,
-    text: Annotated[str | None, Argument(metavar="[TEXT]", help="What to look for.")] = None,
+    text: Annotated[str | None, Argument(metavar="TEXT", help="What to look for.")] = None,
     like: Annotated[
         str | None,
         Option(metavar="FILE", help="Instead of a text: an image, a clip, a saved embedding or a .npy vector."),

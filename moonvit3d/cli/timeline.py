@@ -23,7 +23,7 @@ class TimelineLoading(Loading):
 @with_option_groups
 def timeline(
     video: Annotated[str, Argument(metavar="VIDEO", help="A video, or its saved embedding.")],
-    labels: Annotated[list[str], Argument(metavar="TEXT...", help="What it may show.")],
+    labels: Annotated[list[str], Argument(metavar="TEXT", help="What it may show.")],
     loading: TimelineLoading,
     sampling: Sampling,
     min_score: Annotated[
