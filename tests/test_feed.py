@@ -168,6 +168,46 @@ def test_an_endless_job_does_not_starve_a_short_one_and_can_be_cancelled(tiny):
     assert decoding_threads() == []
 
 
+def slow_frames(made, count):
+    for frame in noise(count, 28, 28):
+        time.sleep(0.002)
+        made.append(frame)
+        yield frame
+
+
+def test_jobs_take_turns_to_decode(tiny):
+    """With a model that keeps up, nothing but the turns makes the long job pause."""
+    batcher, made = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False), []
+    long, short = Job(Clip(slow_frames(made, 400), fps=2), Sampling()), Job(noise(28, 28), Sampling())
+    batcher.submit(long)
+    batcher.submit(short)
+    before = len(made)
+    while not any(job is short and isinstance(event, Finished) for job, event in batcher.next_batch()):
+        pass
+    during = len(made) - before
+    batcher.stop()
+    assert during <= 100
+
+
+def test_a_job_that_is_cancelled_before_its_turn_is_never_opened(tiny):
+    batcher, made = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False), []
+    entered, release = threading.Event(), threading.Event()
+
+    def blocked():
+        entered.set()
+        assert release.wait(30)
+        yield noise(28, 28)
+
+    batcher.submit(Job(Clip(blocked(), fps=2), Sampling()))
+    assert entered.wait(30)
+    batcher.submit(waiting := Job(Clip(slow_frames(made, 4), fps=2), Sampling()))
+    time.sleep(0.05)  # lets its thread join the queue
+    batcher.cancel(waiting)
+    release.set()
+    batcher.stop()
+    assert made == []
+
+
 @pytest.mark.parametrize(
     ("failure", "expected"),
     [

@@ -44,10 +44,10 @@ class Batcher:
     def __init__(self, config: MoonViT3DConfig, capacity: int, *, decoder: str, workers: int, in_order: bool) -> None:
         self._config, self._capacity, self._decoder = config, capacity, decoder
         self._workers, self._in_order = workers, in_order
-        self._slots = threading.Semaphore(workers)
         self._resizing = ThreadPoolExecutor(workers, "moonvit3d-resize") if workers > 1 else None
         self._changed = threading.Condition()  # guards everything below
         self._lanes: list[_Lane] = []
+        self._turns: list[_Lane] = []  # the first `workers` of these are decoding an event, and the others wait
         self._threads: list[threading.Thread] = []
         self._batch: Batch = []
         self._filled, self._deadline = 0, 0.0
@@ -55,14 +55,21 @@ class Batcher:
         self._feed_error: BaseException | None = None
         atexit.register(self.stop)  # a decoder that is still running would crash the interpreter as it shuts down
 
-    def submit(self, job: Job) -> None:
-        """Start decoding a job. Each has a thread, since a caller's iterable of frames may be tied to one."""
+    def submit(self, job: Job) -> threading.Thread | None:
+        """Start decoding a job. Each has a thread, since a caller's iterable of frames may be tied to one.
+
+        Returns:
+            That thread, which may read the job's media until it ends. None once the batcher is stopped.
+        """
         with self._changed:
-            if not self._is_stopped:
-                self._lanes.append(lane := _Lane(job))
-                thread = threading.Thread(target=self._decode, args=(lane,), name="moonvit3d-decode", daemon=True)
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                thread.start()
+            if self._is_stopped:
+                return None
+            lane = _Lane(job)
+            thread = threading.Thread(target=self._decode, args=(lane,), name="moonvit3d-decode", daemon=True)
+            thread.start()  # first, since a lane whose thread could not start would never finish
+            self._lanes.append(lane)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            return thread
 
     def submit_all(self, jobs: Iterable[Job]) -> None:
         """Submit each job once there is room for it, and then close. It returns at once."""
@@ -163,15 +170,25 @@ class Batcher:
             counted = self._lanes[: self._lanes.index(lane) + 1]
         return sum(each.buffered for each in counted) < _BATCHES_AHEAD * self._capacity
 
+    def _wait_for_turn(self, lane: _Lane) -> bool:
+        """False if the job is cancelled. First come, first served: a semaphore goes back to whoever released it."""
+        with self._changed:
+            self._turns.append(lane)
+            self._changed.wait_for(lambda: lane.is_cancelled or lane in self._turns[: self._workers])
+            if lane.is_cancelled:
+                self._turns.remove(lane)
+                self._changed.notify_all()
+            return not lane.is_cancelled
+
     def _decode(self, lane: _Lane) -> None:
         at_once = lane.job.at_once
         with closing(decode(lane.job, self._config, self._decoder, self._resizing)) as events:
-            while lane.is_decoding and not lane.is_cancelled:
-                with self._slots:
-                    event = next(events)
+            while lane.is_decoding and self._wait_for_turn(lane):
+                event = next(events)
                 at_once |= isinstance(event, Started) and event.is_live
                 room = self._capacity if at_once and patch_count(event) else patch_count(event)
                 with self._changed:
+                    self._turns.remove(lane)
                     lane.events.append((event, room))
                     lane.buffered += self._memory_share(room)
                     lane.is_decoding = not isinstance(event, Finished)
