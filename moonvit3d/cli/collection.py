@@ -9,10 +9,9 @@ from typer import Argument, BadParameter, Exit, Option
 
 from moonvit3d._utils.paths import check_output_file
 from moonvit3d._utils.terminal import printable, printable_json
-from moonvit3d.cli.options import DEFAULT_MODEL, Device, Dtype, Json, Loading, with_option_groups
+from moonvit3d.cli.options import DEFAULT_MODEL, SOME_FILES_FAILED, Device, Dtype, Json, Loading, with_option_groups
 from moonvit3d.sampling import Sampling
 
-SOME_FILES_FAILED = 3
 _LISTED = 20  # of each kind of problem, by `info`
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="The index's folder.")]

@@ -2,16 +2,22 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import moonvit3d
+from moonvit3d._utils.paths import expand_home
+from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.terminal import printable_json
+from moonvit3d._utils.text import require_unicode
 from moonvit3d._utils.validation import require_int
 from moonvit3d.cli.options import (
     DEFAULT_MODEL,
+    SOME_FILES_FAILED,
     Device,
     Json,
     Loading,
@@ -19,20 +25,22 @@ from moonvit3d.cli.options import (
     sampling_flags,
     with_option_groups,
 )
+from moonvit3d.errors import INPUT_FAILURES
 from moonvit3d.sampling import Sampling
+
+if TYPE_CHECKING:
+    from moonvit3d.inference.embedding import Embedding
+    from moonvit3d.media.folders import Found
 
 
 @dataclass(frozen=True)
 class VlmLoading(Loading):
     model: Annotated[str, Option(help="SmolVLM, or a trained folder.")] = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-    dtype: Annotated[
-        str | None, Option(help="Such as float32. Default: bfloat16 where the hardware has it, else float32.")
-    ] = None
 
 
 @with_option_groups
 def ask(
-    media: Annotated[str, Argument(metavar="VIDEO", help="A video or image, or an embedding from the same model.")],
+    media: Annotated[str, Argument(metavar="VIDEO", help="A video, image or folder, or this model's embedding.")],
     question: Annotated[str, Argument(metavar="QUESTION", help="What to ask.")],
     loading: VlmLoading,
     sampling: Sampling,
@@ -41,7 +49,9 @@ def ask(
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
     as_json: Json = False,
 ) -> None:
-    """Answer a question about a video or an image.
+    """Answer a question about a video, an image or a folder.
+
+    A folder gives one line of JSON for each file, and exits with 3 if some files failed.
 
     \b
     Example:
@@ -50,28 +60,63 @@ def ask(
     if yes_no and choices is not None:
         raise ValueError("Pass --yes-no or --choices, not both.")
     require_int("--max-new-tokens", max_new_tokens)
+    require_unicode(question)
     from moonvit3d.model.placement import with_fastest_dtype
     from moonvit3d.vlm import Choice, VideoLM, YesNo
 
-    closed = YesNo(question) if choices is None else Choice(question, [choice.strip() for choice in choices.split(",")])
-    source = media_or_embedding(media)
-    if source is media:
+    closed: list[Any] = [YesNo(question)] if yes_no else []
+    if choices is not None:
+        closed = [Choice(question, [choice.strip() for choice in choices.split(",")])]
+    found = _find_media(media) if media and expand_home(media).is_dir() else None
+    source = media if found else media_or_embedding(media)
+    if source is media and not found:
         _check_media(media, loading, sampling)
     vlm = VideoLM.from_pretrained(loading.model, **with_fastest_dtype(loading.options))
-    if yes_no or choices is not None:
-        (decision,) = vlm.decide(source, [closed], sampling=sampling, progress=True)
-        if as_json:
-            print(json.dumps({"answer": decision.answer, "probabilities": decision.probabilities}, ensure_ascii=False))
-        else:
-            print(
-                decision.answer,
-                *(f"{share:7.1%}  {option}" for option, share in decision.probabilities.items()),
-                sep="\n",
-            )
-        return
-    show = None if as_json else lambda text: print(text, end="", flush=True)
-    answer = vlm.ask(source, question, sampling=sampling, max_new_tokens=max_new_tokens, progress=True, on_text=show)
-    print(json.dumps({"answer": answer}, ensure_ascii=False) if as_json else "")
+
+    def answer(each: "str | Embedding", **display: Any) -> dict[str, Any]:
+        if not closed:
+            return {"answer": vlm.ask(each, question, sampling=sampling, max_new_tokens=max_new_tokens, **display)}
+        (decision,) = vlm.decide(each, closed, sampling=sampling, **display)
+        return {"answer": decision.answer, "probabilities": decision.probabilities}
+
+    if found:
+        _answer_each(found, answer)
+    elif as_json:
+        print(json.dumps(answer(source, progress=True), ensure_ascii=False))
+    elif closed:
+        result = answer(source, progress=True)
+        shares = (f"{share:7.1%}  {option}" for option, share in result["probabilities"].items())
+        print(result["answer"], *shares, sep="\n")
+    else:
+        answer(source, progress=True, on_text=lambda text: print(text, end="", flush=True))
+        print()
+
+
+def _find_media(folder: str) -> "Found":
+    from moonvit3d.media.folders import find_media
+
+    found = find_media({str(expand_home(folder)): []})
+    if not found.files:
+        raise ValueError(next(iter(found.failures.values()), f"{folder}: holds no image or video. Check the path."))
+    return found
+
+
+def _answer_each(found: "Found", answer: Callable[[str], dict[str, Any]]) -> None:
+    """An error that is not the file's fault, such as a question that is too long, ends the run."""
+    failures = dict(found.failures)
+    for path, cause in failures.items():
+        print(printable_json({"path": path, "error": cause}))
+
+    with progress_bar("Answering", len(found.files), show=True) as advance:
+        for path in found.files:
+            try:
+                result = answer(path)
+            except INPUT_FAILURES as error:
+                result = {"error": failures.setdefault(path, str(error))}
+            print(printable_json({"path": path} | result), flush=True)
+            advance(1)
+    if failures:
+        raise Exit(SOME_FILES_FAILED)
 
 
 def _check_media(media: str, loading: Loading, sampling: Sampling) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from moonvit3d.inference.encoder import Encoder
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
+SOME_FILES_FAILED = 3  # an exit status
 
 Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -11,7 +11,7 @@ from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import require_int
 from moonvit3d.index.changes import Changes, find_changes, is_available, is_deleted
 from moonvit3d.index.crashes import clear_journal
-from moonvit3d.index.discovery import Found, absolute, check_globs, check_paths, discover, lies_under
+from moonvit3d.index.discovery import absolute, check_globs, check_paths, discover, lies_under
 from moonvit3d.index.embedding import Embedder
 from moonvit3d.index.models import LazyEncoder, LoadOptions
 from moonvit3d.index.report import Report
@@ -21,6 +21,7 @@ from moonvit3d.index.storage.header import Header, read_header, require_header
 from moonvit3d.index.storage.parts import salvage_paths
 from moonvit3d.index.storage.store import Store
 from moonvit3d.inference.encoder import Encoder
+from moonvit3d.media.folders import Found
 from moonvit3d.sampling import Sampling, sampling_or_default
 
 Roots = dict[str, list[str]]  # paths to look under, each with the globs to exclude
