@@ -5,13 +5,20 @@ from moonvit3d._utils.extras import require_extra
 require_extra("transformers", "moonvit3d.vlm")
 
 from moonvit3d.vlm.answer_loss import AnswerLoss  # noqa: E402
+from moonvit3d.vlm.chat_format import ChatFormat as ChatFormat  # noqa: E402
+from moonvit3d.vlm.chat_format import to_prompt_embeds  # noqa: E402
+from moonvit3d.vlm.completions import Completer as Completer  # noqa: E402
+from moonvit3d.vlm.completions import Decoding as Decoding  # noqa: E402
+from moonvit3d.vlm.language_files import is_vlm as is_vlm  # noqa: E402
 from moonvit3d.vlm.language_files import load_language_model  # noqa: E402
+from moonvit3d.vlm.language_files import read_prompt_format as read_prompt_format  # noqa: E402
 from moonvit3d.vlm.prompt_formats import MediaPlaceholder  # noqa: E402
 from moonvit3d.vlm.questions import Choice, Score, YesNo  # noqa: E402
 from moonvit3d.vlm.splicing import splice  # noqa: E402
 from moonvit3d.vlm.swap import swap_vision_tower  # noqa: E402
 from moonvit3d.vlm.video_lm import VideoLM  # noqa: E402
 
+# The other names above are for the server, and may change.
 __all__ = [
     "AnswerLoss",
     "Choice",
@@ -22,4 +29,5 @@ __all__ = [
     "load_language_model",
     "splice",
     "swap_vision_tower",
+    "to_prompt_embeds",
 ]

@@ -1,15 +1,18 @@
-"""Reads transformers' chat format."""
+"""Reads chat messages, in transformers' format or OpenAI's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
+from moonvit3d._utils.data_urls import is_data_url, read_data_url
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Media
 from moonvit3d.vlm.prompts import Message
 
 Inputs: TypeAlias = "Media | Embedding | list[Any] | tuple[Any, ...] | None"
 
+_MEDIA_PARTS = ("image", "video", "image_url", "video_url")
 _EXAMPLE = (
     "{'role': 'user', 'content': [{'type': 'video', 'path': 'a.mp4'}, {'type': 'text', 'text': 'What happens?'}]}"
 )
@@ -22,14 +25,22 @@ class Attachment:
     media: "Media | Embedding"
 
 
+def _from_url(media: Any) -> Any:
+    if isinstance(media, str) and is_data_url(media):
+        return read_data_url(media, "An image or video")
+    if isinstance(media, str) and media.startswith("file:///"):
+        return unquote(media.removeprefix("file://"), errors="surrogateescape")
+    return media
+
+
 def _read_part(part: Any) -> str | Attachment:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
-    if kind in ("image", "video") and (
-        key := next((k for k in (kind, "path", "url") if part.get(k) is not None), None)
-    ):
-        return Attachment(part[key])
+    if kind in _MEDIA_PARTS:
+        holder = part[kind] if isinstance(part.get(kind), Mapping) else part
+        if key := next((k for k in (kind, "path", "url") if holder.get(k) is not None), None):
+            return Attachment(_from_url(holder[key]))
     raise ValueError(f"{part!r:.80} is no text, image or video part. A message looks like {_EXAMPLE}.")
 
 
@@ -56,6 +67,51 @@ def read_conversations(conversations: Any) -> list[list[Message]]:
         raise ValueError(f"A conversation is a list of one or more messages, such as [{_EXAMPLE}].")
     batch = [conversations] if isinstance(conversations[0], Mapping) else conversations
     return [[_read_message(message) for message in conversation] for conversation in batch]
+
+
+def read_conversation(messages: Any) -> list[Message]:
+    """Parse one conversation that awaits an answer.
+
+    Args:
+        messages: A list of messages.
+
+    Returns:
+        The messages.
+
+    Raises:
+        ValueError: A message is malformed, or the assistant speaks last.
+    """
+    (turns,) = read_conversations([messages] if isinstance(messages, list | tuple) else messages)
+    if turns[-1].role == "assistant":
+        raise ValueError("The last message is the assistant's, so there is nothing to answer. Add a user's message.")
+    return turns
+
+
+def read_loosely(messages: Any) -> list[Message]:
+    """Parse a conversation that another program will answer, and that may hold tool calls and other kinds of part.
+
+    Args:
+        messages: A list of messages.
+
+    Returns:
+        The messages, with an empty text in place of whatever is neither text nor media.
+
+    Raises:
+        ValueError: A message, or a text or media part, is malformed.
+    """
+
+    def is_known(part: Any) -> bool:
+        return not isinstance(part, Mapping) or part.get("type") in ("text", *_MEDIA_PARTS)
+
+    def simplify(message: Any) -> Any:
+        if not isinstance(message, Mapping):
+            return message
+        content = message.get("content") or ""
+        if isinstance(content, list):
+            content = [part if is_known(part) else {"type": "text", "text": ""} for part in content]
+        return {**message, "content": content}
+
+    return read_conversations([list(map(simplify, messages))] if isinstance(messages, list | tuple) else None)[0]
 
 
 def attach_all(media: Inputs) -> list[Attachment]:

@@ -171,7 +171,7 @@ class _Prompt:
         warnings.warn(
             f"{', '.join(shrunk)}: the prompt would be {first.prompt_tokens:,} tokens and the language model has room "
             f"for {limit:,}, so it is sampled with max_tokens={budget}{dropped}.",
-            stacklevel=6,
+            stacklevel=7,
         )
         return fit
 

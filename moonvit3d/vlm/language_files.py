@@ -11,6 +11,7 @@ from moonvit3d._utils.validation import check_format_version
 from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors, verify_manifest, write_manifest
 from moonvit3d.checkpoints.families.inflated import SMOLVLM
 from moonvit3d.checkpoints.families.native import NATIVE, VLM_DESCRIPTION
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.vlm.prompt_formats import FORMATS
 
@@ -48,6 +49,19 @@ def load_language_model(source: str | Path, *, device: torch.device, dtype: torc
     return model, load_tokenizer(name, source)
 
 
+def is_vlm(checkpoint: Checkpoint) -> bool:
+    """Tell whether `VideoLM` can load a checkpoint.
+
+    Args:
+        checkpoint: An opened checkpoint.
+
+    Returns:
+        True for SmolVLM and for a saved VLM.
+    """
+    family = checkpoint.family
+    return family is SMOLVLM or (family is NATIVE and checkpoint.files.find(VLM_DESCRIPTION) is not None)
+
+
 def check_is_vlm(checkpoint: Checkpoint) -> None:
     """Refuse a tower without a language model, before any weights are fetched.
 
@@ -57,8 +71,7 @@ def check_is_vlm(checkpoint: Checkpoint) -> None:
     Raises:
         CheckpointError: It is neither SmolVLM nor a saved VLM.
     """
-    is_saved_vlm = checkpoint.family is NATIVE and checkpoint.files.find(VLM_DESCRIPTION) is not None
-    if checkpoint.family is not SMOLVLM and not is_saved_vlm:
+    if not is_vlm(checkpoint):
         raise CheckpointError(
             f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved VLM; "
             "join a tower to a language model with VideoLM.attach or `moonvit3d train --lm`; or, for the whole of "
@@ -88,10 +101,70 @@ def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: tor
     for name in description["files"]:
         files.require(name)
     model, tokenizer = load_language_model(files.folder / SUBFOLDER, device=device, dtype=dtype)
-    only_frames = description.get("knows_only_frames") is True  # the first release did not record it
-    return LanguageParts(
-        model, tokenizer, description["prompt_format"], description["untrained_projector"], only_frames
+    recorded = description["prompt_format"], description["untrained_projector"], knows_only_frames(checkpoint)
+    return LanguageParts(model, tokenizer, *recorded)
+
+
+def knows_only_frames(checkpoint: Checkpoint) -> bool:
+    """Tell whether a checkpoint is a VLM that never learned from groups.
+
+    Args:
+        checkpoint: An opened checkpoint.
+
+    Returns:
+        True for SmolVLM, and for a VLM that was saved as such. The first release did not record it.
+    """
+    if checkpoint.family is NATIVE and is_vlm(checkpoint):
+        return _read_description(checkpoint.files).get("knows_only_frames") is True
+    return checkpoint.family is SMOLVLM
+
+
+def read_prompt_format(checkpoint: Checkpoint, config: MoonViT3DConfig) -> str:
+    """Tell how a checkpoint's language model expects media. A tower that stands alone is known by its projector.
+
+    Args:
+        checkpoint: An opened checkpoint.
+        config: That of the model as it loaded, since the weights may show a projector that config.json omits.
+
+    Returns:
+        A key of `FORMATS`.
+
+    Raises:
+        CheckpointError: The format is not known.
+    """
+    if checkpoint.family is NATIVE and is_vlm(checkpoint):
+        return str(_read_description(checkpoint.files)["prompt_format"])
+    if config.projector == "linear":
+        return "smolvlm"
+    if config.projector == "prenorm_mlp" and config.time_embedding == "sinusoid" and config.frames_per_group > 1:
+        return "kimi"  # Kimi-VL, which has single frames, has other marks
+    raise CheckpointError(
+        f"{checkpoint.files.source}: belongs to no language model whose prompt format is known. "
+        "Use Kimi K2.5, SmolVLM or a saved VLM."
     )
+
+
+def load_vlm_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Load a VLM's tokenizer without its language model.
+
+    Args:
+        checkpoint: An opened checkpoint.
+
+    Returns:
+        The tokenizer, or None if the checkpoint is no VLM.
+
+    Raises:
+        CheckpointError: A file is missing or damaged.
+    """
+    files = checkpoint.files
+    if checkpoint.family is SMOLVLM:
+        return _load_smolvlm_tokenizer(files)
+    if not is_vlm(checkpoint):
+        return None
+    for name in _read_description(files)["files"]:
+        if not name.endswith(".safetensors"):
+            files.require(name)
+    return load_tokenizer(files.source, files.folder / SUBFOLDER)
 
 
 def _read_description(files: CheckpointFiles) -> dict[str, Any]:
@@ -113,6 +186,12 @@ def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device
     tensors = {name.replace("model.text_model.", "model."): tensor for name, tensor in tensors.items()}
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = load_strictly(model_class, files.source, None, device, config=config, state_dict=tensors, dtype=dtype)
+    tokenizer = _load_smolvlm_tokenizer(files)
+    model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
+    return LanguageParts(model, tokenizer, "smolvlm", knows_only_frames=True)
+
+
+def _load_smolvlm_tokenizer(files: CheckpointFiles) -> Any:
     for name in (*_TOKENIZER_FILES, "chat_template.jinja"):
         files.find(name, unknown_is_absent=True)
     tokenizer = load_tokenizer(files.source, files.folder)
@@ -121,8 +200,7 @@ def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device
         "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}<end_of_utterance>{{ '\\n' }}"
         "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
     )
-    model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
-    return LanguageParts(model, tokenizer, "smolvlm", knows_only_frames=True)
+    return tokenizer
 
 
 def save_language_parts(folder: Path, parts: LanguageParts) -> None:

@@ -2,23 +2,24 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from torch import Tensor
 
+from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.speed import TYPICAL_EFFICIENCY, matmul_rate
 from moonvit3d.media import Media
 from moonvit3d.sampling import Sampling
-from moonvit3d.vlm.causal_lm import CausalLM
 from moonvit3d.vlm.conversations import Attachment, attachments, substitute
 from moonvit3d.vlm.fitting import Fit, fit_to_context, with_cpu_patch_limit
 from moonvit3d.vlm.prompt_formats import MediaPlaceholder
-from moonvit3d.vlm.prompts import Message, PromptTokenizer
+from moonvit3d.vlm.prompts import Message
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,31 @@ class MediaEncoder:
 
     Attributes:
         encoder: Encodes what is not an `Embedding` yet.
-        causal_lm: Sets the context length.
-        tokenizer: Measures the prompt.
+        context_length: The language model's, or None for no limit.
+        count_tokens: Measures a prompt.
         knows_only_frames: The VLM never learned from groups, so moving frames stay apart where they fit.
+        language_model: For the time estimate. None if it runs elsewhere.
+        recent: Holds what earlier turns encoded.
     """
 
     encoder: Encoder
-    causal_lm: CausalLM
-    tokenizer: PromptTokenizer
+    context_length: int | None
+    count_tokens: Callable[[Sequence[Message]], int]
     knows_only_frames: bool = False
+    language_model: Any = None
+    recent: EmbeddingCache | None = None
+
+    def fit(self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int) -> Fit:
+        """Plan what `encode` does with these arguments."""
+        return fit_to_context(
+            self.encoder.model,
+            attachments(conversations[0]),
+            sampling,
+            partial(self._prompt_length, conversations),
+            self._limit(answer_tokens),
+            knows_only_frames=self.knows_only_frames,
+            decoder=self.encoder.decoder,
+        )
 
     def encode(
         self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool
@@ -55,38 +72,36 @@ class MediaEncoder:
             ValueError: The prompt cannot fit, or an `Embedding` is from another model or has no tokens.
             MediaError: An input cannot be read.
         """
-        inputs, model, context = attachments(conversations[0]), self.encoder.model, self.causal_lm.context_length
-        limit = None if context is None else context - answer_tokens
+        inputs, model, limit = attachments(conversations[0]), self.encoder.model, self._limit(answer_tokens)
         if sampling.to_dict() and inputs and all(_has_other_sampling(each.media, sampling) for each in inputs):
             warnings.warn(f"{sampling} has no effect on an Embedding. Pass the video or image itself.", stacklevel=4)
 
-        def prompt_length(placeholders: Mapping[Attachment, MediaPlaceholder]) -> int:
-            return max(len(self.tokenizer.tokenize(substitute(messages, placeholders))) for messages in conversations)
-
-        fit = fit_to_context(
-            model,
-            inputs,
-            sampling,
-            prompt_length,
-            limit,
-            knows_only_frames=self.knows_only_frames,
-            decoder=self.encoder.decoder,
-        )
+        fit = self.fit(conversations, sampling, answer_tokens)
         if progress:
             self._print_time_estimate(fit)
 
         unplanned = with_cpu_patch_limit(model, sampling, is_image=False)
         embeddings = {each: self._embed(each.media, fit.samplings.get(each, unplanned), progress) for each in inputs}
         placeholders = {each: MediaPlaceholder.of(embedding) for each, embedding in embeddings.items()}
-        if limit is not None and (length := prompt_length(placeholders)) > limit:
+        if limit is not None and (length := self._prompt_length(conversations, placeholders)) > limit:
             raise ValueError(
                 f"The prompt is {length:,} tokens, and the language model has room for {limit:,} beside its answer. "
                 "Shorten the text, or encode the media with Sampling(max_tokens=...)."
             )
         return placeholders, [each.tokens for each in embeddings.values() if each.tokens is not None]
 
+    def _limit(self, answer_tokens: int) -> int | None:
+        return None if self.context_length is None else self.context_length - answer_tokens
+
+    def _prompt_length(
+        self, conversations: list[list[Message]], placeholders: Mapping[Attachment, MediaPlaceholder]
+    ) -> int:
+        return max(self.count_tokens(substitute(messages, placeholders)) for messages in conversations)
+
     def _embed(self, media: "Media | Embedding", sampling: Sampling, progress: bool) -> Embedding:
         if not isinstance(media, Embedding):
+            if self.recent:
+                return self.recent.encode(self.encoder, media, sampling, progress)
             return self.encoder.encode([media], sampling, progress=progress)[0]
         if media.model.fingerprint != (own := self.encoder.model.identity).fingerprint:
             raise ValueError(
@@ -99,7 +114,7 @@ class MediaEncoder:
         return media
 
     def _print_time_estimate(self, fit: Fit) -> None:
-        tower, language_model = self.encoder.model, self.causal_lm.model
+        tower, language_model = self.encoder.model, self.language_model
         prefill_flops = 2 * language_model.num_parameters(exclude_embeddings=True) * fit.prompt_tokens
         rate = cache(matmul_rate)  # the two may differ in device and dtype
         seconds = fit.encoder_flops / rate(tower.device, tower.dtype)

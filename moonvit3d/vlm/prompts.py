@@ -19,6 +19,16 @@ _PLAIN_TEMPLATE = (
     "{{ eos_token or '' if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+# vLLM puts a newline between a message's parts, unless it sees a template loop over them.
+_JOIN_PARTS = (
+    "{% set joined = namespace(messages=[]) %}{% for message in messages %}{% set text %}"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% elif message.content %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endif %}"
+    "{% endset %}{% set joined.messages = joined.messages + [dict(message, content=text)] %}{% endfor %}"
+    "{% set messages = joined.messages %}"
+)
+# SmolVLM's template puts no space before an image that opens a message.
+_SMOLVLM_SPACING = (": <fake_token_around_image>", ":<fake_token_around_image>")
 
 
 @dataclass(frozen=True)
@@ -79,8 +89,8 @@ class PromptTokenizer:
         )
         if reply:
             text += ("" if text[-1].isspace() else " ") + self._escape_special_tokens(reply)
-        if self.format_name == "smolvlm":  # its template puts no space before an image that opens a message
-            text = text.replace(": <fake_token_around_image>", ":<fake_token_around_image>")
+        if self.format_name == "smolvlm":
+            text = text.replace(*_SMOLVLM_SPACING)
 
         counts = [
             n for m in messages for part in m.parts if isinstance(part, MediaPlaceholder) for n in part.tokens_per_group
@@ -94,6 +104,28 @@ class PromptTokenizer:
         for mark, following in zip(chunks[1::2], encoded[1:], strict=True):
             ids += [PLACEHOLDER] * (next(remaining) if mark == _TOKENS_MARK else 0) + following
         return ids
+
+    def count(self, messages: Sequence[Message]) -> int:
+        """Measure a conversation.
+
+        Args:
+            messages: As for `tokenize`.
+
+        Returns:
+            The length of its prompt, in tokens.
+        """
+        return len(self.tokenize(messages))
+
+    def engine_template(self) -> str:
+        """Write a chat template for an engine.
+
+        Returns:
+            One that gives `tokenize`'s prompt from messages whose media are already marks and embedded parts.
+        """
+        template = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else _PLAIN_TEMPLATE
+        if self.format_name == "smolvlm":
+            template = f"{{% filter replace{_SMOLVLM_SPACING!r} %}}{template}{{% endfilter %}}"
+        return f"{_JOIN_PARTS}{template}"
 
     def _content(self, parts: Sequence[Any]) -> str:
         content = ""

@@ -12,9 +12,11 @@ from torch import Tensor
 from moonvit3d._utils.adapters import require_merged
 from moonvit3d._utils.atomic import atomic_folder
 from moonvit3d._utils.paths import StrPath, expand_home
+from moonvit3d._utils.transformers_loading import quiet_transformers
 from moonvit3d._utils.validation import require_int
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint
 from moonvit3d.checkpoints.identity import fingerprint
+from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model import MoonViT3D
@@ -22,7 +24,15 @@ from moonvit3d.model.heads import Projector
 from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.causal_lm import CausalLM
-from moonvit3d.vlm.conversations import Attachment, Inputs, attach_all, attachments, read_conversations, substitute
+from moonvit3d.vlm.conversations import (
+    Attachment,
+    Inputs,
+    attach_all,
+    attachments,
+    read_conversation,
+    read_conversations,
+    substitute,
+)
 from moonvit3d.vlm.decisions import reply_tokens, score_options
 from moonvit3d.vlm.media_encoding import MediaEncoder
 from moonvit3d.vlm.prompt_formats import MediaPlaceholder
@@ -47,6 +57,7 @@ class VideoLM:
         self._prompt_tokenizer = PromptTokenizer(parts.tokenizer, parts.prompt_format)
         self._untrained_projector = parts.untrained_projector
         self._single_frame_projector = _projector_fingerprint(encoder.model) if parts.knows_only_frames else None
+        self._chat_cache = EmbeddingCache()
 
     @classmethod
     def from_pretrained(
@@ -134,6 +145,11 @@ class VideoLM:
         )
         return cls(Encoder(model.eval(), decoder=encoder.decoder, workers=encoder.workers), parts)
 
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens of prompt and answer together, or None if the language model states no limit."""
+        return self._causal_lm.context_length
+
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder, which `Encoder.from_pretrained` can load too.
 
@@ -163,6 +179,25 @@ class VideoLM:
 
         for stale in earlier_files - language_files.saved_language_files(folder):
             stale.unlink()  # transformers would still read an earlier chat template or weight file
+
+    def save_for_engine(self, folder: StrPath) -> None:
+        """Write the language model alone, for vLLM to load, with a chat template that gives `ask`'s prompt.
+
+        Args:
+            folder: A new or empty folder.
+
+        Raises:
+            ValueError: The folder holds something, or the language model has unmerged adapters.
+            OSError: The folder cannot be written.
+        """
+        require_merged(self.language_model, "The language model")
+        if (folder := expand_home(folder)).exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ValueError(f"{folder}: is not an empty folder. Choose a new one.")
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.chat_template = self._prompt_tokenizer.engine_template()
+        with atomic_folder(folder) as staged, quiet_transformers():
+            self.language_model.save_pretrained(staged)
+            tokenizer.save_pretrained(staged)
 
     def prepare(self, conversations: Sequence[Any], *, sampling: Sampling | None = None) -> dict[str, Tensor]:
         """Encode and tokenize conversations in transformers' chat format.
@@ -229,6 +264,38 @@ class VideoLM:
         )
 
     @torch.no_grad()
+    def chat(
+        self,
+        messages: Sequence[Any],
+        *,
+        sampling: Sampling | None = None,
+        max_new_tokens: int = 128,
+        progress: bool = False,
+        on_text: Callable[[str], None] | None = None,
+    ) -> str:
+        """Generate the next turn of a conversation, greedily. A follow-up does not encode a file or bytes again.
+
+        Args:
+            messages: In transformers' or OpenAI's chat format, with text, images and videos in any order.
+            sampling: As for `ask`.
+            max_new_tokens: Where the answer is cut off.
+            progress: Whether to print a time estimate and a progress bar on stderr.
+            on_text: Called with each chunk of the answer as it is generated.
+
+        Returns:
+            The answer.
+
+        Raises:
+            ValueError: A message is malformed, the assistant speaks last, or the prompt cannot fit.
+            MediaError: An input cannot be read.
+        """
+        max_new_tokens, turns = require_int("max_new_tokens", max_new_tokens), read_conversation(messages)
+        placeholders, tokens = self._encode_media([turns], sampling, max_new_tokens, progress, self._chat_cache)
+        return self._causal_lm.generate(
+            self._prompt_tokenizer.tokenize(substitute(turns, placeholders)), tokens, max_new_tokens, on_text
+        )
+
+    @torch.no_grad()
     def decide(
         self, media: Inputs, questions: Sequence[Question], *, sampling: Sampling | None = None, progress: bool = False
     ) -> list[Decision]:
@@ -263,7 +330,12 @@ class VideoLM:
         return f"VideoLM({self.encoder!r}, language_model={type(self.language_model).__name__})"
 
     def _encode_media(
-        self, conversations: list[list[Message]], sampling: Sampling | None, answer_tokens: int, progress: bool = False
+        self,
+        conversations: list[list[Message]],
+        sampling: Sampling | None,
+        answer_tokens: int,
+        progress: bool = False,
+        cache: EmbeddingCache | None = None,
     ) -> tuple[dict[Attachment, MediaPlaceholder], list[Tensor]]:
         if attachments(conversations[0]) and self._is_untrained():
             warnings.warn(
@@ -273,7 +345,9 @@ class VideoLM:
             )
         to_encode = any(not isinstance(each.media, Embedding) for each in attachments(conversations[0]))
         only_frames = to_encode and self._knows_only_frames()  # which hashes the projector
-        media_encoder = MediaEncoder(self.encoder, self._causal_lm, self._prompt_tokenizer, only_frames)
+        media_encoder = MediaEncoder(
+            self.encoder, self.context_length, self._prompt_tokenizer.count, only_frames, self.language_model, cache
+        )
         return media_encoder.encode(conversations, sampling_or_default(sampling), answer_tokens, progress)
 
     def _is_untrained(self) -> bool:
