@@ -6,6 +6,8 @@ _PACKAGES = {
     "transformers": ("transformers", "sentencepiece"),
     "index": ("pyarrow",),
     "dask": ("distributed",),
+    "serve": ("fastapi", "uvicorn", "httpx", "prometheus_client", "transformers"),
+    "sentence-transformers": ("sentence_transformers", "sentencepiece"),
     "plot": ("matplotlib",),
     "onnx": ("onnx", "onnxscript"),
     "heif": ("pillow_heif",),

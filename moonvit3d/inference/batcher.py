@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from os import PathLike
 
@@ -64,8 +65,8 @@ class Batcher:
         with self._changed:
             if self._is_stopped:
                 return None
-            lane = _Lane(job)
-            thread = threading.Thread(target=self._decode, args=(lane,), name="moonvit3d-decode", daemon=True)
+            lane, run = _Lane(job), copy_context().run  # with the caller's limit on pixels
+            thread = threading.Thread(target=run, args=(self._decode, lane), name="moonvit3d-decode", daemon=True)
             thread.start()  # first, since a lane whose thread could not start would never finish
             self._lanes.append(lane)
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]

@@ -22,7 +22,7 @@ from moonvit3d.media.headers.tracks import (
     read_mov_track,
 )
 from moonvit3d.media.joins import JOINABLE, Timeline
-from moonvit3d.media.source import MAX_PIXELS, check_size
+from moonvit3d.media.source import check_size, decoder_options
 
 TRUNCATION_SECONDS = 1.0
 _MAX_READ_ERRORS = 100  # in a row
@@ -79,7 +79,7 @@ class VideoContainer:
         self.had_read_error = self._clock_restarted = False
         # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 has no such argument.
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-        options = {"protocol_whitelist": "none", "max_pixels": str(2 * MAX_PIXELS)}  # no other file, and no network
+        options = decoder_options() | {"protocol_whitelist": "none"}  # no other file, and no network
         options["merge_pmt_versions"] = "1"  # in joined MPEG-TS, a programme's video may move to another stream id
         try:
             self._container: InputContainer = av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)

@@ -11,7 +11,7 @@ from av.video.frame import VideoFrame
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.container import TRUNCATION_SECONDS, VideoContainer
-from moonvit3d.media.source import MAX_PIXELS, Source
+from moonvit3d.media.source import Source, decoder_options
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop WebM's alpha plane
 _MAX_LOST_SHARE = 1 / 3
@@ -151,7 +151,7 @@ def _alpha_codec(container: VideoContainer) -> VideoCodecContext | None:
 
     codec = av.CodecContext.create(_ALPHA_DECODERS[usual.name], "r")
     assert isinstance(codec, VideoCodecContext)
-    codec.options = {"max_pixels": str(2 * MAX_PIXELS)}
+    codec.options = decoder_options()
     for tag in ("colorspace", "color_range", "color_primaries", "color_trc"):
         setattr(codec, tag, getattr(usual, tag))
     return codec

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has
 
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
+pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it for its requests
 
 
 class Source(ABC):
@@ -49,8 +51,13 @@ class Source(ABC):
 def check_size(name: str, width: int, height: int) -> None:
     if width < 1 or height < 1:
         raise MediaError(f"{name}: the picture is empty ({width}x{height} pixels). Check what produced it.")
-    if width * height > MAX_PIXELS:
-        raise MediaError(f"{name}: {width}x{height} is over the limit of {MAX_PIXELS:,} pixels. Scale it down first.")
+    if width * height > (limit := pixel_limit.get()):
+        raise MediaError(f"{name}: {width}x{height} is over the limit of {limit:,} pixels. Scale it down first.")
+
+
+def decoder_options() -> dict[str, str]:
+    """Keeps FFmpeg from a frame far over the limit, which can come in the middle of a video. It counts its padding."""
+    return {"max_pixels": str(2 * max(pixel_limit.get(), 2**20))}
 
 
 def over_white(pixels: Pixels) -> Pixels:

@@ -1,0 +1,67 @@
+"""JSON, server-sent events, and errors in OpenAI's form."""
+
+import json
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from jinja2 import TemplateError
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from moonvit3d.errors import NotFiniteError
+
+logger = logging.getLogger(__name__)
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    """A failure with its HTTP status. Any ValueError is a 400 without this."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ApiError":
+        """What to tell the client. A bug is logged, and its text is kept from them."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, NotFiniteError | MemoryError):
+            return cls(500, str(error) or "The server ran out of memory.")
+        if isinstance(error, OverflowError):
+            return cls(400, "A number in the request is too large.")
+        if isinstance(error, ValueError | TemplateError):
+            return cls(400, str(error))
+        logger.error("A request failed.", exc_info=error)
+        return cls(500, "The server failed on this request. Its log has the cause.")
+
+    def body(self) -> dict[str, Any]:
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": None}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _ERROR_HEADERS.get(self.status))
+
+
+class Streamed(Response):
+    """A response that a coroutine sends. Unlike a generator, that unwinds at once when its client leaves."""
+
+    def __init__(self, write: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._write = write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._write(send)
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, since an error may quote a text that is not valid Unicode."""
+    return Response(json.dumps(value, separators=(",", ":")), status, headers, "application/json")
+
+
+def event(value: Any) -> bytes:
+    return f"data: {json.dumps(value)}\n\n".encode()

@@ -1,0 +1,168 @@
+"""The bodies of requests. They are also what the OpenAPI page shows."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+
+from moonvit3d.sampling import Sampling
+
+MAX_MEDIA = 64  # each decodes on a thread of its own
+MAX_TEXTS = MAX_MESSAGES = 2048  # as OpenAI has it
+MAX_PARTS = 256  # of one message
+MAX_CHARACTERS = 2**21  # of text that this server tokenizes
+
+_options: dict[str, Any] = {field.name: (field.type, field.default) for field in fields(Sampling)}
+SamplingOptions = create_model("Sampling", __config__=ConfigDict(extra="forbid", strict=True), **_options)
+
+
+class Url(BaseModel):
+    url: str = Field(description="A data: URL, or a file: URL under the server's media root.")
+
+
+_UrlOrText = Annotated[Url, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    media: _UrlOrText = Field(alias="image_url")
+
+
+class VideoPart(BaseModel):
+    type: Literal["video_url"]
+    media: _UrlOrText = Field(alias="video_url")
+
+
+class RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class ThinkingPart(BaseModel):
+    type: Literal["thinking"]
+    thinking: str
+
+
+# No other kind of part, and no other key of one, goes on: it could have an engine fetch a URL or load a tensor.
+Part = Annotated[TextPart | ImagePart | VideoPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)] | str | None = None
+
+
+class _Request(BaseModel):
+    model: str | None = Field(None, description="An engine checks it. Otherwise the server's one model answers.")
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    sampling: SamplingOptions | None = Field(None, description="Laid over the server's own.")  # type: ignore[valid-type]
+
+    def media_urls(self) -> dict[str, str]:
+        """In reading order, by where each stands in the request."""
+        return {
+            f"messages[{turn}].content[{index}]": part.media.url
+            for turn, message in enumerate(self.messages)
+            for index, part in enumerate(message.content if isinstance(message.content, list) else [])
+            if isinstance(part, ImagePart | VideoPart)
+        }
+
+    def texts(self) -> list[str]:
+        contents = [message.content for message in self.messages if message.content]
+        parts = [part for content in contents for part in ([content] if isinstance(content, str) else content)]
+        return [part if isinstance(part, str) else part.text for part in parts if isinstance(part, str | TextPart)]
+
+    def sampling_over(self, default: Sampling) -> Sampling:
+        own = self.model_dump(include={"sampling"}, exclude_unset=True).get("sampling") or {}
+        replaced: dict[str, Any] = {"fps": None, "num_frames": None} if own.keys() & {"fps", "num_frames"} else {}
+        return Sampling(**default.to_dict() | replaced | own)
+
+    @model_validator(mode="after")
+    def _check_size(self) -> "_Request":
+        if (count := len(self.media_urls())) > MAX_MEDIA:
+            raise ValueError(f"{count} images and videos is over the limit of {MAX_MEDIA} in one request")
+        if sum(map(len, self.texts())) > MAX_CHARACTERS:
+            raise ValueError(f"The text is over the limit of {MAX_CHARACTERS:,} characters")
+        return self
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class EmbeddingRequest(_Request):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "a cat on a sofa"}]})
+
+    input: Annotated[list[str], Field(max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(_as_list)] = []
+    encoding_format: Literal["float", "base64"] | None = "float"
+    dimensions: int | None = None
+    groups: bool = Field(False, description="Also give each group's vector, with its times.")
+
+    def texts(self) -> list[str]:
+        """The messages' text counts as one."""
+        joined = "\n".join(super().texts()).strip()
+        return self.input or ([joined] if joined else [])
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(_Request):
+    """What an engine is sent includes every other field."""
+
+    model_config = ConfigDict(
+        extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello."}]}]}
+    )
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stream: bool | None = None
+
+    @property
+    def answer_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def messages_with(self, media: Sequence[Any]) -> list[dict[str, Any]]:
+        """The messages as plain values, with these objects in place of the URLs."""
+        remaining, plain = iter(media), []
+        for message in self.messages:
+            plain.append(message.model_dump(exclude_unset=True))
+            if isinstance(message.content, list):
+                plain[-1]["content"] = [
+                    {"type": "video", "video": next(remaining)}
+                    if isinstance(part, ImagePart | VideoPart)
+                    else part.model_dump()
+                    for part in message.content
+                ]
+        return plain
+
+
+class GenerationOptions(BaseModel):
+    """The further fields of a chat request that this server honours when it answers by itself."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_list)] = Field(
+        None, max_length=16
+    )
+    stream_options: StreamOptions | None = None
+
+
+def describe(errors: Sequence[Any]) -> str:
+    """One line for pydantic's errors, without the input, which may be a whole video."""
+    deepest = max(errors, key=lambda error: len(error["loc"]))  # of a union's branches, the one that came furthest
+    if deepest["type"] == "json_invalid":
+        return f"The body is not valid JSON ({deepest['ctx']['error']})."
+    steps = [step for step in deepest["loc"] if step != "body" and "[" not in str(step)]
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    return f"{place or 'The body':.200}: {deepest['msg'].removeprefix('Value error, '):.400}."
