@@ -18,19 +18,21 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DTYPE = "bfloat16" if has_bfloat16() else "float32"  # as `index`, `search` and `ask` run
 
 
-def seconds_of(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds_of(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, list[float]]:
     """Seconds per round. The order alternates, so that a machine whose speed drifts favours nobody."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for index in range(rounds):
         for name in list(contenders)[:: -1 if index % 2 else 1]:
             time.sleep(0.05)  # until the last contender's threads have stopped spinning
-            seconds[name].append(seconds_of(contenders[name]))
+            seconds[name].append(seconds_of(contenders[name], clock))
     return seconds
 
 

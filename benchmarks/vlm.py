@@ -1,25 +1,28 @@
-"""SmolVLM2 through 4-frame groups beside stock SmolVLM2 on the same frames, and what `decide` saves and gets right.
+"""`ask` beside stock SmolVLM2 on the same frames, in time and in answers, and what `decide` saves and gets right.
 
-The questions and their answers are model-labelled, and were fixed before the first run. About 8 minutes on two cores.
+The questions and their answers are model-labelled, and were fixed before the first run. On two cores, speed takes
+about 3 minutes and the rest 4.
 
-Usage: python benchmarks/vlm.py [stock] [decide]
+Usage: python benchmarks/vlm.py [speed] [stock] [decide] [--rounds 2] [--cpu-time]
 """
 
+import argparse
 import random
 import re
-import sys
+import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from transformers.video_utils import VideoMetadata
 
 from material import THINGS, footage, photo
 from measuring import SMOLVLM2, interleave, publish, ratio, spread
-from moonvit3d import Clip, Sampling, plan, read_frames
+from moonvit3d import Clip, Sampling, pack
 from moonvit3d.vlm import Choice, VideoLM, YesNo
+from moonvit3d.vlm.single_frames import moving_frames_apart
+from stock_smolvlm import Stock, sampled_clip
 
 # For each input, questions with a pattern that a right answer contains.
 OPEN_QUESTIONS = {
@@ -45,72 +48,58 @@ OPEN_QUESTIONS = {
 FRAMES, MAX_NEW_TOKENS = 8, 24
 
 
-class Stock:
-    def __init__(self) -> None:
-        self.processor = transformers.AutoProcessor.from_pretrained(SMOLVLM2)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM2, dtype=torch.float32)
-
-    def inputs(self, media: Any, question: str) -> Any:
-        kind = "video" if isinstance(media, Clip) else "image"
-        messages = [{"role": "user", "content": [{"type": kind}, {"type": "text", "text": question}]}]
-        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
-        if kind == "image":
-            one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
-            return self.processor(text=text, images=[[media]], return_tensors="pt", **one_tile)
-        count = len(media.frames)
-        metadata = VideoMetadata(count, fps=media.fps, duration=count / media.fps, frames_indices=list(range(count)))
-        as_given = {"do_sample_frames": False, "video_metadata": [metadata]}
-        return self.processor(text=text, videos=[[media.frames]], return_tensors="pt", **as_given)
-
-    def ask(self, media: Any, question: str, max_new_tokens: int) -> str:
-        inputs = self.inputs(media, question)
-        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True)
-        return self.processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
-
-
 def load(name: str) -> Any:
-    if not name.endswith(".mp4"):
-        return photo(name)
-    frames = list(read_frames(footage(name), Sampling(num_frames=FRAMES)))
-    return Clip(np.stack([frame.pixels for frame in frames]), fps=(FRAMES - 1) / frames[-1].seconds)
+    return sampled_clip(footage(name), Sampling(num_frames=FRAMES)) if name.endswith(".mp4") else photo(name)
 
 
-def stock(vlm: VideoLM) -> dict[str, Any]:
-    theirs, answers = Stock(), []
+def speed(vlm: VideoLM, timing: dict[str, Any]) -> dict[str, Any]:
+    """Stock has 1024 patches a frame. The speed-ups at 448 come from the lower resolution, so both are measured."""
+    theirs, clip, question = Stock("float32"), load("bigbuckbunny.mp4"), "What animal is in the video?"
+    square = Clip(np.ascontiguousarray(clip.frames[:, :, 280:1000]), clip.fps)  # stock makes every frame square
+    samplings = {
+        f"{name}_{patches}": Sampling(max_patches=patches, frames_per_group=frames)
+        for name, frames in (("default", None), ("pooled", 4))
+        for patches in (448, 1024)
+    }
+    contenders = {"stock": partial(theirs.ask, square, question, 1)}
+    tokens = {"stock": int((theirs.inputs(square, question)["input_ids"] == theirs.model.config.image_token_id).sum())}
+    for name, sampling in samplings.items():
+        contenders[name] = partial(vlm.ask, square, question, sampling=sampling, max_new_tokens=1)
+        as_run = replace(sampling, split_at_motion=sampling.frames_per_group is None)
+        tokens[name] = int(pack([square], vlm.encoder.config, as_run).tokens_per_group.sum())
+
+    for ask in (theirs.ask, vlm.ask):  # warm up
+        ask(square.frames[0], question, max_new_tokens=1)
+    seconds = interleave(contenders, **timing)
+    return {
+        "visual_tokens": tokens,
+        "seconds_to_first_token": {name: spread(values) for name, values in seconds.items()},
+        "speedup": {name: ratio(seconds["stock"], seconds[name]) for name in samplings},
+    }
+
+
+def stock(vlm: VideoLM, _timing: dict[str, Any]) -> dict[str, Any]:
+    theirs, answers = Stock("float32"), []
     for name, questions in OPEN_QUESTIONS.items():
         media = load(name)
-        embedding = vlm.encoder.encode(media, Sampling(max_patches=448 if isinstance(media, Clip) else None))
-        for question, pattern in questions:
+        as_ask = moving_frames_apart(Sampling(max_patches=448)) if isinstance(media, Clip) else None
+        embedding = vlm.encoder.encode(media, as_ask)
+        stock_answers = theirs.ask_each(media, [question for question, _ in questions], MAX_NEW_TOKENS)
+        for (question, pattern), stock_answer in zip(questions, stock_answers, strict=True):
             said = {
                 "moonvit3d": vlm.ask(embedding, question, max_new_tokens=MAX_NEW_TOKENS),
-                "stock": theirs.ask(media, question, MAX_NEW_TOKENS),
+                "stock": stock_answer,
                 "no_video": vlm.ask(None, question, max_new_tokens=MAX_NEW_TOKENS),
             }
             right = {side: bool(re.search(pattern, text, re.IGNORECASE)) for side, text in said.items()}
             answers.append({"input": name, "question": question, "said": said, "right": right})
-
-    clip, question, equal = load("bigbuckbunny.mp4"), "What animal is in the video?", Sampling(max_patches=1024)
-    square = Clip(np.ascontiguousarray(clip.frames[:, :, 280:1000]), clip.fps)  # stock makes every frame square
-    contenders = {
-        "stock": partial(theirs.ask, square, question, 1),
-        "equal_resolution": partial(vlm.ask, square, question, sampling=equal, max_new_tokens=1),
-        "default_resolution": partial(vlm.ask, square, question, max_new_tokens=1),
-    }
-    seconds = interleave(contenders, 2)
     return {
-        "visual_tokens": {
-            "stock": int((theirs.inputs(square, question)["input_ids"] == theirs.model.config.image_token_id).sum()),
-            "equal_resolution": plan(square, vlm.encoder.config, equal).tokens,
-            "default_resolution": plan(square, vlm.encoder.config, Sampling(max_patches=448)).tokens,
-        },
-        "seconds_to_first_token": {name: spread(values) for name, values in seconds.items()},
-        "speedup": {name: ratio(seconds["stock"], values) for name, values in seconds.items() if name != "stock"},
         "right": {side: f"{sum(a['right'][side] for a in answers)} of {len(answers)}" for side in answers[0]["right"]},
         "answers": answers,
     }
 
 
-def decide(vlm: VideoLM) -> dict[str, Any]:
+def decide(vlm: VideoLM, timing: dict[str, Any]) -> dict[str, Any]:
     rng, right = random.Random(0), {side: {"choice": 0, "yes_no": 0} for side in ("with_media", "no_video")}
     for thing, name in THINGS.items():
         others = rng.sample([other for other in THINGS if other != thing], 3)
@@ -130,13 +119,25 @@ def decide(vlm: VideoLM) -> dict[str, Any]:
         "decide": partial(vlm.decide, embedding, [YesNo(text) for text in texts]),
         "ask": lambda: [vlm.ask(embedding, text, max_new_tokens=1) for text in texts],
     }
-    seconds = interleave(contenders, 3)
+    seconds = interleave(contenders, **timing)
     cost = {"visual_tokens": len(embedding.tokens), "decide_over_eight_asks": ratio(seconds["decide"], seconds["ask"])}
     return {"right": right, "out_of": {"choice": len(THINGS), "yes_no": 2 * len(THINGS)}, **cost}
 
 
 if __name__ == "__main__":
-    pair = VideoLM.from_pretrained(SMOLVLM2, device="cpu")
-    for part in (stock, decide):
-        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            publish(f"vlm-{part.__name__}", part(pair))
+    parts = {part.__name__: part for part in (speed, stock, decide)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts), help="By default all.")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--cpu-time", action="store_true", help="On a busy machine: one thread, and its CPU time.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"The parts are {', '.join(parts)}, not {', '.join(unknown)}.")
+    if arguments.cpu_time:
+        torch.set_num_threads(1)
+
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    smolvlm = VideoLM.from_pretrained(SMOLVLM2, device="cpu")
+    for name in arguments.parts:
+        results = parts[name](smolvlm, {"rounds": arguments.rounds, "clock": clock})
+        publish(f"vlm-{name}", {"clock": clock.__name__, "rounds": arguments.rounds, **results})
