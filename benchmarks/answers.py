@@ -238,7 +238,7 @@ def cockatoo(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
         "default": [vlm.ask(video, question, max_new_tokens=20) for question in BIRD_QUESTIONS],
         "stock": Stock(DTYPE).ask_each(sampled_clip(clip, Sampling(num_frames=8)), BIRD_QUESTIONS, 20),
     }
-    bird = re.compile("bird|cockatoo|parrot|cockatiel|chicken|duck|goose|swan|pigeon|dove|owl", re.IGNORECASE)
+    bird = re.compile("bird|cockatoo|parrot|macaw|cockatiel|chicken|duck|goose|swan|pigeon|dove|owl", re.IGNORECASE)
     birds = {name: sum(bool(bird.search(text)) for text in texts) for name, texts in said.items()}
     return {"birds": birds, "groups": groups, "said": said}
 
