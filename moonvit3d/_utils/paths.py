@@ -1,6 +1,7 @@
 """The paths that users give."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,13 @@ def expand_home(path: StrPath) -> Path:
     if first != "~" and os.path.lexists(first):  # a file called `~backup` comes before the user `backup`
         return path
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def listed_path(name: str, folder: Path) -> Path:
+    """A path from a data file in `folder`. A list from Windows or macOS may spell the same name another way."""
+    spellings = name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
+    paths = [folder / name, *(folder / expand_home(spelling) for spelling in spellings)]
+    return next(filter(os.path.isfile, paths), paths[0])
 
 
 @contextmanager

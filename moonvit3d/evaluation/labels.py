@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.paths import StrPath, expand_home, listed_path
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
@@ -65,7 +65,7 @@ def read_labels(file: StrPath) -> Labels:
     Raises:
         ValueError: The file cannot be read, or has no header or no good row.
     """
-    file = Path(file).expanduser()
+    file = expand_home(file)
     try:
         columns, rows = _after_header(file, file.read_text(encoding="utf-8-sig"))
         kind: Literal["label", "caption"] = "label" if "label" in columns else "caption"
@@ -137,8 +137,6 @@ def _names_a_file(line: str, folder: Path) -> bool:
 
 
 def _find(name: str, folder: Path) -> Path:
-    """A list that was made on Windows or macOS may spell the same name another way."""
-    for spelling in (name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))):
-        if (path := folder / Path(spelling).expanduser()).is_file():
-            return path.resolve()
+    if (path := listed_path(name, folder)).is_file():
+        return path.resolve()
     raise ValueError(f"{name} is not a file. Paths are relative to {folder.absolute()}.")
