@@ -9,6 +9,8 @@ from moonvit3d._utils.validation import require_choice, require_int, require_num
 MAX_GROUP_FRAMES = 4
 # Release 0.1.0 ignored these fields, so they are no part of a model's fingerprint.
 VIDEO_LIMITS = ("max_video_patches", "max_video_frames")
+# What training for retrieval records. Release 0.1.0 refuses these fields, so they are stored only where they are set.
+TRAINING_RECORD = ("vector_head_size", "trained_on_groups", "trained_with_reuse")
 Grid = tuple[int, int, int]  # frames, patch rows, patch columns
 
 
@@ -52,6 +54,10 @@ class MoonViT3DConfig:
         projector_eps: The epsilon of its norm.
         text_hidden_size: The language model's width.
         vector_pooling: How a group becomes one vector.
+        vector_head_size: The output width of a trained linear map on that vector and the group's motion, or None.
+        trained_on_groups: Whether the vectors were trained with joint attention (True) or with frames apart (False).
+            None where that was not recorded.
+        trained_with_reuse: Whether they were trained with patch reuse, or None.
         resize: "pad" shrinks to the patch limit and pads. "stretch" scales to it and rounds each side.
         resample: Pillow's filter.
         crop_pixels: A frame is resized that much larger, then cropped at the right and bottom.
@@ -93,6 +99,9 @@ class MoonViT3DConfig:
     projector_eps: float = 1e-5
     text_hidden_size: int = 7168
     vector_pooling: Literal["mean", "attention"] = "mean"
+    vector_head_size: int | None = None
+    trained_on_groups: bool | None = None
+    trained_with_reuse: bool | None = None
 
     # Preprocessing
     resize: Literal["pad", "stretch"] = "pad"
@@ -118,6 +127,9 @@ class MoonViT3DConfig:
                 value = require_int(name, value, low=0 if name == "crop_pixels" else 1)
             elif field.type is float or (field.type == float | None and value is not None):
                 value = require_number(name, value)
+            elif field.type == bool | None and value is not None:
+                require_choice(name, value, (True, False))
+                value = bool(value)
             elif get_origin(field.type) is tuple:
                 if not isinstance(value, tuple | list) or len(value) != len(get_args(field.type)):
                     raise ValueError(f"{name} must hold {len(get_args(field.type))} numbers, not {value!r}.")
@@ -149,6 +161,16 @@ class MoonViT3DConfig:
     def token_size(self) -> int:
         """The width of an output token."""
         return self.merged_size if self.projector == "none" else self.text_hidden_size
+
+    @property
+    def vector_size(self) -> int:
+        """The width of an output vector."""
+        return self.vector_head_size or self.hidden_size
+
+    @property
+    def trained_apart(self) -> bool:
+        """Whether it was trained with frames apart, which is then how it runs by default."""
+        return self.trained_on_groups is False
 
     @property
     def video_limits(self) -> dict[str, int | None]:

@@ -1,10 +1,10 @@
 """Which frames of an input are used, and how large."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from moonvit3d._utils.validation import require_choice, require_int, require_number
-from moonvit3d.config import MAX_GROUP_FRAMES
+from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 
 _SWITCHES = ("skip_unchanged", "split_at_cuts", "split_at_motion", "pool_time_first", "ignore_video_limits")
 
@@ -32,10 +32,11 @@ class Sampling:
         skip_unchanged: Do not encode a group that shows the same as the last encoded one.
         split_at_cuts: Start a new group at each hard cut.
         split_at_motion: Start a new group at each frame that differs visibly from its group's first.
-        frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is on for
-            search jobs with an attention pool and a tower that never learned groups, and off elsewhere.
+        frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is as the
+            model was trained for retrieval. Without such a record, it is on for search jobs with an attention pool
+            and a tower that never learned groups, and off elsewhere.
         reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. Approximate.
-            Unset, it is on wherever `frames_apart` is on by default.
+            Unset, it is on only for search jobs: as the model was trained, or else where `frames_apart` is.
         pool_time_first: Average a group's features over time before an attention pool, instead of pooling each
             frame. It gives worse vectors, and is how those in version 1 files were made.
         ignore_video_limits: Disregard the checkpoint's limits on a whole video, which only Kimi K3 sets.
@@ -104,3 +105,9 @@ def sampling_or_default(sampling: Sampling | None) -> Sampling:
     if not isinstance(sampling, Sampling | None):
         raise ValueError(f"sampling must be a Sampling, such as Sampling(fps=2), not {sampling!r}.")
     return sampling or Sampling()
+
+
+def sampling_as_trained(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
+    """A model that was trained with frames apart is run that way, unless the sampling says otherwise."""
+    sampling = sampling_or_default(sampling)
+    return replace(sampling, frames_apart=True) if config.trained_apart and sampling.frames_apart is None else sampling

@@ -1,13 +1,14 @@
 """Importing this registers `moonvit3d_so400m` (Kimi K2.5's tower) and `moonvit3d_base_siglip` with timm.
 
 They take normalised images, (B, C, H, W), or clips, (B, C, T, H, W), of any size. A clip is cut into groups of up
-to 4 frames. Patches are not merged, and there is no projector.
+to 4 frames. Patches are not merged, and there is no projector. A model that was trained for retrieval keeps its head.
 """
 
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
 from timm.models._features import feature_take_indices
@@ -25,7 +26,7 @@ class MoonViT3DBackbone(nn.Module):
     """The tower, with timm's interface.
 
     Args:
-        model: Gives the tower and, if it has one, the attention pool.
+        model: Gives the tower and, if it has them, the attention pool and the trained vector head.
         num_classes: The classifier's outputs; 0 for no classifier.
         global_pool: "avg", "max", "map" (the attention pool, and the default where there is one), or "" for none.
         in_chans: Must be 3.
@@ -65,7 +66,8 @@ class MoonViT3DBackbone(nn.Module):
             {"module": f"tower.blocks.{index}", "num_chs": config.hidden_size, "reduction": config.patch_size}
             for index in range(config.num_hidden_layers)
         ]
-        self.global_pool = "avg" if self.attn_pool is None else "map"
+        self.projection = model.vector_head.projection
+        self.global_pool = self._own_pool = "avg" if self.attn_pool is None else "map"
         self.head_drop = nn.Dropout(drop_rate)
         self.reset_classifier(num_classes, global_pool)
         self.train()
@@ -88,7 +90,10 @@ class MoonViT3DBackbone(nn.Module):
             require_choice("global_pool", global_pool, ("", "avg", "max", *(["map"] if self.attn_pool else [])))
             self.global_pool = global_pool
         weight, self.num_classes = self.tower.patch_embed.weight, num_classes
-        self.head: nn.Module = nn.Linear(self.num_features, num_classes).to(weight) if num_classes else nn.Identity()
+        self.head_hidden_size = self.tower.config.vector_size if self._uses_projection else self.num_features
+        self.head: nn.Module = (
+            nn.Linear(self.head_hidden_size, num_classes).to(weight) if num_classes else nn.Identity()
+        )
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each block in the backward pass instead of keeping its activations.
@@ -122,13 +127,14 @@ class MoonViT3DBackbone(nn.Module):
 
         Returns:
             (B, groups * rows * columns, C): the patches after the final norm, pooled over each group's frames.
+            A trained vector head reads motion, so with one a clip keeps its frames: (B, T, rows * columns, C).
 
         Raises:
             ValueError: The input has another shape, or is smaller than a patch.
         """
-        if dense.is_being_exported():
+        if dense.is_being_exported() or self.projection is not None:
             return self.forward_intermediates(x, 1, output_fmt="NLC")[0]
-        features: Tensor = self.tower(*self._pack(x))
+        features: Tensor = self.tower(*self._pack(x), frames_apart=self.tower.config.trained_apart)
         return features.reshape(len(x), -1, self.num_features)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
@@ -141,10 +147,14 @@ class MoonViT3DBackbone(nn.Module):
         Returns:
             (B, classes), or (B, C) without a classifier. Without pooling, the patch axis stays.
         """
-        if self.global_pool == "map" and self.attn_pool:
+        if self._uses_projection:
+            groups = (x if x.ndim == 4 else x[:, None]).split(self.tower.config.frames_per_group, 1)
+            vectors = [dense.group_vectors(each, self.attn_pool, self.projection) * each.shape[1] for each in groups]
+            x = F.normalize(torch.stack(vectors).sum(0))
+        elif self.global_pool == "map" and self.attn_pool:
             x = self.attn_pool(x)
         elif self.global_pool:
-            x = x.mean(1) if self.global_pool == "avg" else x.amax(1)
+            x = x.flatten(1, -2).mean(1) if self.global_pool == "avg" else x.flatten(1, -2).amax(1)
         x = self.head_drop(x)
         output: Tensor = x if pre_logits else self.head(x)
         return output
@@ -185,7 +195,8 @@ class MoonViT3DBackbone(nn.Module):
         if dense.is_being_exported():
             features = dense.clip_features(self.tower, clips.transpose(1, 2), [*layers, last])
         else:
-            features = self.tower.forward_features(*self._pack(x), [*layers, last])
+            apart = self.tower.config.trained_apart
+            features = self.tower.forward_features(*self._pack(x), [*layers, last], frames_apart=apart)
         *outputs, final = (y.reshape(x.shape[0], -1, self.num_features) for y in features)
         outputs = [self.tower.final_norm(y) if norm else y for y in outputs]
         if output_fmt == "NCHW":
@@ -194,6 +205,8 @@ class MoonViT3DBackbone(nn.Module):
         if intermediates_only:
             return outputs
         frames = self.tower.final_norm(final).reshape(x.shape[0], clips.shape[2], -1, self.num_features)
+        if self.projection is not None and x.ndim == 5:
+            return frames, outputs
         return torch.cat([group.mean(1) for group in frames.split(self.tower.config.frames_per_group, 1)], 1), outputs
 
     def prune_intermediate_layers(
@@ -212,9 +225,14 @@ class MoonViT3DBackbone(nn.Module):
         layers, deepest = feature_take_indices(len(self.tower.blocks), indices)
         self.tower.blocks = self.tower.blocks[: deepest + 1]
         if prune_head:
-            self.attn_pool = None
+            self.attn_pool = self.projection = None
             self.reset_classifier(0, "")
         return list(layers)
+
+    @property
+    def _uses_projection(self) -> bool:
+        """A trained vector head fits only the pooling that it was trained with."""
+        return self.projection is not None and self.global_pool == self._own_pool
 
     def _as_clips(self, x: Tensor) -> Tensor:
         size = self.tower.config.patch_size

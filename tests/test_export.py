@@ -15,6 +15,7 @@ from moonvit3d import Clip, Encoder, MoonViT3D, Sampling
 from moonvit3d._utils import extras
 from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
 from moonvit3d.export import describe_preprocessing, export_onnx, export_program, graphs
+from moonvit3d.model.dense import DenseMoonViT3D
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -88,6 +89,14 @@ def test_the_other_families(tmp_path, family):
     (path,) = export_onnx(model, tmp_path / "new folder" / "tower.onnx")
     assert model.training == was_training
     assert_matches_encode(runner(path), model)
+
+
+def test_a_model_that_was_trained_for_retrieval(tmp_path):
+    model = inflated(merge_size=1, vector_pooling="attention", vector_head_size=8, trained_on_groups=False)
+    assert_matches_encode(runner(*export_onnx(model, tmp_path / "tower.onnx")), model)
+    for joint in (True, False):  # Kimi's traits, without a second export
+        model = MoonViT3D(small_config(vector_head_size=8, trained_on_groups=joint))
+        assert_matches_encode(DenseMoonViT3D(model), model)
 
 
 def test_a_large_model_replaces_both_of_its_files_or_neither(tmp_path, monkeypatch):

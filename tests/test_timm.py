@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 import moonvit3d.timm_models  # noqa: F401
-from helpers import K25, noise, relative_error, run_example
-from moonvit3d import Clip, Sampling
+from helpers import K25, noise, relative_error, run_example, small_config
+from moonvit3d import Clip, Encoder, MoonViT3D, Sampling
 
 
 def create(**options):
@@ -22,6 +22,22 @@ def test_the_models_are_registered():
         model = timm.create_model("moonvit3d_so400m")
     assert sum(parameter.numel() for parameter in model.parameters()) == 416_866_032
     assert timm.data.resolve_model_data_config(model)["mean"] == (0.5, 0.5, 0.5)
+
+
+@pytest.mark.parametrize(("pooling", "joint"), [("mean", True), ("attention", False)])
+def test_a_model_that_was_trained_for_retrieval_gives_its_vectors(tmp_path, pooling, joint):
+    encoder = Encoder(MoonViT3D(small_config(vector_pooling=pooling, vector_head_size=8, trained_on_groups=joint)))
+    encoder.save_pretrained(tmp_path)
+    model = timm.create_model("moonvit3d_so400m", pretrained=True, pretrained_cfg_overlay={"file": tmp_path}).eval()
+    frames = noise(7, 56, 84)
+    clip, expected = as_tensor(frames), encoder.encode(Clip(frames, 2)).vector[None]
+    assert relative_error(model(clip), expected) < 1e-5
+    if not joint:
+        assert relative_error(torch.export.export(model, (clip,)).module()(clip), expected) < 1e-5
+    assert relative_error(model(as_tensor(frames[0])), encoder.encode(frames[0]).vectors) < 1e-5
+    for global_pool, width in ((None, 8), ("max", 32)):
+        model.reset_classifier(3, global_pool)
+        assert (model.head_hidden_size, model(clip).shape) == (width, (1, 3))
 
 
 def test_pooled_features_are_the_encoders_vectors(tiny):

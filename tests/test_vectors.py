@@ -9,12 +9,13 @@ from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, pack
 MEDIA = [Clip(noise(7, 56, 84), fps=2), noise(28, 56, seed=1), Clip(noise(2, 56, 56, seed=2), fps=2)]
 
 
+@pytest.mark.parametrize("trained", [{}, {"vector_head_size": 8, "trained_on_groups": False}], ids=["plain", "trained"])
 @pytest.mark.parametrize("pooling", ["mean", "attention"])
 @pytest.mark.parametrize(
     "sampling", [None, Sampling(frames_apart=True, reuse_patches=True), Sampling(pool_time_first=True)], ids=str
 )
-def test_embed_gives_the_vectors_of_encode_with_gradients(pooling, sampling):
-    model = MoonViT3D(small_config(vector_pooling=pooling))
+def test_embed_gives_the_vectors_of_encode_with_gradients(pooling, sampling, trained):
+    model = MoonViT3D(small_config(vector_pooling=pooling, **trained))
     vectors = model.embed(pack(MEDIA, model.config, sampling).to("cpu"), sampling)
     embeddings = Encoder(model).encode(MEDIA, sampling)
     torch.testing.assert_close(vectors.per_group, torch.cat([each.vectors for each in embeddings]))

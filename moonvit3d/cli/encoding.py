@@ -103,5 +103,5 @@ def export(
     print(f"Wrote {' and '.join(map(str, files))}")
     print("input   pixel_values  (groups, frames, 3, height, width)")
     print(f"output  tokens        (groups, tokens, {config.token_size})")
-    print(f"output  vectors       (groups, {config.hidden_size})")
+    print(f"output  vectors       (groups, {config.vector_size})")
     print(f"To preprocess:\n{describe_preprocessing(config)}")

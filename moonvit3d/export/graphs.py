@@ -25,7 +25,7 @@ def export_program(model: MoonViT3D) -> ExportedProgram:
     """Record the model as one graph of standard torch ops.
 
     The graph takes normalised `pixel_values`, (groups, frames, 3, height, width), with all but the 3 dynamic.
-    It gives `tokens`, (groups, tokens, width), and `vectors`, (groups, hidden).
+    It gives `tokens`, (groups, tokens, width), and `vectors`, (groups, width).
 
     Args:
         model: In float32 on the CPU.

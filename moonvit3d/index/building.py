@@ -107,7 +107,7 @@ def _settle(folder: Path, encoder: Encoder | LoadOptions | None, sampling: Sampl
     model = LazyEncoder(folder, header.settings.model if header else None, encoder)
     if header is None:
         network = model.encoder.model
-        settings = Settings(network.identity, sampling_of_new_index(sampling, network), network.config.hidden_size)
+        settings = Settings(network.identity, sampling_of_new_index(sampling, network), network.config.vector_size)
         return Header(settings), model
 
     check_given_sampling(folder, sampling, header.settings.sampling, model.config)

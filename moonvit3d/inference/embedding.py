@@ -22,7 +22,7 @@ class Embedding:
     """One input, or one group of it, encoded. The tensors are on the CPU."""
 
     tokens: Tensor | None  # (tokens, width) in the model's dtype; None with tokens=False
-    vectors: Tensor  # float32 (groups, hidden), unit length
+    vectors: Tensor  # float32 (groups, width), unit length
     start_seconds: Tensor  # float64 (groups,); an image has 0 and 0
     end_seconds: Tensor
     grid_thw: Tensor  # (groups, 3): frames, patch rows, patch columns
@@ -33,7 +33,7 @@ class Embedding:
 
     @property
     def vector(self) -> Tensor:
-        """(hidden,): the mean of `vectors`, weighted by duration, at unit length."""
+        """(width,): the mean of `vectors`, weighted by duration, at unit length."""
         seconds = self.end_seconds - self.start_seconds
         weights = seconds if seconds.sum() > 0 else seconds + 1
         return F.normalize(weights @ self.vectors.double(), dim=0).float()

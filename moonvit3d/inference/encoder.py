@@ -20,7 +20,7 @@ from moonvit3d.inference.runner import Runner
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.sampling import Sampling, sampling_or_default
+from moonvit3d.sampling import Sampling, sampling_as_trained
 
 Inputs = list[Any] | tuple[Any, ...]
 
@@ -146,7 +146,7 @@ class Encoder:
         """
         require_choice("on_error", on_error, ("raise", "return"))
         inputs = media if isinstance(media, list | tuple) else [media]
-        jobs = [Job(each, sampling_or_default(sampling), keep_tokens=tokens) for each in inputs]
+        jobs = [Job(each, sampling_as_trained(sampling, self.config), keep_tokens=tokens) for each in inputs]
         outputs = []
         with progress_bar("Encoding", len(jobs), show=progress) as advance:
             results = pipeline.embed_each(
@@ -172,7 +172,7 @@ class Encoder:
         Raises:
             MediaError: As for `encode`, and so are the other errors.
         """
-        sampling, identity = sampling_or_default(sampling), self.model.identity
+        sampling, identity = sampling_as_trained(sampling, self.config), self.model.identity
         batcher = pipeline.make_batcher(self.model, decoder=self.decoder, workers=self.workers, in_order=True)
         batcher.submit(Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged))
         batcher.close()
@@ -192,7 +192,7 @@ class Encoder:
             texts: One string counts as a list of one.
 
         Returns:
-            float32 unit vectors, (texts, hidden).
+            float32 unit vectors, (texts, width).
 
         Raises:
             ValueError: The model has no text encoder, or there is no text.

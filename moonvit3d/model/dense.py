@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moonvit3d.model.backends.reference import Backend
+from moonvit3d.model.heads import motion_weights
 from moonvit3d.model.moonvit import MoonViT3D
 from moonvit3d.model.positions import rotary_table
 from moonvit3d.model.tower import Tower
@@ -37,20 +38,31 @@ class DenseMoonViT3D(nn.Module):
                 and bottom that do not fill a merge window are ignored.
 
         Returns:
-            Tokens, (groups, tokens, width), and unit vectors, (groups, hidden), as `Encoder.encode` gives them.
+            Tokens, (groups, tokens, width), and unit vectors, (groups, width), as `Encoder.encode` gives them.
         """
-        tower, pool, merge = self.model.tower, self.model.vector_head.attention, self.model.config.merge_size
+        tower, head, merge = self.model.tower, self.model.vector_head, self.model.config.merge_size
         (x,) = group_features(tower, pixel_values, [len(tower.blocks) - 1])
         x = tower.final_norm(x)
         groups, frames, rows, columns, width = x.shape
 
         windows = x.mean(1).reshape(groups, rows // merge, merge, columns // merge, merge, width).transpose(2, 3)
         tokens = self.model.projector(windows.reshape(-1, merge**2, width))
-        if pool is None:
-            vectors = windows.reshape(groups, -1, width).mean(1)
-        else:
-            vectors = F.normalize(pool(x.reshape(-1, rows * columns, width))).reshape(groups, frames, width).mean(1)
-        return tokens.reshape(groups, -1, tokens.shape[-1]), F.normalize(vectors)
+        vectors = group_vectors(x.reshape(groups, frames, -1, width), head.attention, head.projection)
+        return tokens.reshape(groups, -1, tokens.shape[-1]), vectors
+
+
+def group_vectors(x: Tensor, pool: nn.Module | None, projection: nn.Module | None) -> Tensor:
+    """As `VectorHead.group_vectors`, with its two layers: (groups, frames, patches, D) -> (groups, width)."""
+    groups, frames, patches, width = x.shape
+    per_frame = x.mean(2) if pool is None else pool(x.reshape(-1, patches, width)).reshape(groups, frames, width)
+    directions = F.normalize(per_frame, dim=2)
+    vectors = F.normalize((per_frame if pool is None else directions).mean(1))
+    if projection is None:
+        return vectors
+
+    frame = torch.arange(frames, device=x.device)
+    motion = (directions * motion_weights(frame, frame.max() + 1).to(directions.dtype)[:, None]).sum(1)
+    return F.normalize(projection(torch.cat([vectors, motion], dim=1)))
 
 
 def is_being_exported() -> bool:
@@ -60,7 +72,8 @@ def is_being_exported() -> bool:
 
 def group_features(tower: Tower, groups: Tensor, layers: Sequence[int]) -> list[Tensor]:
     """The output of each of these blocks, (groups, frames, rows, columns, D), before the final norm."""
-    config, x = tower.config, _embed(tower, groups)
+    config = tower.config
+    x = _embed(tower, groups.flatten(0, 1)[:, None] if config.trained_apart else groups)  # apart, a frame is an image
     shape, rotary = x.shape, None
     if config.rope_theta is not None:
         axes = torch.meshgrid(*(torch.arange(size, device=x.device) for size in shape[1:4]), indexing="ij")
@@ -70,7 +83,7 @@ def group_features(tower: Tower, groups: Tensor, layers: Sequence[int]) -> list[
     for block in islice(tower.blocks, max(layers) + 1):
         x = block(x, partial(_attend, rotary=rotary))
         outputs.append(x)
-    return [outputs[layer].reshape(shape) for layer in layers]
+    return [outputs[layer].reshape(*groups.shape[:2], *shape[2:]) for layer in layers]
 
 
 def clip_features(tower: Tower, clips: Tensor, layers: Sequence[int]) -> list[Tensor]:

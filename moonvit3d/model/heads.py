@@ -10,9 +10,9 @@ from timm.layers.attention_pool import AttentionPoolLatent
 from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 from moonvit3d.model.block import TanhGelu
-from moonvit3d.model.layout import offsets_of, upload
+from moonvit3d.model.layout import frame_sizes, offsets_of, upload
 
 
 class PackedInputs(Protocol):
@@ -63,6 +63,8 @@ class Projector(nn.Module):
 
 
 class VectorHead(nn.Module):
+    """Pools a group into one vector. Once trained for retrieval, it also reads how the group's frames change."""
+
     def __init__(self, config: MoonViT3DConfig) -> None:
         super().__init__()
         self.attention = None
@@ -74,6 +76,29 @@ class VectorHead(nn.Module):
                 norm_layer=partial(nn.LayerNorm, eps=config.norm_eps),  # type: ignore[arg-type]
                 act_layer=TanhGelu,  # type: ignore[arg-type]
             )
+        self.projection: nn.Module | None = None
+        if config.vector_head_size:
+            self.projection = nn.Linear(2 * config.hidden_size, config.vector_head_size, bias=False)
+
+    def group_vectors(self, patches: Tensor, pooled: Tensor, grid_thw: Tensor, pool_time_first: bool) -> Tensor:
+        """float32 unit vectors, (groups, width), from the features before and after the mean over time."""
+        pools_frames = not pool_time_first and (self.attention is not None or self.projection is not None)
+        frames = self(patches[:, None], frame_sizes(grid_thw)) if pools_frames else None
+        if frames is None or self.attention is None:
+            vectors: Tensor = self(pooled, grid_thw[:, 1:].prod(1) // pooled.shape[1])
+        else:  # an attention pool learned on single frames, and a mean over time blends what moves
+            vectors = mean_direction(frames, grid_thw[:, 0])
+        if self.projection is None:
+            return vectors
+
+        motion = torch.zeros_like(vectors) if frames is None else _motion(frames, grid_thw[:, 0])
+        return self.project(torch.cat([vectors, motion], dim=1))
+
+    def project(self, appearance_and_motion: Tensor) -> Tensor:
+        """(groups, 2 D) -> float32 unit vectors, (groups, width). The input's length does not matter."""
+        assert self.projection is not None
+        like = next(self.projection.parameters(), appearance_and_motion)
+        return F.normalize(self.projection(appearance_and_motion.to(like.dtype)).float(), dim=1)
 
     def forward(self, features: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
         """Pools each run of rows: (rows, merge^2, D) -> float32 unit vectors, (runs, D). `lengths` is on the host."""
@@ -93,6 +118,20 @@ class VectorHead(nn.Module):
             vectors.append(self.attention(padded, attn_mask=mask))
         in_order = torch.cat(vectors)[upload(torch.cat(batches).argsort(), patches.device)]
         return F.normalize(in_order.float(), dim=1)
+
+
+def motion_weights(frame: Tensor, frames: Tensor) -> Tensor:
+    """A ramp from -1 to 1 over a group's frames, so that a still gives no motion and a reversal negates it."""
+    return (2 * frame + 1 - frames) / (frames - 1).clamp(min=1)
+
+
+def _motion(frame_vectors: Tensor, frames: Tensor) -> Tensor:
+    """(all frames, D) -> (groups, D). A mean over time cannot tell a clip from its reverse; this can."""
+    steps = torch.arange(MAX_GROUP_FRAMES, device="cpu")
+    inside = steps < frames[:, None]  # (groups, 4)
+    rows, weights = offsets_of(frames)[:-1, None] + steps * inside, motion_weights(steps, frames[:, None]) * inside
+    device = frame_vectors.device
+    return (frame_vectors[upload(rows, device)] * upload(weights, device)[..., None]).sum(1)
 
 
 def mean_direction(rows: Tensor, lengths: Tensor) -> Tensor:

@@ -14,12 +14,11 @@ from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
-from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors, mean_direction
-from moonvit3d.model.layout import frame_sizes
+from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
 from moonvit3d.model.loading import load_model
 from moonvit3d.model.placement import resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
-from moonvit3d.sampling import Method, Sampling, sampling_or_default
+from moonvit3d.sampling import Method, Sampling, sampling_as_trained
 
 
 class MoonViT3D(nn.Module):
@@ -43,12 +42,13 @@ class MoonViT3D(nn.Module):
         self.text_encoder_files: TextEncoderFiles | None = None
         self._identity = IdentityTracker()
 
-    def forward(self, pixel_values: Tensor, grid_thw: Tensor) -> Tensor:
+    def forward(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
         """Encode packed groups into tokens.
 
         Args:
             pixel_values: Normalised patches, (patches, 3, P, P).
             grid_thw: (groups, 3): frames, patch rows and patch columns. On the CPU, nothing waits for the device.
+            sampling: Gives the method: `frames_apart` and `reuse_patches`.
 
         Returns:
             (tokens, width).
@@ -56,7 +56,8 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The grids do not describe these patches.
         """
-        return self._project(self.tower(pixel_values, grid_thw))
+        frames_apart, reuse_patches, _ = sampling_as_trained(sampling, self.config).method
+        return self._project(self.tower(pixel_values, grid_thw, frames_apart=frames_apart, reuse_patches=reuse_patches))
 
     def forward_features(
         self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,)
@@ -74,7 +75,7 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: A layer does not exist, or the grids do not describe these patches.
         """
-        return self.tower.forward_features(pixel_values, grid_thw, layers)
+        return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=self.config.trained_apart)
 
     def forward_vectors(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
         """Encode packed groups into one vector each.
@@ -90,7 +91,7 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The grids do not describe these patches.
         """
-        method = sampling_or_default(sampling).method
+        method = sampling_as_trained(sampling, self.config).method
         return self._vectors_and_tokens(pixel_values, torch.as_tensor(grid_thw).cpu(), method, with_tokens=False)[0]
 
     def embed(self, packed: PackedInputs, sampling: Sampling | None = None) -> Vectors:
@@ -113,7 +114,7 @@ class MoonViT3D(nn.Module):
     def _vectors_and_tokens(
         self, pixel_values: Tensor, grid_thw: Tensor, method: Method, with_tokens: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """(groups, hidden) and (tokens, width), from one run of the tower. `grid_thw` is on the host."""
+        """(groups, width) and (tokens, width), from one run of the tower. `grid_thw` is on the host."""
         patches: list[Tensor] = []
         pooled = self.tower(
             pixel_values,
@@ -123,10 +124,7 @@ class MoonViT3D(nn.Module):
             on_patches=patches.append,
         )
         with self.tower.resolve_backend().linear_layers():
-            if self.config.vector_pooling == "mean" or method.pool_time_first:
-                vectors = self.vector_head(pooled, grid_thw[:, 1:].prod(1) // pooled.shape[1])
-            else:  # an attention pool learned on single frames, and a mean over time blends what moves
-                vectors = mean_direction(self.vector_head(patches[0][:, None], frame_sizes(grid_thw)), grid_thw[:, 0])
+            vectors = self.vector_head.group_vectors(patches[0], pooled, grid_thw, method.pool_time_first)
         return vectors, self._project(pooled) if with_tokens else None
 
     def _project(self, pooled: Tensor) -> Tensor:
@@ -152,7 +150,9 @@ class MoonViT3D(nn.Module):
 
     @property
     def trained_on_groups(self) -> bool:
-        """Whether the tower has learned from groups of frames. An inflated one has a time table of zeros until then."""
+        """Whether the model has learned from joint groups. Where no run recorded it, a time table of zeros says no."""
+        if self.config.trained_on_groups is not None:
+            return self.config.trained_on_groups
         time = self.tower.positions.time_table()
         return time is not None and bool(time.any())
 

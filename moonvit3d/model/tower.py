@@ -82,12 +82,14 @@ class Tower(nn.Module):
         pooled: Tensor = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
         return pooled.view(-1, self.config.merge_size**2, x.shape[1])
 
-    def forward_features(self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int]) -> list[Tensor]:
+    def forward_features(
+        self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int], *, frames_apart: bool = False
+    ) -> list[Tensor]:
         """The output of each of these blocks, (patches, D), before the final norm. Later blocks do not run."""
         depth = len(self.blocks)
         wanted = [require_int("A layer", layer, -depth, depth - 1) % depth for layer in layers]
-        backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw)
-        x, features = self._embed(pixel_values, layout, backend), {}
+        backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
+        x, features = self._embed(pixel_values, layout, backend, with_time=not frames_apart), {}
         dtype = x.dtype
         for layer, block in enumerate(islice(self.blocks, max(wanted, default=-1) + 1)):
             x = self._run_block(block, x, layout.sequences, backend)

@@ -42,6 +42,7 @@ def weight_elements(config: MoonViT3DConfig) -> int:
     """The parameter count, short of biases and norms (0.1%)."""
     rows, columns = config.position_table_size
     head = 4 * config.hidden_size + 2 * config.intermediate_size if config.vector_pooling == "attention" else 0
+    head += 2 * (config.vector_head_size or 0)
     return (
         _tower_matrix_weights(config) + _projector_matrix_weights(config) + (rows * columns + head) * config.hidden_size
     )

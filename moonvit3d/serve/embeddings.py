@@ -33,7 +33,7 @@ class Embeddings:
 
     async def answer(self, request: EmbeddingRequest) -> dict[str, Any]:
         """The response's `data` and `usage`."""
-        texts, urls, width = request.texts(), request.media_urls(), self._encoder.config.hidden_size
+        texts, urls, width = request.texts(), request.media_urls(), self._encoder.config.vector_size
         if bool(request.input) == bool(request.messages) or not (texts or urls):
             raise ValueError("Send either input, with one or more texts, or messages, with images or videos.")
         if texts and urls:

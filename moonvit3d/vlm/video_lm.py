@@ -132,6 +132,7 @@ class VideoLM:
 
         table = language_model.get_input_embeddings().weight
         config = replace(encoder.config, merge_size=merge, projector="prenorm_mlp", text_hidden_size=table.shape[1])
+        config = replace(config, trained_on_groups=None, trained_with_reuse=None)  # that is no record of these tokens
         source = encoder.model
         with torch.device("meta"):
             model = MoonViT3D(config, backend=source.tower.backend)

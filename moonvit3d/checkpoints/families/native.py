@@ -13,10 +13,12 @@ from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.manifest import write_manifest
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import TRAINING_RECORD, VIDEO_LIMITS, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
-FORMAT_VERSION = 2  # adds the video limits; a model without them is still written as version 1
+FORMAT_VERSION = 3
+# The version that added each field. A model is written in the oldest version that can hold it.
+_ADDED_IN = dict.fromkeys(VIDEO_LIMITS, 2) | dict.fromkeys(TRAINING_RECORD, 3)
 MODEL_TYPE = "moonvit3d"
 VLM_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
 
@@ -69,11 +71,11 @@ def save_checkpoint(
     rounded_from: Mapping[str, str] | None = None,
 ) -> None:
     check_save_folder(folder)
-    unset_limits = [name for name, limit in config.video_limits.items() if limit is None]
+    values = {name: value for name, value in config.to_dict().items() if value is not None or name not in _ADDED_IN}
     description = {
         "model_type": MODEL_TYPE,
-        "format_version": 2 if any(config.video_limits.values()) else 1,
-        "config": {name: value for name, value in config.to_dict().items() if name not in unset_limits},
+        "format_version": max(_ADDED_IN.get(name, 1) for name in values),
+        "config": values,
         "text_config": None if text_encoder_files is None else text_encoder_files.config,
         **({"rounded_from": rounded_from} if rounded_from else {}),
     }
