@@ -9,7 +9,7 @@ from torch import nn
 
 from helpers import listening_hosts, noise, relative_error, small_config
 from moonvit3d import Clip, MoonViT3D, pack
-from moonvit3d.training import DecoupledEncoder
+from moonvit3d.training import DecoupledEncoder, ranks
 
 IMAGE, SMALL, LONG = noise(56, 84), noise(28, 28, seed=1), Clip(noise(23, 56, 56), fps=2)
 # The media of each sample. Rank r of n owns samples r, r + n, and so on.
@@ -69,6 +69,7 @@ def check(batch, rank, size, process_group):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    ranks._BUCKET_BYTES = 10_000  # many buckets, and tensors that are larger than one
     assert listening_hosts(psutil.Process().parent()) == {"127.0.0.1"}
     for batch in BATCHES.values():
         check(batch, dist.get_rank(), dist.get_world_size(), None)

@@ -196,3 +196,12 @@ def training_command(folder, media="grey.jpg"):
     (folder / "data.jsonl").write_text(json.dumps({"question": "What?", "answer": "Grey", "media": media}))
     model = DATA / "formats" / "pair-v1"
     return "train", folder / "data.jsonl", "--model", model, "-o", folder / "run", "--batch-size", 1
+
+
+def retrieval_command(folder):
+    """As `training_command`, for two labelled files and the stored model that has a text encoder."""
+    for name in ("grey.jpg", "vfr.mp4"):
+        shutil.copy(MEDIA / name, folder)
+    (folder / "labels.csv").write_text("path,label\ngrey.jpg,grey\nvfr.mp4,block")
+    options = "--objective", "retrieval", "--model", DATA / "formats" / "model-v3", "--batch-size", 2
+    return "train", folder / "labels.csv", *options, "-o", folder / "run"

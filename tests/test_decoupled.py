@@ -10,7 +10,7 @@ from decoupled_ranks import BATCHES, check
 from helpers import ROOT, noise, relative_error, small_config, torchrun
 from moonvit3d import Clip, MoonViT3D, pack
 from moonvit3d.training import DecoupledEncoder
-from moonvit3d.training.ranks import assign_ranks
+from moonvit3d.training.ranks import assign_ranks, buckets
 
 
 @pytest.mark.parametrize("processes", [2, 3])
@@ -28,6 +28,22 @@ def test_the_busiest_rank_has_at_most_the_mean_and_one_group(seed):
     rng = random.Random(seed)
     ranks, costs = rng.choice([2, 3, 8, 1024]), [round(100 ** rng.uniform(1, 2)) for _ in range(rng.randint(1, 3000))]
     assert np.bincount(assign_ranks(costs, ranks), costs).max() <= sum(costs) / ranks + max(costs)
+
+
+def test_a_bucket_has_one_dtype_and_stays_within_its_limit():
+    tensors = [*map(torch.zeros, (4, 6, 1, 30, 2)), torch.zeros(1).half()]
+    assert [[len(tensor) for tensor in bucket] for bucket in buckets(tensors, 40)] == [[4, 6], [1], [30], [2], [1]]
+
+
+def test_vectors_and_their_gradients_equal_the_plain_models():
+    model = MoonViT3D(small_config(vector_pooling="attention", vector_head_size=8))
+    decoupled, weight = DecoupledEncoder(model, piece_patches=50), model.tower.patch_embed.weight
+    packed = pack([Clip(noise(7, 56, 56), fps=2), noise(28, 56)], model.config)
+    ours, plain = decoupled.embed(packed).per_input, model.embed(packed).per_input
+    (expected,) = torch.autograd.grad(plain[0] @ plain[1], weight)
+    (ours[0] @ ours[1]).backward()
+    decoupled.backward()
+    assert max(relative_error(ours, plain), relative_error(weight.grad, expected)) < 1e-5
 
 
 def peak_saved_bytes(frames):

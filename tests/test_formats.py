@@ -1,5 +1,6 @@
 """Every released format keeps opening. Never regenerate these files: add new ones beside them."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import DATA, MEDIA, edit_json, noise, relative_error, run_cli, training_command
+from helpers import DATA, MEDIA, edit_json, noise, relative_error, retrieval_command, run_cli, training_command
 from moonvit3d import Clip, Embedding, Encoder, Sampling
 from moonvit3d.index import build_index, search
 from moonvit3d.vlm import VideoLM, YesNo
@@ -41,6 +42,23 @@ def test_model_2_and_embedding_2(encoder):
     assert relative_error(limited.encode(CLIP, stored.sampling).tokens, stored.tokens) < 1e-5
 
 
+def test_model_3():
+    trained, stored = (
+        Encoder.from_pretrained(FORMATS / "model-v3"),
+        Embedding.load(FORMATS / "model-v3.expected.safetensors"),
+    )
+    fresh = trained.encode(CLIP, SAMPLING)
+    assert (fresh.model.fingerprint, fresh.sampling.frames_apart) == (stored.model.fingerprint, True)
+    assert relative_error(fresh.vectors, stored.vectors) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v3"])
+def test_a_model_is_saved_in_the_oldest_version_that_holds_it(tmp_path, name):
+    Encoder.from_pretrained(FORMATS / name).save_pretrained(tmp_path)
+    stored, saved = (json.loads((folder / "config.json").read_text()) for folder in (FORMATS / name, tmp_path))
+    assert (saved["format_version"], saved["config"]) == (stored["format_version"], stored["config"])
+
+
 def test_index_1(encoder, tmp_path):
     folder = shutil.copytree(FORMATS / "index-v1", tmp_path / "index")
     (hit,) = search(folder, like=MEDIA / "grey.jpg", top=1, encoder=encoder)
@@ -68,14 +86,34 @@ def test_vlm_1():
     assert decision.probabilities["yes"] == pytest.approx(0.329012, abs=1e-5)
 
 
-@pytest.mark.parametrize("file", ["training-v1.safetensors", "training-v1-checksum.safetensors"])
-def test_training_checkpoint_1(tmp_path, capsys, file):
-    command, run = training_command(tmp_path), tmp_path / "run"
+@pytest.mark.filterwarnings("ignore:Toggle budgets only")
+@pytest.mark.parametrize(
+    ("file", "options"),
+    [
+        ("training-v1.safetensors", ()),
+        ("training-v1-checksum.safetensors", ()),
+        ("training-v2.safetensors", ("--toggle-tokens", 50, "--toggle-every", 2)),
+    ],
+)
+def test_training_checkpoints(tmp_path, capsys, file, options):
+    command, run = (*training_command(tmp_path), *options), tmp_path / "run"
     run.mkdir()
     stored = load_file(shutil.copy(FORMATS / file, run / "checkpoint.safetensors"))
     assert run_cli(capsys, *command, "--steps", 2)[0] == 0  # no step is left, so its weights are saved as they are
 
     name = "projector.proj.fc2.weight"
+    assert torch.equal(load_file(run / "model.safetensors")[name], stored[f"weights/{name}"])
+    assert run_cli(capsys, *command, "--steps", 3)[0] == 0
+    assert load_file(run / "checkpoint.safetensors")[f"step/{name}"] == 3
+
+
+def test_retrieval_checkpoint_2(tmp_path, capsys):
+    command, run = retrieval_command(tmp_path), tmp_path / "run"
+    run.mkdir()
+    stored = load_file(shutil.copy(FORMATS / "training-v2-retrieval.safetensors", run / "checkpoint.safetensors"))
+    assert run_cli(capsys, *command, "--steps", 2)[0] == 0
+
+    name = "vector_head.projection.weight"
     assert torch.equal(load_file(run / "model.safetensors")[name], stored[f"weights/{name}"])
     assert run_cli(capsys, *command, "--steps", 3)[0] == 0
     assert load_file(run / "checkpoint.safetensors")[f"step/{name}"] == 3

@@ -219,3 +219,33 @@ def test_every_epoch_sees_every_sample_once():
     seen = [sample for step in range(5) for sample in batch_for(step, list(range(10)), 4, seed=0)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
     assert seen[:10] != seen[10:]
+
+
+@pytest.mark.parametrize("mode", ["projector", "tower"])
+def test_toggle_holds_only_solved_samples_to_the_budget(folder, tmp_path, capsys, monkeypatch, mode):
+    sizes, loss = [], AnswerLoss.__call__
+
+    def solving_the_video(self, examples, tokens, on_results):
+        sizes.append(sorted(example.visual_tokens for example in examples))
+        on_results([example.answer_tokens == max(each.answer_tokens for each in examples) for example in examples])
+        return loss(self, examples, tokens)
+
+    monkeypatch.setattr(AnswerLoss, "__call__", solving_the_video)
+    (folder / "toggle.jsonl").write_text("\n".join(json.dumps(LINES[0] | {"answer": a}) for a in ("A block", "No")))
+    _, _, *options = command(folder, tmp_path, "--train", mode, "--batch-size", 2, "--toggle-every", 2)
+    assert run_cli(capsys, "train", folder / "toggle.jsonl", *options, "--toggle-tokens", 12)[0] == 0
+    (whole, _), (budgeted, _) = sizes[0], sizes[2]
+    assert sizes == [[whole, whole]] * 2 + [[budgeted, whole]] * 2 + [[whole, whole]] * 2
+    assert (budgeted <= 12 < whole, metrics(tmp_path, "budgeted")) == (True, [0, 0, 1, 1, 0, 0])
+
+
+def test_an_answer_is_right_if_each_of_its_tokens_is_the_likeliest(tiny):
+    vlm = VideoLM.attach(tiny, *tiny_language_model())
+    loss, results = AnswerLoss(vlm), []
+    example = loss.tokenize([], "Two and two?", "Four")
+    prompt = example.ids[: -example.answer_tokens]
+    ids = vlm.language_model.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0].tolist()
+    answers = [(ids, 3), (ids[:-2], 1), ([*ids[:-1], ids[-1] + 1], 3)]
+    examples = [example._replace(ids=ids, answer_tokens=count) for ids, count in answers]
+    loss(examples, torch.empty(0, 24), results.extend)
+    assert results == [True, True, False]

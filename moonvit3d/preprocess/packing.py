@@ -61,9 +61,14 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
     if not isinstance(media_list, list | tuple):
         raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
     sampling = sampling_or_default(sampling)
+    return pack_each([(media, sampling) for media in media_list], config)
+
+
+def pack_each(inputs: Sequence[tuple[Media, Sampling]], config: MoonViT3DConfig) -> Packed:
+    """As `pack`, with a sampling for each input."""
     groups: list[Group] = []
     groups_per_input = []
-    for media in media_list:
+    for media, sampling in inputs:
         before = len(groups)
         with open_media(media) as source:
             for group in read_groups(source, plan_input(source, config, sampling), config, sampling):

@@ -1,4 +1,4 @@
-"""Training a projector or a tower with a language model."""
+"""Training: with a language model on questions and answers, or against a text encoder for retrieval."""
 
 from moonvit3d.training.decoupled import DecoupledEncoder
 

@@ -1,7 +1,7 @@
 """The Decoupled Encoder Process: the encoder's work is balanced over all ranks, apart from the language model's."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,13 +13,15 @@ from torch import Tensor
 from moonvit3d._utils.validation import require_int
 from moonvit3d.config import Grid
 from moonvit3d.model import MoonViT3D
+from moonvit3d.model.heads import Vectors, input_vectors
 from moonvit3d.preprocess import Packed, cost
+from moonvit3d.sampling import Sampling
 from moonvit3d.training.ranks import Ranks, assign_ranks
 
 
 class _Route(NamedTuple):
     grid: Grid
-    tokens: int
+    outputs: int  # its tokens, or 1 for a vector
     owner: int  # the rank whose sample it belongs to
     worker: int  # the rank that encodes it
 
@@ -35,7 +37,8 @@ class _Step:
     any_rank_has_media: bool
     autocast: "partial[torch.autocast]"
     pixels: list[Tensor]  # of the assigned groups
-    tokens: Tensor
+    encode: Callable[[Tensor, Tensor], Tensor]
+    outputs: Tensor
 
 
 class DecoupledEncoder:
@@ -46,6 +49,8 @@ class DecoupledEncoder:
         tokens = decoupled.forward(packed)   # the global batch's groups are spread by FLOPs; no activations are kept
         loss.backward()                      # gradients collect at `tokens`; it may be called several times
         decoupled.backward()                 # each rank recomputes its groups chunk by chunk, with their backward
+
+    `embed` takes the place of `forward` for a loss on vectors.
 
     The model's gradients end up averaged over the ranks, as under DistributedDataParallel, so do not wrap it in
     that. In a single process the same calls bound the encoder's activation memory.
@@ -67,11 +72,12 @@ class DecoupledEncoder:
         self._chunk_patches = None if piece_patches is None else require_int("piece_patches", piece_patches)
         self._step: _Step | None = None
 
-    def forward(self, packed: Packed | None) -> Tensor:
+    def forward(self, packed: Packed | None, sampling: Sampling | None = None) -> Tensor:
         """Encode the global batch without keeping activations.
 
         Args:
             packed: This rank's media, from `pack`, or None.
+            sampling: Gives the method, as for `MoonViT3D.forward`. The same on every rank.
 
         Returns:
             The tokens of this rank's own media, (tokens, width), as a leaf that collects gradients.
@@ -79,9 +85,44 @@ class DecoupledEncoder:
         Raises:
             ValueError: `grid_thw` and `pixel_values` disagree.
         """
+        config = self.model.config
+        encode = self.model if sampling is None else partial(self.model, sampling=sampling)
+        return self._forward(packed, encode, config.count_tokens, self._empty(config.token_size))
+
+    def embed(self, packed: Packed | None, sampling: Sampling | None = None) -> Vectors:
+        """As `forward`, for the vectors of `MoonViT3D.embed`.
+
+        Args:
+            packed: This rank's media, from `pack`, or None.
+            sampling: Gives the method. The same on every rank.
+
+        Returns:
+            The vectors of this rank's own media. Gradients collect at `per_group`, also from `per_input`.
+
+        Raises:
+            ValueError: `grid_thw` and `pixel_values` disagree.
+        """
+        encode = partial(self.model.forward_vectors, sampling=sampling)
+        empty = self._empty(self.model.config.vector_size).float()
+        per_group = self._forward(packed, encode, lambda rows, columns: 1, empty)
+        if packed is None or not len(per_group):
+            return Vectors(per_group, per_group)
+        seconds = packed.end_seconds - packed.start_seconds
+        return Vectors(per_group, input_vectors(per_group, seconds, packed.groups_per_input))
+
+    def _forward(
+        self,
+        packed: Packed | None,
+        encode: Callable[[Tensor, Tensor], Tensor],
+        count_outputs: Callable[[int, int], int],
+        empty: Tensor,
+    ) -> Tensor:
+        """`count_outputs` takes a grid's rows and columns. `empty` is an output of no rows."""
         model, device = self.model, self.model.device.type
         own_pixels = [] if packed is None else self._split_pixels(packed)
-        routes = self._route([] if packed is None else [(t, h, w) for t, h, w in packed.grid_thw.tolist()])
+        routes = self._route(
+            [] if packed is None else [(t, h, w) for t, h, w in packed.grid_thw.tolist()], count_outputs
+        )
         enabled = torch.is_autocast_enabled(device)
         step = _Step(
             owned=[route for route in routes if route.owner == self._ranks.rank],
@@ -89,20 +130,21 @@ class DecoupledEncoder:
             any_rank_has_media=bool(routes),
             autocast=partial(torch.autocast, device, torch.get_autocast_dtype(device), enabled, cache_enabled=False),
             pixels=[],
-            tokens=self._empty(model.config.token_size),
+            encode=encode,
+            outputs=empty,
         )
         if routes:
             size = model.config.patch_size
             step.pixels = self._to_workers(step, own_pixels, "patches", self._empty(3, size, size))
             with torch.no_grad(), step.autocast():
                 chunks = [
-                    torch.split(self._encode(step, chunk), [r.tokens for r in step.assigned[chunk]])
+                    torch.split(self._encode(step, chunk), [r.outputs for r in step.assigned[chunk]])
                     for chunk in self._chunks(step)
                 ]
-            tokens = self._to_owners(step, [group for chunk in chunks for group in chunk])
-            step.tokens = torch.cat([step.tokens, *tokens])
+            outputs = self._to_owners(step, [group for chunk in chunks for group in chunk])
+            step.outputs = torch.cat([step.outputs, *outputs])
         self._step = step
-        return step.tokens.requires_grad_(torch.is_grad_enabled())
+        return step.outputs.requires_grad_(torch.is_grad_enabled())
 
     def backward(self) -> None:
         """Add this step's gradients to the model's parameters.
@@ -115,13 +157,13 @@ class DecoupledEncoder:
             raise RuntimeError("DecoupledEncoder.backward needs a forward before it, and runs once for each.")
         if not step.any_rank_has_media or not any(parameter.requires_grad for parameter in self.model.parameters()):
             return
-        gradient = torch.zeros_like(step.tokens) if step.tokens.grad is None else step.tokens.grad
-        own = torch.split(gradient, [route.tokens for route in step.owned]) if step.owned else ()
-        gradients = self._to_workers(step, own, "tokens", gradient[:0])
+        gradient = torch.zeros_like(step.outputs) if step.outputs.grad is None else step.outputs.grad
+        own = torch.split(gradient, [route.outputs for route in step.owned]) if step.owned else ()
+        gradients = self._to_workers(step, own, "outputs", gradient[:0])
         for chunk in self._chunks(step):
             with torch.enable_grad(), step.autocast():
-                tokens = self._encode(step, chunk)
-            tokens.backward(torch.cat(gradients[chunk]))
+                outputs = self._encode(step, chunk)
+            outputs.backward(torch.cat(gradients[chunk]))
         self._ranks.average_gradients(self.model.parameters())
 
     def _split_pixels(self, packed: Packed) -> Sequence[Tensor]:
@@ -132,14 +174,13 @@ class DecoupledEncoder:
             )
         return torch.split(packed.pixel_values, counts) if counts else ()
 
-    def _route(self, own_grids: list[Grid]) -> list[_Route]:
+    def _route(self, own_grids: list[Grid], count_outputs: Callable[[int, int], int]) -> list[_Route]:
         """The same on every rank, and in order of owner."""
         config = self.model.config
         groups = [(grid, owner) for owner, grids in enumerate(self._ranks.all_gather(own_grids)) for grid in grids]
         workers = assign_ranks([cost.group_flops(config, grid) for grid, _ in groups], self._ranks.world_size)
         return [
-            _Route(grid, config.count_tokens(*grid[1:]), owner, w)
-            for (grid, owner), w in zip(groups, workers, strict=True)
+            _Route(grid, count_outputs(*grid[1:]), owner, w) for (grid, owner), w in zip(groups, workers, strict=True)
         ]
 
     def _empty(self, *shape: int) -> Tensor:
@@ -152,13 +193,13 @@ class DecoupledEncoder:
         incoming = [[getattr(route, rows) for route in step.assigned if route.owner == r] for r in ranks]
         return self._ranks.all_to_all(outgoing, incoming, like)
 
-    def _to_owners(self, step: _Step, tokens: Sequence[Tensor]) -> list[Tensor]:
+    def _to_owners(self, step: _Step, outputs: Sequence[Tensor]) -> list[Tensor]:
         ranks = range(self._ranks.world_size)
         outgoing = [
-            [tensor for tensor, route in zip(tokens, step.assigned, strict=True) if route.owner == r] for r in ranks
+            [tensor for tensor, route in zip(outputs, step.assigned, strict=True) if route.owner == r] for r in ranks
         ]
-        incoming = [[route.tokens for route in step.owned if route.worker == r] for r in ranks]
-        arrived = self._ranks.all_to_all(outgoing, incoming, step.tokens)
+        incoming = [[route.outputs for route in step.owned if route.worker == r] for r in ranks]
+        arrived = self._ranks.all_to_all(outgoing, incoming, step.outputs)
         origins = sorted(range(len(step.owned)), key=lambda index: step.owned[index].worker)
         return [tensor for _, tensor in sorted(zip(origins, arrived, strict=True), key=lambda entry: entry[0])]
 
@@ -177,5 +218,4 @@ class DecoupledEncoder:
 
     def _encode(self, step: _Step, chunk: slice) -> Tensor:
         grid_thw = torch.tensor([route.grid for route in step.assigned[chunk]], device="cpu")
-        tokens: Tensor = self.model(torch.cat(step.pixels[chunk]), grid_thw)
-        return tokens.to(self.model.dtype)
+        return step.encode(torch.cat(step.pixels[chunk]), grid_thw).to(step.outputs.dtype)

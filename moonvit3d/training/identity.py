@@ -2,34 +2,41 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from moonvit3d.training.data import Sample
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.training.state import RunIdentity
-from moonvit3d.vlm import VideoLM
+from moonvit3d.training.state import LATER_SETTINGS, RunIdentity
 
-_FIXED_OPTIONS = ("lm", "train", "batch_size", "learning_rate", "tower_learning_rate", "merge", "seed")
+_FIXED_OPTIONS = ("lm", "batch_size", "tower_learning_rate", "merge", "seed")
 _VALUES_PER_TENSOR = 251
 _BLOCKS_PER_FILE, _BLOCK_BYTES = 16, 2**18  # files up to 4 MiB are read whole
 
 
 def identify_run(
-    options: Options, samples: Sequence[Sample], vlm: VideoLM, fingerprint: str, ranks: Ranks
+    options: Options,
+    lines: object,
+    media: Sequence[Sequence[Path]],
+    frozen: dict[str, str],
+    fingerprint: str,
+    config: MoonViT3DConfig,
+    ranks: Ranks,
 ) -> RunIdentity:
     """Describe a run. Every rank must call this, since they share the reading of the media.
 
     Args:
         options: The run's options.
-        samples: The whole data set.
-        vlm: The VLM that is trained.
+        lines: The texts and the media's base names of all training samples, as plain values.
+        media: The files of each sample.
+        frozen: Digests of the frozen language model or text encoder, by name.
         fingerprint: Of the model that training starts from.
+        config: Of the model that is trained.
         ranks: The process group.
 
     Returns:
@@ -38,11 +45,10 @@ def identify_run(
     Raises:
         OSError: A media file cannot be read.
     """
-    lines = [[sample.question, sample.answer, [path.name for path in sample.media]] for sample in samples]
-    settings = {name: getattr(options, name) for name in _FIXED_OPTIONS}
+    settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *LATER_SETTINGS)}
+    settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}
     settings |= {"data": _json_digest(lines), "model": fingerprint, "sampling": options.sampling.to_dict()}
-    contents = {"media": _media_digest(samples, ranks), "language_model_weights": _weights_digest(vlm.language_model)}
-    return RunIdentity(settings, contents, vlm.encoder.config.video_limits)
+    return RunIdentity(settings, {"media": _media_digest(media, ranks), **frozen}, config.video_limits)
 
 
 def _json_digest(values: object) -> str:
@@ -60,8 +66,8 @@ def _file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _media_digest(samples: Sequence[Sample], ranks: Ranks) -> str:
-    paths = [path for sample in samples for path in sample.media]
+def _media_digest(media: Sequence[Sequence[Path]], ranks: Ranks) -> str:
+    paths = [path for paths in media for path in paths]
     distinct = list(dict.fromkeys(paths))
     with ThreadPoolExecutor(4) as pool:
         by_rank = ranks.all_gather(list(pool.map(_file_digest, distinct[ranks.rank :: ranks.world_size])))
@@ -70,10 +76,10 @@ def _media_digest(samples: Sequence[Sample], ranks: Ranks) -> str:
     return _json_digest([digests[path] for path in paths])
 
 
-def _weights_digest(model: nn.Module) -> str:
+def weights_digest(tensors: Iterable[Tensor]) -> str:
     """Of a sample of every tensor, in bfloat16, so that it is quick and the same on a CPU and a GPU.
 
     Names and order do not count, since they change between versions of transformers.
     """
-    samples = (p.detach().flatten()[:: p.numel() // _VALUES_PER_TENSOR + 1] for p in model.parameters())
+    samples = (p.detach().flatten()[:: p.numel() // _VALUES_PER_TENSOR + 1] for p in tensors)
     return _json_digest(sorted(_json_digest(values.to(torch.bfloat16).tolist()) for values in samples))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from moonvit3d._utils.atomic import atomic_file, naming_write_errors
 
-_FIRST_LINE = re.compile(rb'\{"step": 1, "loss": \S+, "gradient_norm": \S+, "learning_rate": \S+, "seconds": \S+\}\n')
+_FIRST_LINE = re.compile(
+    rb'\{"step": 1, "loss": \S+, "gradient_norm": \S+, "learning_rate": \S+, "seconds": \S+(\}\n|, ")'
+)
 
 
 def check_log(path: Path) -> None:
@@ -34,17 +36,20 @@ def rewind_log(path: Path, steps: int) -> None:
         staged.write_bytes(b"".join(kept))
 
 
-def log_step(path: Path, step: int, learning_rate: float, seconds: float, *, loss: float, gradient_norm: float) -> None:
+def log_step(
+    path: Path, step: int, learning_rate: float, seconds: float, *, loss: float, gradient_norm: float, **others: object
+) -> None:
     """Append one line.
 
     Args:
         path: The log.
         step: Counted from 1.
-        learning_rate: The projector's, in this step.
+        learning_rate: The projector's or the head's, in this step.
         seconds: How long the step took.
-        loss: The mean over the answer tokens.
+        loss: The mean over the answer tokens, or over the clips.
         gradient_norm: Before clipping.
+        **others: Toggle's counts and the held-out scores, where there are any.
     """
     record = {"step": step, "loss": loss, "gradient_norm": gradient_norm, "learning_rate": learning_rate}
     with naming_write_errors(path), path.open("a") as log:
-        log.write(json.dumps(record | {"seconds": seconds}) + "\n")
+        log.write(json.dumps(record | {"seconds": seconds} | others) + "\n")

@@ -2,6 +2,7 @@
 
 import heapq
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from moonvit3d.model.placement import resolve_device
 
 Value = TypeVar("Value")
+_BUCKET_BYTES = 25 * 2**20  # as in DistributedDataParallel
+_BUCKETS_IN_FLIGHT = 4  # each is a copy of its gradients
 
 
 class Ranks:
@@ -68,7 +71,7 @@ class Ranks:
         return list(torch.split(received, [rows for counts in incoming for rows in counts]))
 
     def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """All-reduce gradients in place, as DistributedDataParallel does.
+        """All-reduce gradients in place and in buckets, as DistributedDataParallel does.
 
         Args:
             parameters: The same on every rank. One that no rank used keeps None, as it would in one process.
@@ -77,16 +80,39 @@ class Ranks:
             return
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
         used = zip(*self.all_gather([parameter.grad is not None for parameter in parameters]), strict=True)
-        pending = []
+        gradients = []
         for parameter, by_rank in zip(parameters, used, strict=True):
             if any(by_rank):
-                parameter.grad = (
-                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.div_(self.world_size)
-                )
-                pending.append(dist.all_reduce(parameter.grad, group=self._group, async_op=True))
-        for work in pending:
-            assert work is not None
-            work.wait()
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradients.append(parameter.grad)
+
+        pending: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
+        for bucket in buckets(gradients, _BUCKET_BYTES):
+            flat = torch.cat([gradient.flatten() for gradient in bucket]).div_(self.world_size)
+            pending.append((dist.all_reduce(flat, group=self._group, async_op=True), flat, bucket))
+            if len(pending) == _BUCKETS_IN_FLIGHT:
+                _copy_back(*pending.popleft())
+        for each in pending:
+            _copy_back(*each)
+
+
+def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor]]:
+    """Runs of tensors of one dtype that stay within the limit. A larger tensor is a bucket of its own."""
+    bucket, size = list[Tensor](), 0
+    for tensor in tensors:
+        if bucket and (size + tensor.nbytes > limit_bytes or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _copy_back(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
+    work.wait()
+    for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+        tensor.copy_(values.view_as(tensor))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,9 @@ from moonvit3d.config import VIDEO_LIMITS
 from moonvit3d.errors import CheckpointError
 
 FORMAT = "moonvit3d.training"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What version 2 adds, with the values that version 1 implies. A run that has only those is still written as version 1.
+LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
 _REMEDY = "Restore it, or delete it to train from the start."
 _ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -28,7 +30,7 @@ class RunIdentity:
 
     Attributes:
         settings: The options, and digests of the tower and the data file.
-        contents: Digests of the media and the language model. Release 0.1.0 stored none.
+        contents: Digests of the media and of the language model or text encoder. Release 0.1.0 stored none.
         video_limits: The model's limits on a whole video. Release 0.1.0 applied none.
     """
 
@@ -38,7 +40,12 @@ class RunIdentity:
 
 
 def save_state(
-    path: Path, step: int, run: RunIdentity, parameters: Parameters, optimizer: torch.optim.Optimizer
+    path: Path,
+    step: int,
+    run: RunIdentity,
+    parameters: Parameters,
+    optimizer: torch.optim.Optimizer,
+    buffers: Mapping[str, Tensor],
 ) -> None:
     """Replace the checkpoint atomically.
 
@@ -48,14 +55,18 @@ def save_state(
         run: Which run it belongs to.
         parameters: The trained parameters by name.
         optimizer: Their AdamW.
+        buffers: Other state, by name.
 
     Raises:
         OSError: The file cannot be written.
     """
-    tensors = {f"weights/{name}": parameter.data for name, parameter in parameters.items()}
+    tensors = {f"weights/{name}": parameter.data for name, parameter in parameters.items()} | dict(buffers)
     for name, parameter in parameters.items():
         tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(parameter, {}).items()}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "step": str(step)}
+    version = 1 if LATER_SETTINGS.items() <= run.settings.items() else FORMAT_VERSION
+    if version == 1:
+        run = replace(run, settings={name: value for name, value in run.settings.items() if name not in LATER_SETTINGS})
+    metadata = {"format": FORMAT, "format_version": str(version), "step": str(step)}
     save_tensors(path, tensors, metadata | {name: json.dumps(values) for name, values in vars(run).items()})
 
 
@@ -87,7 +98,7 @@ class SavedState:
         try:
             limits = json.loads(metadata.get("video_limits", "{}"))
             run = RunIdentity(
-                settings={**json.loads(metadata["settings"])},
+                settings={**LATER_SETTINGS, **json.loads(metadata["settings"])},
                 contents={**json.loads(metadata.get("contents", "{}"))},
                 video_limits={name: limits.get(name) for name in VIDEO_LIMITS},
             )
@@ -95,20 +106,25 @@ class SavedState:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{path}: has a damaged header ({error!r}). {_REMEDY}") from error
 
-    def restore(self, run: RunIdentity, parameters: Parameters, optimizer: torch.optim.Optimizer) -> None:
+    def restore(
+        self, run: RunIdentity, parameters: Parameters, optimizer: torch.optim.Optimizer, buffers: Mapping[str, Tensor]
+    ) -> None:
         """Load the weights and the optimizer's state.
 
         Args:
             run: The run that resumes.
             parameters: Its trained parameters by name, in the optimizer's order.
             optimizer: Their AdamW.
+            buffers: Its other state, which is filled in place.
 
         Raises:
             CheckpointError: The checkpoint belongs to another run, or its tensors do not fit.
         """
         self._check_run(run)
-        self._check_tensors(parameters)
+        self._check_tensors(parameters, buffers)
 
+        for name, buffer in buffers.items():
+            buffer.copy_(self.tensors[name])
         state = {}
         for number, (name, parameter) in enumerate(parameters.items()):
             parameter.detach().copy_(self.tensors[f"weights/{name}"])
@@ -129,8 +145,8 @@ class SavedState:
             if run.contents.get(name) != stored:
                 raise CheckpointError(f"{self.path}: belongs to a run with other {name.replace('_', ' ')}. {remedy}")
 
-    def _check_tensors(self, parameters: Parameters) -> None:
-        expected = {}
+    def _check_tensors(self, parameters: Parameters, buffers: Mapping[str, Tensor]) -> None:
+        expected = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in buffers.items()}
         for name, parameter in parameters.items():
             has_state = f"step/{name}" in self.tensors  # a parameter that never had a gradient has none
             for kind in ("weights", *(_ADAMW_STATE if has_state else ())):

@@ -1,111 +1,141 @@
-"""Where a step's visual tokens come from: a cache of the frozen tower's output, or the tower itself."""
+"""Where a step's tokens or vectors come from: a cache of the frozen tower's output, or the tower itself.
 
-import hashlib
-import json
-from collections.abc import Sequence
-from contextlib import suppress
+Each class has `load`, which gives what `forward` takes, and `backward`, which carries the gradients of what `forward`
+gave to `parameters` and averages them over the ranks.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from moonvit3d.config import TRAINING_RECORD
 from moonvit3d.inference.embedding import Embedding
-from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import pack
+from moonvit3d.model.heads import input_vectors
+from moonvit3d.preprocess import Packed
 from moonvit3d.sampling import Sampling
 from moonvit3d.training.decoupled import DecoupledEncoder
+from moonvit3d.training.feed import Batch, FeatureCache, decode_ahead
 from moonvit3d.training.ranks import Ranks
 from moonvit3d.vlm import MediaPlaceholder
 
 
-class CachedTower:
-    """Trains the projector. The frozen tower runs once per input, and its output is cached as an `Embedding`.
+class _Cached:
+    """Trains one module on top of a frozen model."""
+
+    def __init__(self, model: MoonViT3D, trained: str, cache: FeatureCache, ranks: Ranks) -> None:
+        self._model, self._ranks, self.cache, self.load = model, ranks, cache, cache.load
+        self.parameters = dict(model.get_submodule(trained).named_parameters(prefix=trained))
+
+    def _leaf(self, output: Tensor) -> Tensor:
+        self._output, self._detached = output, output.detach().requires_grad_()
+        return self._detached
+
+    def backward(self) -> None:
+        if self._detached.grad is not None and len(self._detached):
+            self._output.backward(self._detached.grad)
+        self._ranks.average_gradients(self.parameters.values())
+
+
+class CachedTokens(_Cached):
+    """Trains the projector.
 
     Args:
         model: The VLM's encoder model.
-        sampling: Applies to all media.
+        dtype: What the frozen tower runs in.
         folder: The cache, which all ranks share.
         ranks: The process group.
     """
 
-    def __init__(self, model: MoonViT3D, sampling: Sampling, folder: Path, ranks: Ranks) -> None:
-        self._model, self._sampling, self._folder, self._ranks = model, sampling, folder, ranks
+    def __init__(self, model: MoonViT3D, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
         with torch.device("meta"):
             bare = MoonViT3D(replace(model.config, projector="none"))
         bare.tower, bare.vector_head = model.tower, model.vector_head
-        self._tower, self._fingerprint = Encoder(bare), bare.identity.fingerprint
-        self.parameters = dict(model.projector.named_parameters(prefix="projector"))
+        super().__init__(model, "projector", FeatureCache(bare, dtype, folder, ranks, tokens=True), ranks)
 
-    def forward(self, own: Sequence[Path], global_batch: Sequence[Path]) -> tuple[list[MediaPlaceholder], Tensor]:
-        """Project the cached features of a step's media.
-
-        Args:
-            own: This rank's media.
-            global_batch: The media of all ranks.
-
-        Returns:
-            The placeholder of each of `own`, and their tokens as a leaf that collects gradients.
-
-        Raises:
-            MediaError: An input cannot be read.
-        """
-        for path in list(dict.fromkeys(global_batch))[self._ranks.rank :: self._ranks.world_size]:
-            self._features(path)  # one rank computes what several need
-        self._ranks.barrier()
-        model, features = self._model, [self._features(path) for path in own]
+    def forward(self, features: list[Embedding]) -> tuple[list[MediaPlaceholder], Tensor]:
+        """The placeholder of each input, and their tokens as a leaf that collects gradients."""
+        model = self._model
         merged = torch.cat(
             [torch.empty(0, model.config.merged_size), *(f.tokens for f in features if f.tokens is not None)]
         )
-        self._projected = model.projector(
-            merged.to(model.device, model.dtype).unflatten(1, (-1, model.config.hidden_size))
-        )
-        self._tokens = self._projected.detach().requires_grad_()
-        return [MediaPlaceholder.of(each) for each in features], self._tokens
-
-    def backward(self) -> None:
-        """Carry the tokens' gradients to the projector, and average them over the ranks."""
-        if self._tokens.grad is not None and len(self._tokens):
-            self._projected.backward(self._tokens.grad)
-        self._ranks.average_gradients(self.parameters.values())
-
-    def _features(self, path: Path) -> Embedding:
-        status = path.stat()
-        limits = [limit for limit in self._model.config.video_limits.items() if limit[1] is not None]
-        key = [str(path), status.st_size, status.st_mtime_ns, self._fingerprint, self._sampling.to_dict(), *limits]
-        cached = self._folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.safetensors"
-        with suppress(ValueError):  # absent or damaged
-            return Embedding.load(cached)
-
-        features = self._tower.encode(path, self._sampling)
-        features.save(cached)
-        return features
+        tokens = model.projector(merged.to(model.device, model.dtype).unflatten(1, (-1, model.config.hidden_size)))
+        return [MediaPlaceholder.of(each) for each in features], self._leaf(tokens)
 
 
-class TrainedTower:
-    """Trains the tower and the projector, through a `DecoupledEncoder`.
+class CachedVectors(_Cached):
+    """Trains the vector head's linear map. Its arguments are those of `CachedTokens`."""
+
+    def __init__(self, model: MoonViT3D, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
+        cache = FeatureCache(head_input_model(model), dtype, folder, ranks, tokens=False)
+        super().__init__(model, "vector_head.projection", cache, ranks)
+
+    def forward(self, features: list[Embedding]) -> Tensor:
+        """The vector of each input, as a leaf that collects gradients."""
+        model = self._model
+        if not features:
+            return self._leaf(torch.empty(0, model.config.vector_size, device=model.device))
+        per_group = model.vector_head.project(torch.cat([each.vectors for each in features]).to(model.device))
+        seconds = torch.cat([each.end_seconds - each.start_seconds for each in features])
+        return self._leaf(input_vectors(per_group, seconds, torch.tensor([len(each.vectors) for each in features])))
+
+
+def head_input_model(model: MoonViT3D) -> MoonViT3D:
+    """A model with the same tower and pool, whose vectors are what the head's linear map reads."""
+    config = replace(model.config, **dict.fromkeys(TRAINING_RECORD))  # type: ignore[arg-type]
+    with torch.device("meta"):
+        bare = MoonViT3D(replace(config, projector="none", vector_head_size=2 * config.hidden_size))
+    bare.tower, bare.vector_head.attention = model.tower, model.vector_head.attention
+    bare.vector_head.projection = nn.Identity()
+    return bare
+
+
+class _Trained:
+    """Trains the tower and one of its heads, through a `DecoupledEncoder`.
 
     Args:
-        model: The VLM's encoder model.
-        sampling: Applies to all media.
+        model: The network.
+        sampling: Gives the method.
+        workers: The DataLoader's processes.
     """
 
-    def __init__(self, model: MoonViT3D, sampling: Sampling) -> None:
-        self._decoupled, self._config, self._sampling = DecoupledEncoder(model), model.config, sampling
-        self.parameters = {name: p for name, p in model.named_parameters() if not name.startswith("vector_head.")}
+    _unused: str
 
-    def forward(self, own: Sequence[Path], global_batch: Sequence[Path]) -> tuple[list[MediaPlaceholder], Tensor]:
-        """Encode a step's media. Its arguments, result and errors are those of `CachedTower.forward`."""
-        packed = pack(list(own), self._config, self._sampling)
+    def __init__(self, model: MoonViT3D, sampling: Sampling, workers: int) -> None:
+        self._decoupled, self._sampling, self._workers = DecoupledEncoder(model), sampling, workers
+        self.parameters = {name: p for name, p in model.named_parameters() if not name.startswith(self._unused)}
+
+    def load(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Packed]]:
+        return decode_ahead(batches, self._decoupled.model, self._workers)
+
+    def backward(self) -> None:
+        self._decoupled.backward()
+
+
+class TrainedTokens(_Trained):
+    """Trains the tower and the projector."""
+
+    _unused = "vector_head."
+
+    def forward(self, packed: Packed) -> tuple[list[MediaPlaceholder], Tensor]:
+        """As `CachedTokens.forward`."""
         counts = packed.groups_per_input.tolist()
         placeholders = [
             MediaPlaceholder.of(packed, slice(end - count, end))
             for count, end in zip(counts, accumulate(counts), strict=True)
         ]
-        return placeholders, self._decoupled.forward(packed)
+        return placeholders, self._decoupled.forward(packed, self._sampling)
 
-    def backward(self) -> None:
-        """Carry the tokens' gradients to the model, and average them over the ranks."""
-        self._decoupled.backward()
+
+class TrainedVectors(_Trained):
+    """Trains the tower and the whole vector head."""
+
+    _unused = "projector."
+
+    def forward(self, packed: Packed) -> Tensor:
+        """The vector of each input."""
+        return self._decoupled.embed(packed, self._sampling).per_input

@@ -1,13 +1,13 @@
-"""The training loop. The language model stays frozen."""
+"""The training loop, which all objectives share."""
 
 import math
+import sys
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
-from itertools import islice
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,29 +16,29 @@ from moonvit3d._utils.locking import exclusive_folder
 from moonvit3d._utils.paths import expand_home
 from moonvit3d._utils.progress import progress_bar
 from moonvit3d.checkpoints import check_save_folder
-from moonvit3d.inference.encoder import Encoder
-from moonvit3d.media import open_media
-from moonvit3d.model.placement import resolve_dtype
-from moonvit3d.preprocess import plan_input
-from moonvit3d.training.data import Sample, batch_for, check_lines, read_samples
-from moonvit3d.training.identity import identify_run
+from moonvit3d.training.answers import AnswerObjective
+from moonvit3d.training.data import batch_for, read_samples
+from moonvit3d.training.feed import Batch, Input, make_batch
 from moonvit3d.training.metrics import check_log, log_step, rewind_log
+from moonvit3d.training.objective import Objective
 from moonvit3d.training.options import Options
+from moonvit3d.training.pairs import read_pairs
 from moonvit3d.training.ranks import Ranks, join_torchrun
+from moonvit3d.training.retrieval import RetrievalObjective
 from moonvit3d.training.state import SavedState, save_state
-from moonvit3d.training.towers import CachedTower, TrainedTower
-from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM, load_language_model
+from moonvit3d.training.toggle import Toggle
 
-CHECKPOINT, METRICS, CACHE = "checkpoint.safetensors", "metrics.jsonl", "cache"
+CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 _MAX_GRADIENT_NORM = 1.0
+_NEW_PARAMETERS = ("projector.", "vector_head.projection.", "tower.positions.time")  # the time table starts at zero
 
 
 def train(options: Options, *, progress: bool = False) -> bool:
-    """Train a VLM and save it, resuming from the output folder's checkpoint if it has one.
+    """Train a model and save it, resuming from the output folder's checkpoint if it has one.
 
     Args:
         options: The run's options.
-        progress: Whether to show a progress bar on stderr.
+        progress: Whether to show a progress bar and the held-out scores on stderr.
 
     Returns:
         True on the rank that saved the result.
@@ -48,7 +48,7 @@ def train(options: Options, *, progress: bool = False) -> bool:
         CheckpointError: A model or the checkpoint cannot be loaded, or belongs to another run.
         OSError: The output cannot be written.
     """
-    check_save_folder(options.output, for_vlm=True)
+    check_save_folder(options.output, for_vlm=options.objective == "answers")
     resuming = (options.output / CHECKPOINT).exists()
     if not resuming and any((options.output / name).exists() for name in ("config.json", "model.safetensors")):
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
@@ -56,173 +56,138 @@ def train(options: Options, *, progress: bool = False) -> bool:
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
     if not resuming:
         check_log(options.output / METRICS)
-    samples = read_samples(options.data)
+
+    build = (
+        partial(RetrievalObjective, options, read_pairs(options.data, options.held_out))
+        if options.objective == "retrieval"
+        else partial(AnswerObjective, options, read_samples(options.data))
+    )
+    # A resumed run sizes its frames as it did before, and so does the model that it saves.
+    video_limits = SavedState.read(options.output / CHECKPOINT).run.video_limits if resuming else {}
     with join_torchrun(options.device) as device:
         ranks = Ranks()
-        trainer = Trainer(options, samples, device, ranks)
+        trainer = Trainer(options, build(device, ranks, video_limits), ranks, progress and ranks.rank == 0)
         with exclusive_folder(options.output) if ranks.rank == 0 else nullcontext():
             ranks.barrier()  # nobody reads the folder before rank 0 holds it
-            trainer.run(progress and ranks.rank == 0)
+            trainer.run()
         return ranks.rank == 0
 
 
 class Trainer:
-    """Holds the models and the optimizer of one rank.
+    """Holds the optimizer of one rank.
 
     Args:
         options: The run's options.
-        samples: The whole data set.
-        device: This rank's device.
+        objective: The models and the data.
         ranks: The process group.
-
-    Raises:
-        ValueError: A sample does not fit the context.
-        CheckpointError: A model cannot be loaded.
+        progress: Whether to show a progress bar and the held-out scores on stderr.
     """
 
-    def __init__(self, options: Options, samples: list[Sample], device: torch.device, ranks: Ranks) -> None:
-        self._options, self._samples, self._ranks, self._device = options, samples, ranks, device
-        self._compute_dtype = resolve_dtype(None, device)  # what is trained stays in float32
-        self.vlm = self._load()
-        self._loss = AnswerLoss(self.vlm)
-        self._adopt_video_limits(options.output / CHECKPOINT)
-        self._check_lengths()
-
-        model = self.vlm.encoder.model
-        self._tower: CachedTower | TrainedTower
-        if options.train == "tower":
-            self._tower = TrainedTower(model, options.sampling)
-        else:
-            self._tower = CachedTower(model, options.sampling, options.output / CACHE, ranks)
-        self.vlm.language_model.requires_grad_(False)
+    def __init__(self, options: Options, objective: Objective, ranks: Ranks, progress: bool) -> None:
+        self._options, self._objective, self._ranks, self._progress = options, objective, ranks, progress
+        self._parameters = objective.tower.parameters
+        self._toggle = Toggle(len(objective.media), options.toggle_every)
         # One group per parameter, in order, so that the checkpoint can name each one's state.
+        rates = {True: options.head_learning_rate, False: options.tower_learning_rate}
         groups = [
-            {"params": [p], "peak_lr": self._peak_learning_rate(name)} for name, p in self._tower.parameters.items()
+            {"params": [p], "peak_lr": rates[name.startswith(_NEW_PARAMETERS)]} for name, p in self._parameters.items()
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
+        self._state = objective.run, self._parameters, self._optimizer, self._toggle.tensors
+        self._checkpoint, self._saved_step = options.output / CHECKPOINT, 0
 
-        self._run = identify_run(options, samples, self.vlm, self._source_fingerprint, ranks)
-
-    def run(self, progress: bool) -> None:
-        """Do the steps that are left, and save the VLM. It raises what `train` raises.
-
-        Args:
-            progress: Whether to show a progress bar on stderr.
-        """
-        options, is_main_rank = self._options, self._ranks.rank == 0
-        checkpoint, metrics = options.output / CHECKPOINT, options.output / METRICS
-        state = self._run, self._tower.parameters, self._optimizer
-        done = saved = self._resume(checkpoint) if checkpoint.exists() else 0
-        if len(set(self._ranks.all_gather(done))) > 1:
-            raise ValueError(
-                f"{options.output}: the ranks see different checkpoints. Use a folder that all of them share."
-            )
-        if done > options.steps:
-            raise ValueError(f"{checkpoint}: has {done} steps done already. Raise --steps, or use another folder.")
+    def run(self) -> None:
+        """Do the steps that are left, and save the model. It raises what `train` raises."""
+        options, is_main_rank, metrics = self._options, self._ranks.rank == 0, self._options.output / METRICS
+        done = self._resume()
         if is_main_rank:
             rewind_log(metrics, done)
+            self._check_toggle_has_effect()
 
-        with progress_bar("Training", options.steps - done, show=progress) as advance:
-            for step in range(done, options.steps):
-                start = time.perf_counter()
-                record = self._compute_gradients(batch_for(step, self._samples, options.batch_size, options.seed))
-                if not all(map(math.isfinite, record.values())):
-                    kept_state = (
-                        f"{checkpoint} still holds step {saved}" if saved else "No checkpoint had been saved yet"
-                    )
-                    raise ValueError(
-                        f"The loss or its gradient is NaN or infinite at step {step + 1}, so training stopped. "
-                        f"{kept_state}. Lower the learning rate, or check the models' weights."
-                    )
-                for group in self._optimizer.param_groups:
-                    group["lr"] = group["peak_lr"] * options.learning_rate_factor(step)
-                self._optimizer.step()
+        with progress_bar("Training", options.steps - done, show=self._progress) as advance:
+            before = {} if done else self._score("held_out_before", 0)
+            start = time.perf_counter()
+            for step, batch, loaded in self._load_steps(done):
+                record = self._step(step, batch, loaded)
+                seconds = time.perf_counter() - start
+                rate = options.head_learning_rate * options.learning_rate_factor(step)
+                is_saved = (step + 1) % options.save_every == 0 or step + 1 == options.steps
+                record |= (before if step == 0 else {}) | (self._score("held_out", step + 1) if is_saved else {})
                 if is_main_rank:
-                    rate, seconds = (
-                        options.learning_rate * options.learning_rate_factor(step),
-                        time.perf_counter() - start,
-                    )
                     log_step(metrics, step + 1, rate, seconds, **record)
-                if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
-                    saved = step + 1
+                if is_saved:
+                    self._saved_step = step + 1
                     if is_main_rank:
-                        save_state(checkpoint, saved, *state)
+                        save_state(self._checkpoint, step + 1, *self._state)
                 advance(1)
+                start = time.perf_counter()
         if is_main_rank:
-            self.vlm.save_pretrained(options.output)
+            self._objective.save(options.output)
 
-    def _adopt_video_limits(self, checkpoint: Path) -> None:
-        """A resumed run sizes its frames as it did before, and so does the model that it saves."""
-        if checkpoint.exists():
-            model = self.vlm.encoder.model
-            limits: dict[str, Any] = SavedState.read(checkpoint).run.video_limits
-            model.config = replace(model.config, **limits)
-
-    def _resume(self, checkpoint: Path) -> int:
-        saved = SavedState.read(checkpoint)
-        saved.restore(self._run, self._tower.parameters, self._optimizer)
-        return saved.step
-
-    def _compute_gradients(self, batch: Sequence[Sample]) -> dict[str, float]:
-        """The loss is the mean over all answer tokens of the global batch, however that is split up."""
-        ranks, own = self._ranks, batch[self._ranks.rank :: self._ranks.world_size]
-        self._optimizer.zero_grad()
-        with self._autocast():
-            placeholders, tokens = self._tower.forward(
-                *([path for s in each for path in s.media] for each in (own, batch))
+    def _resume(self) -> int:
+        """Gives the number of steps that are done."""
+        if self._checkpoint.exists():
+            saved = SavedState.read(self._checkpoint)
+            saved.restore(*self._state)
+            self._saved_step = saved.step
+        done = self._saved_step
+        if len(set(self._ranks.all_gather(done))) > 1:
+            raise ValueError(
+                f"{self._options.output}: the ranks see different checkpoints. Use a folder that all of them share."
             )
-        unused = iter(placeholders)
-        examples = [self._loss.tokenize(list(islice(unused, len(s.media))), s.question, s.answer) for s in own]
-        answer_tokens = sum(ranks.all_gather(sum(example.answer_tokens for example in examples)))
+        if done > self._options.steps:
+            raise ValueError(
+                f"{self._checkpoint}: has {done} steps done already. Raise --steps, or use another folder."
+            )
+        return done
 
-        total, used = 0.0, 0
-        size = max(1, math.ceil(len(examples) / self._options.gradient_accumulation))
-        for first in range(0, len(examples), size):
-            micro_batch = examples[first : first + size]
-            count = sum(example.visual_tokens for example in micro_batch)
-            with self._autocast():
-                loss = self._loss(micro_batch, tokens[used : used + count]) / answer_tokens
-            if count:
-                (loss * ranks.world_size).backward()  # gradients are averaged over the ranks
-            total, used = total + loss.item(), used + count
-        self._tower.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self._tower.parameters.values(), _MAX_GRADIENT_NORM)
-        return {"loss": sum(ranks.all_gather(total)), "gradient_norm": norm.item()}
+    def _check_toggle_has_effect(self) -> None:
+        options, every = self._options, self._options.toggle_every
+        if every and (options.steps <= every or options.steps * options.batch_size <= len(self._objective.media)):
+            warnings.warn(
+                "Toggle budgets only samples that were right in an earlier phase, so this run will budget none. "
+                "Raise --steps above --toggle-every and above one epoch.",
+                stacklevel=2,
+            )
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._compute_dtype == torch.bfloat16)
+    def _load_steps(self, first: int) -> Iterator[tuple[int, Batch, Any]]:
+        for steps in self._toggle.phases(first, self._options.steps):
+            for step, (batch, loaded) in zip(steps, self._objective.tower.load(map(self._batch, steps)), strict=True):
+                yield step, batch, loaded
 
-    def _peak_learning_rate(self, name: str) -> float:
-        """The time table starts at zero, so it gets the projector's learning rate."""
-        new = name.startswith("projector.") or name == "tower.positions.time"
-        return self._options.learning_rate if new else self._options.tower_learning_rate
+    def _batch(self, step: int) -> Batch:
+        options, media, free = self._options, self._objective.media, self._objective.sampling
+        budgeted = replace(free, max_tokens=options.toggle_tokens)
+        samples = batch_for(step, range(len(media)), options.batch_size, options.seed)
+        inputs = [[Input(p, budgeted if self._toggle.is_budgeted(i) else free) for p in media[i]] for i in samples]
+        return make_batch(samples, inputs, self._ranks)
 
-    def _load(self) -> VideoLM:
-        options = self._options
-        if options.lm is None:
-            vlm = VideoLM.from_pretrained(options.model, device=self._device, dtype=torch.float32)
-            self._source_fingerprint = vlm.encoder.model.identity.fingerprint
-            return vlm
-        encoder = Encoder.from_pretrained(options.model, device=self._device, dtype=torch.float32)
-        self._source_fingerprint = encoder.model.identity.fingerprint
-        language_model, tokenizer = load_language_model(options.lm, device=self._device, dtype=self._compute_dtype)
-        torch.manual_seed(options.seed)  # every rank draws the same projector
-        return VideoLM.attach(encoder, language_model, tokenizer, merge=options.merge)
+    def _step(self, step: int, batch: Batch, loaded: Any) -> dict[str, Any]:
+        """Updates the weights, and gives the figures for the log."""
+        self._optimizer.zero_grad()
+        shares = self._ranks.all_gather(self._objective.compute_gradients(batch, loaded))
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
+        record = {"loss": sum(loss for loss, _ in shares), "gradient_norm": norm.item()}
+        if not all(map(math.isfinite, record.values())):
+            saved = self._saved_step
+            kept = f"{self._checkpoint} still holds step {saved}" if saved else "No checkpoint had been saved yet"
+            raise ValueError(
+                f"The loss or its gradient is NaN or infinite at step {step + 1}, so training stopped. "
+                f"{kept}. Lower the learning rate, or check the models' weights."
+            )
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * self._options.learning_rate_factor(step)
+        self._optimizer.step()
 
-    def _check_lengths(self) -> None:
-        config, sampling, context = self.vlm.encoder.config, self._options.sampling, self._loss.context_length
+        if self._options.toggle_every:
+            is_right = [shares[place % len(shares)][1][place // len(shares)] for place in range(len(batch.samples))]
+            self._toggle.record(list(zip(batch.samples, is_right, strict=True)))
+            record |= {"right": sum(is_right), "budgeted": sum(map(self._toggle.is_budgeted, batch.samples))}
+        return record
 
-        @cache
-        def planned(path: Path) -> MediaPlaceholder:
-            with open_media(path) as source:
-                return MediaPlaceholder.planned(
-                    plan_input(source, config, sampling), config, one_frame_per_group=sampling.splits_groups
-                )
-
-        def check(_line: int, sample: Sample) -> None:
-            media = [planned(path) for path in sample.media]
-            length = len(self._loss.tokenize(media, sample.question, sample.answer).ids)
-            if context is not None and length > context:
-                raise ValueError(f"is {length:,} tokens, and the language model takes {context:,}. Set --max-tokens.")
-
-        check_lines(self._options.data, ((sample.line, sample) for sample in self._samples), check)
+    def _score(self, key: str, steps_done: int) -> dict[str, Any]:
+        scores = self._objective.score_held_out()
+        if scores and self._progress:
+            listed = ", ".join(f"{name} {share:.1%}" for name, share in scores.items())
+            print(f"Held out, after {steps_done:,} steps: {listed}", file=sys.stderr)
+        return {key: scores} if scores else {}

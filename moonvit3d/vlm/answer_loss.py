@@ -1,6 +1,6 @@
 """The training loss: cross-entropy on the answer's tokens only."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,12 +64,15 @@ class AnswerLoss:
         end = stops[-1] if stops else len(ids)  # what a template writes after the turn is never generated
         return Example(ids[:end], end - start, sum(sum(each.tokens_per_group) for each in media))
 
-    def __call__(self, examples: Sequence[Example], tokens: Tensor) -> Tensor:
+    def __call__(
+        self, examples: Sequence[Example], tokens: Tensor, on_results: Callable[[list[bool]], object] | None = None
+    ) -> Tensor:
         """Run the language model on one batch.
 
         Args:
             examples: Results of `tokenize`.
             tokens: Their visual tokens in order, (tokens, width). Gradients reach them.
+            on_results: Is told for each example whether every token of its answer was the likeliest.
 
         Returns:
             The cross-entropy, summed over all answer tokens.
@@ -85,4 +88,7 @@ class AnswerLoss:
             [_IGNORE_INDEX] * (longest - count) + ids[len(ids) - count :] for ids, count, _ in examples
         ]  # (batch, longest)
         flat_labels = torch.tensor(labels, device=logits.device).flatten()
+        if on_results:
+            is_right = (logits.argmax(2).flatten() == flat_labels) | (flat_labels == _IGNORE_INDEX)
+            on_results(is_right.view(len(examples), longest).all(1).tolist())
         return F.cross_entropy(logits.flatten(0, 1), flat_labels, ignore_index=_IGNORE_INDEX, reduction="sum")

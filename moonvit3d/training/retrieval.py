@@ -1,0 +1,185 @@
+"""The retrieval objective: SigLIP's sigmoid loss between clips and the texts of a frozen text encoder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moonvit3d._utils.extras import require_extra
+from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
+from moonvit3d.evaluation import score_vectors
+from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
+from moonvit3d.inference.search_method import search_sampling
+from moonvit3d.inference.text_encoder import TextEncoder
+from moonvit3d.model import MoonViT3D
+from moonvit3d.model.placement import resolve_dtype
+from moonvit3d.training.data import check_lines, plan_media
+from moonvit3d.training.feed import Batch, Input, make_batch
+from moonvit3d.training.identity import identify_run, weights_digest
+from moonvit3d.training.objective import TowerStage, autocast
+from moonvit3d.training.options import Options
+from moonvit3d.training.pairs import Pairs
+from moonvit3d.training.ranks import Ranks
+from moonvit3d.training.towers import CachedVectors, TrainedVectors
+
+_TEXTS_PER_CHUNK = 256
+
+
+def sigmoid_loss(logits: Tensor, is_match: Tensor) -> Tensor:
+    """SigLIP's loss, summed over all (clips, texts). Any number of a clip's texts may match."""
+    return -F.logsigmoid(torch.where(is_match, logits, -logits)).sum()
+
+
+class RetrievalObjective:
+    """Trains the vectors to find their texts. `Objective` describes its members.
+
+    SigLIP's logit scale and bias stay as they are, like the text encoder that they are saved with.
+
+    Args:
+        options: The run's options.
+        pairs: The whole data set.
+        device: This rank's device.
+        ranks: The process group.
+        video_limits: Replace the model's own.
+
+    Raises:
+        ValueError: There is no text encoder, or a clip does not fit the budget.
+        CheckpointError: A model cannot be loaded.
+    """
+
+    def __init__(
+        self, options: Options, pairs: Pairs, device: torch.device, ranks: Ranks, video_limits: Mapping[str, Any]
+    ) -> None:
+        if options.template is not None and pairs.kind != "label":
+            raise ValueError(f"{options.data}: has whole texts, and --template is only for a label column. Drop it.")
+        self._options, self._pairs, self._ranks = options, pairs, ranks
+        text_files = _text_encoder_files(options)
+        self._scale, self._bias = text_files.scale_and_bias()
+        self._model = model = MoonViT3D.from_pretrained(options.model, device=device, dtype=torch.float32)
+        fingerprint, model.text_encoder_files = model.identity.fingerprint, text_files
+        model.config = replace(model.config, **video_limits)
+
+        self.media: Sequence[Sequence[Path]] = [[example.path] for example in pairs.training]
+        # The time table needs joint attention. A frozen tower runs as it would for a search.
+        sampling = options.sampling if options.train == "tower" else search_sampling(model, options.sampling)
+        self.sampling = replace(sampling, **sampling.method._asdict())
+        self._record_method()
+
+        examples, dtype = pairs.training + pairs.held_out, resolve_dtype(options.dtype, device)
+        self._text_index = {text: index for index, text in enumerate(dict.fromkeys(each.text for each in examples))}
+        self._text_vectors = self._encode_texts(TextEncoder(text_files, device, dtype))
+        self._matches = {(example.path, example.text) for example in pairs.training}
+        self._add_head(is_aligned=not options.text_model)
+        self.tower: TowerStage
+        if options.train == "tower":
+            self.tower, self._dtype = TrainedVectors(model, self.sampling, options.workers), dtype
+        else:
+            self.tower, self._dtype = CachedVectors(model, dtype, options.cache, ranks), torch.float32
+
+        lines = [[self._prompt(example.text), example.path.name] for example in pairs.training]
+        frozen = {"text_encoder_weights": weights_digest(text_files.tensors().values())}
+        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
+
+    def compute_gradients(self, batch: Batch, loaded: Any) -> tuple[float, list[bool]]:
+        """Each clip meets every different text of the global batch. It is right if one of its own ranks first."""
+        clips, examples = self._forward(loaded), self._pairs.training
+        texts = list(dict.fromkeys(examples[index].text for index in batch.samples))
+        text_vectors = self._text_vectors[[self._text_index[text] for text in texts]].to(clips.device)
+        logits = self._scale * clips @ text_vectors.T + self._bias  # (own clips, texts)
+        rows = [[(examples[index].path, text) in self._matches for text in texts] for index in batch.own_samples]
+        is_match = torch.tensor(rows, dtype=torch.bool, device=clips.device).view_as(logits)
+
+        loss = sigmoid_loss(logits, is_match) / len(batch.samples)
+        (loss * self._ranks.world_size).backward()  # gradients are averaged over the ranks
+        self.tower.backward()
+        return loss.item(), is_match.gather(1, logits.argmax(1, keepdim=True))[:, 0].tolist()
+
+    @torch.no_grad()
+    def score_held_out(self) -> dict[str, float]:
+        """As `evaluate` scores them."""
+        kind, _, examples = self._pairs
+        if not examples:
+            return {}
+        clips, size = list(dict.fromkeys(example.path for example in examples)), self._options.batch_size
+        chunks = (list(range(len(clips))[first : first + size]) for first in range(0, len(clips), size))
+        batches = (make_batch(c, [[Input(clips[i], self.sampling)] for i in c], self._ranks) for c in chunks)
+        own: dict[int, Tensor] = {}
+        for batch, loaded in self.tower.load(batches):
+            own |= zip(batch.own_samples, self._forward(loaded).cpu(), strict=True)
+        vectors = {index: vector for share in self._ranks.all_gather(own) for index, vector in share.items()}
+
+        # A class is a rival even if no held-out clip has it.
+        texts = list(self._text_index if kind == "label" else dict.fromkeys(example.text for example in examples))
+        clip_rows, text_rows = ({each: row for row, each in enumerate(items)} for items in (clips, texts))
+        scores = score_vectors(
+            kind,
+            torch.stack([vectors[index] for index in range(len(clips))]),
+            self._text_vectors[[self._text_index[text] for text in texts]],
+            [(clip_rows[example.path], text_rows[example.text]) for example in examples],
+        )
+        return {name: score.value for name, score in scores.items()}
+
+    def save(self, folder: Path) -> None:
+        self._model.save_pretrained(folder)
+
+    def _forward(self, loaded: Any) -> Tensor:
+        with autocast(self._model.device, self._dtype):
+            vectors: Tensor = self.tower.forward(loaded)
+        return vectors
+
+    def _prompt(self, text: str) -> str:
+        is_label = self._pairs.kind == "label"
+        return (self._options.template or DEFAULT_TEMPLATE).replace("{}", text) if is_label else text
+
+    def _encode_texts(self, encoder: TextEncoder) -> Tensor:
+        """The ranks share the work, in chunks that do not depend on how many they are."""
+        prompts, (rank, size) = list(map(self._prompt, self._text_index)), (self._ranks.rank, self._ranks.world_size)
+        chunks = [prompts[first : first + _TEXTS_PER_CHUNK] for first in range(0, len(prompts), _TEXTS_PER_CHUNK)]
+        by_rank = self._ranks.all_gather([encoder(chunk) for chunk in chunks[rank::size]])
+        return torch.cat([by_rank[index % size][index // size] for index in range(len(chunks))])
+
+    def _record_method(self) -> None:
+        """Checks every clip's plan. Single frames teach nothing about groups, so they leave the record as it was."""
+        options, model, sampling = self._options, self._model, self.sampling
+
+        def group_frames(line: int, path: Path) -> int:
+            budget = options.toggle_tokens if path in trained else None
+            return max(frames for frames, _, _ in plan_media(path, model.config, sampling, budget).grids())
+
+        trained, held_out = ({each.path: each.line for each in examples} for examples in self._pairs[1:])
+        frames = check_lines(options.data, ((line, path) for path, line in (trained | held_out).items()), group_frames)
+        if max(frames[: len(trained)]) > 1:
+            frames_apart, reuse_patches, _ = sampling.method
+            model.config = replace(model.config, trained_on_groups=not frames_apart, trained_with_reuse=reuse_patches)
+
+    def _add_head(self, is_aligned: bool) -> None:
+        """A new head ignores motion, and leaves the vectors as they are if they match the text encoder already."""
+        model, hidden, width = self._model, self._model.config.hidden_size, self._text_vectors.shape[1]
+        if is_aligned and model.vector_head.projection is not None:
+            return
+        appearance = torch.eye(width, hidden)
+        if not is_aligned:  # every rank draws the same
+            nn.init.orthogonal_(appearance, generator=torch.Generator().manual_seed(self._options.seed))
+        projection = nn.Linear(2 * hidden, width, bias=False, device="meta")
+        projection.weight = nn.Parameter(F.pad(appearance, (0, hidden)).to(model.device))
+        model.vector_head.projection, model.config = projection, replace(model.config, vector_head_size=width)
+
+
+def _text_encoder_files(options: Options) -> TextEncoderFiles:
+    """Reads only configs, so that a wrong choice is refused before any weights are fetched."""
+    require_extra("transformers", "Training for retrieval")
+    source, text_model = options.model, options.text_model
+    own = open_checkpoint(source).text_encoder_files
+    if own and text_model:
+        raise ValueError(f"{source}: has a text encoder of its own. Leave out --text-model.")
+    files = open_checkpoint(text_model).text_encoder_files if text_model else own
+    if files is None:
+        raise ValueError(
+            f"{text_model or source}: has no text encoder. Set --text-model to a SigLIP model, such as "
+            "google/siglip-base-patch16-224."
+        )
+    return files
