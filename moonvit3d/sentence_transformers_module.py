@@ -50,7 +50,7 @@ class MoonViT3DModule(InputModule):
         return [*(["text"] if self.network.text_encoder_files else []), "image", "video", "message"]
 
     def get_embedding_dimension(self) -> int:
-        return self.encoder.config.hidden_size
+        return self.encoder.config.vector_size
 
     def preprocess(self, inputs: Sequence[Any], prompt: str | None = None, **_: Any) -> dict[str, Any]:
         """Only sorts texts from media. `forward` decodes as it goes, so that a long video takes no more memory."""

@@ -19,6 +19,7 @@ from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.model.tower import Tower
 from moonvit3d.training import feed
 from moonvit3d.training.pairs import read_pairs
+from servers import serving
 
 TEXTS = ("up", "down")
 
@@ -133,6 +134,9 @@ def test_a_tower_without_a_text_encoder_gets_one(folder, tmp_path, capsys):
     assert encoder.config.vector_size == 16 != encoder.config.hidden_size
     build_index([folder / "up5.mkv", folder / "down5.mkv"], tmp_path / "index", encoder)
     assert search(tmp_path / "index", text="a video of down", top=1)[0].path.endswith("down5.mkv")
+    with serving(encoder) as served:
+        (text,) = served.client.embeddings.create(model="any", input="down", dimensions=16).data
+    assert text.embedding == pytest.approx(encoder.encode_text("down")[0].tolist(), abs=1e-6)
 
 
 @pytest.mark.parametrize("mode", ["head", "tower"])
