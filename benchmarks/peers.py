@@ -1,4 +1,4 @@
-"""The "cpu" back end beside OpenVINO, ONNX Runtime and transformers, in one interleaved run. About 6 minutes.
+"""The "cpu" back end beside OpenVINO, ONNX Runtime and transformers, in one interleaved run. About 12 minutes.
 
 Every contender has the same random weights. The runtimes get ONNX graphs with fixed shapes, which suits them best.
 Install OpenVINO with `pip install --no-deps openvino`, which leaves out its usage reports.

@@ -224,7 +224,7 @@ def test_ask_on_the_command_line_names_the_car(capsys):
     status, out, err = run_cli(
         capsys, "ask", footage("carphone_pristine.mp4"), "Where is the man?", "--max-new-tokens", 24
     )
-    assert (status, " car" in out.lower(), err.startswith("Expect about"), "100%" in err) == (0, True, True, True)
+    assert (status, " car" in out.lower(), "\nExpect about" in err, "100%" in err) == (0, True, True, True)
 
 
 def test_deciding_on_the_command_line(vlm, tmp_path, capsys):

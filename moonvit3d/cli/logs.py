@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from moonvit3d._utils.terminal import printable
+
 logger = logging.getLogger("moonvit3d")
 
 
@@ -23,7 +25,8 @@ Verbose = Annotated[bool, Option("--verbose", callback=_log_everything, help="Sh
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)  # looked up each time, since a progress bar replaces it
+        lines = map(printable, self.format(record).split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)  # looked up each time, since a progress bar replaces it
 
 
 @contextmanager
