@@ -1,6 +1,6 @@
 """How well `ask` and `decide` answer on labelled video, beside frames apart, letters and stock SmolVLM2.
 
-FOOTAGE holds actions/ (labels.csv: path,label), captions/ (path,caption) and still/. docs/answers.md describes them.
+FOOTAGE holds actions/ (labels.csv: path,label), captions/ (path,caption) and still/. docs/quality.md describes them.
 Of each labelled clip, the four frames of its middle 2 seconds are used. Times are the CPU time of this process on one
 thread. About 16 minutes; with --cache, a run goes on where the last one stopped.
 

@@ -46,6 +46,7 @@ def template(folder: Path) -> dict[str, Any]:
 
 def on_every_set(folder: Path, model: str, sampling: Sampling | None = None, baselines: bool = True) -> dict[str, Any]:
     encoder = Encoder.from_pretrained(model, dtype=DTYPE)
+    sampling = replace(sampling or Sampling(), end_seconds=2)  # one group of each clip
     results = {name: evaluate(folder / name / "labels.csv", encoder, sampling, baselines=baselines) for name in SETS}
     means = {
         same[0].name: statistics.mean(next(iter(method.scores.values())).value for method in same)

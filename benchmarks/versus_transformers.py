@@ -2,7 +2,7 @@
 
 `time` runs the full-size model at 224x224. `memory` runs up to 2,000 frames of 360p on a REDUCED tower (1 layer of
 width 64, with K2.5's real output width), since the full one would take a day on a CPU. Each point has a fresh
-process and random weights. About 20 minutes on two cores.
+process and random weights. About 10 minutes on two cores.
 
 Usage: python benchmarks/versus_transformers.py [time] [memory] [plot]
 """
@@ -103,9 +103,9 @@ def plot() -> None:
 if __name__ == "__main__":
     parts = sys.argv[1:] or ["time", "memory", "plot"]
     if "time" in parts:
-        publish("versus-time", compare(MoonViT3DConfig(), (224, 224), [1, 2, 4, 16, 32], ["stream", "transformers"]))
+        publish("versus-time", compare(MoonViT3DConfig(), (224, 224), [1, 4, 16], ["stream", "transformers"]))
     if "memory" in parts:
-        results = compare(REDUCED, (640, 360), [200, 500, 1000, 2000], ["stream", "transformers", "encode"])
+        results = compare(REDUCED, (640, 360), [200, 500, 2000], ["stream", "transformers", "encode"])
         kept = ("frames", "tokens", "out_of_memory", "peak_memory_bytes")  # a reduced tower's times say nothing
         for rows in results["series"].values():
             rows[:] = [{key: row[key] for key in kept if key in row} for row in rows]

@@ -17,6 +17,8 @@ from triton.runtime.jit import JITFunction
 
 from moonvit3d_kernels import add_norm, attention, pool_merge, rope
 
+FLOAT32_TARGETS = ("sm_89", "gfx942")  # each vendor has one float32 tile, and these have the least shared memory
+
 
 class StandInDriver:
     def __init__(self, name):
@@ -77,7 +79,7 @@ def main(target):
         (72, half, True, False),
         (128, half, False, True),
         (128, half, True, False),
-        (128, torch.float32, False, True),
+        *[(128, torch.float32, False, True)] * (target in FLOAT32_TARGETS),
     ]:
         case = {"head_size": head_size, "dtype": str(dtype), "weighted": weighted}
         qkv, key_weights = torch.zeros(404, 3, 16, head_size, dtype=dtype), torch.ones(404) if weighted else None

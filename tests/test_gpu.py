@@ -19,7 +19,6 @@ from helpers import (
     training_command,
 )
 from moonvit3d import Clip, Encoder, MoonViT3D, Sampling
-from moonvit3d.training import trainer
 from moonvit3d.vlm import swap_vision_tower
 
 pytestmark = [pytest.mark.gpu, needs_triton, pytest.mark.filterwarnings("error:The .* back end")]
@@ -79,17 +78,16 @@ def test_gradients_under_autocast(checkpointing):
         assert relative_error(ours.grad, theirs.grad) < TOLERANCE, name
 
 
-def test_a_mixed_precision_training_step(tmp_path, capsys, monkeypatch):
+def test_a_mixed_precision_training_step(tmp_path, capsys):
     def first_step(device, dtype):
-        monkeypatch.setattr(trainer, "resolve_dtype", lambda *_: dtype)
-        (folder := tmp_path / str(dtype)).mkdir()
+        (folder := tmp_path / dtype).mkdir()
         status, _, err = run_cli(
-            capsys, *training_command(folder), "--train", "tower", "--steps", 1, "--device", device
+            capsys, *training_command(folder), "--train", "tower", "--steps", 1, "--device", device, "--dtype", dtype
         )
         assert status == 0, err
         return json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[-1])
 
-    mixed, exact = first_step(KERNEL_DEVICE, torch.bfloat16), first_step("cpu", torch.float32)
+    mixed, exact = first_step(KERNEL_DEVICE, "bfloat16"), first_step("cpu", "float32")
     assert mixed["gradient_norm"] != exact["gradient_norm"]
     for name in ("loss", "gradient_norm"):
         assert mixed[name] == pytest.approx(exact[name], rel=4 * torch.finfo(torch.bfloat16).eps)

@@ -10,8 +10,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from moonvit3d._utils.terminal import printable
-
 logger = logging.getLogger("moonvit3d")
 
 
@@ -25,8 +23,7 @@ Verbose = Annotated[bool, Option("--verbose", callback=_log_everything, help="Sh
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        lines = map(printable, self.format(record).split("\n"))
-        print(*lines, sep="\n", file=sys.stderr)  # looked up each time, since a progress bar replaces it
+        print(self.format(record), file=sys.stderr)  # looked up each time, since a progress bar replaces it
 
 
 @contextmanager

@@ -81,7 +81,8 @@ def embed_each(
             if job is refused:
                 continue
             if isinstance(event, Started):
-                unit = (event.input_plan.flops(config) or float("inf")) if count_inputs else 1
+                planned, done = event.input_plan.flops(config), 0
+                unit = (planned or float("inf")) if count_inputs else 1
                 try:
                     collector = Collector(config, identity, job.sampling, _expected_groups(model, job, event))
                 except MediaError as error:
@@ -89,8 +90,12 @@ def embed_each(
                     yield Result(None, error)
             elif not isinstance(event, Finished):
                 collector.add(event)
-                advance(cost.group_flops(config, (event.group if isinstance(event, Encoded) else event).grid) / unit)
+                flops = cost.group_flops(config, (event.group if isinstance(event, Encoded) else event).grid)
+                done += flops
+                advance(flops / unit)
             elif event.error is None:
+                if done < planned:  # groups that were split cost less than whole ones
+                    advance((planned - done) / unit)
                 yield Result(collector.finish(), warnings=event.warnings)
             elif isinstance(event.error, INPUT_FAILURES):
                 logger.debug("An input failed.", exc_info=event.error)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from moonvit3d._utils.terminal import printable
 from moonvit3d.checkpoints import Checkpoint
 from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity, fingerprint
 from moonvit3d.config import MoonViT3DConfig
@@ -19,7 +20,7 @@ def read_strictly(
     checkpoint: Checkpoint, build: Callable[[MoonViT3DConfig], Model]
 ) -> tuple[Model, MoonViT3DConfig, dict[str, Tensor]]:
     """A model without storage, its config, and exactly the tensors that fill it."""
-    logger.info("Loading %s", checkpoint.files.source)
+    logger.info("Loading %s", printable(str(checkpoint.files.source)))
     config, tensors = checkpoint.read()
     with torch.device("meta"):
         model = build(config)
