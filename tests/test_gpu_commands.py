@@ -11,7 +11,18 @@ from supervising import run_cases
 
 @needs_triton
 def test_the_gpu_tests_are_collected_without_the_optional_libraries():
-    absent = ["av", "decord", "num2words", "dask", "distributed", "duckdb", "polars", "skvideo", "onnxruntime"]
+    absent = [
+        "av",
+        "decord",
+        "num2words",
+        "sentencepiece",
+        "dask",
+        "distributed",
+        "duckdb",
+        "polars",
+        "skvideo",
+        "onnxruntime",
+    ]
     code = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main())"
     listed = run_python("-c", code, "-m", "gpu", "--collect-only", cwd=ROOT).stdout
     assert all(name in listed for name in ("match_moonshot", "swapped_tower", "training_step", "test_kernels.py"))

@@ -1,8 +1,8 @@
 """MoonViT-3D as the vision tower of a language model."""
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.extras import require_package
 
-require_extra("transformers", "moonvit3d.vlm")
+require_package("transformers", "transformers", "moonvit3d.vlm")  # only some tokenizers need the rest of the extra
 
 from moonvit3d.vlm.answer_loss import AnswerLoss  # noqa: E402
 from moonvit3d.vlm.chat_format import ChatFormat as ChatFormat  # noqa: E402
