@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from moonvit3d.cli.options import Json, Loading, with_option_groups
+from moonvit3d.cli.options import SOME_FILES_FAILED, Json, Loading, with_option_groups
 from moonvit3d.sampling import Sampling
 
 
@@ -42,7 +42,7 @@ def evaluate(
     _warn(result.problems[len(rows.problems) :])
     print(json.dumps(result.to_dict()) if as_json else result)
     if result.problems:
-        raise Exit(3)
+        raise Exit(SOME_FILES_FAILED)
 
 
 def _warn(problems: list[str]) -> None:
