@@ -88,7 +88,9 @@ def log_likelihood(vlm, media, prompt, reply):
 def test_an_option_is_scored_against_its_likelihood_with_no_media(vlm, question):
     image, wording = vlm.encoder.encode(noise(30, 50)), question._wording()
     seeing, blind = (
-        torch.stack([log_likelihood(vlm, media, wording.prompt, reply) for (reply,) in wording.replies.values()])
+        torch.tensor(
+            [[log_likelihood(vlm, media, wording.prompt, each) for each in own] for own in wording.replies.values()]
+        ).mean(1)
         for media in ([image], [])
     )
     for media, expected in ((image, seeing - blind), (None, blind)):
@@ -105,6 +107,11 @@ def test_reordering_the_options_changes_nothing(vlm, kind, options):
     first, *others = (vlm.decide(image, [kind("Which?", order)])[0] for order in permutations(options))
     assert all(other.probabilities == first.probabilities for other in others)
     assert list(others[-1].probabilities) == options[::-1]
+
+
+def test_a_full_stop_is_scored_only_where_one_option_begins_another():
+    assert Choice("What?", ["cat", "dog"])._wording().replies["cat"] == ["Cat", "The answer is cat"]
+    assert Choice("What?", ["cat", "Cat food"])._wording().replies["cat"] == ["Cat.", "The answer is cat."]
 
 
 def test_the_model_is_told_a_scale_of_numbers():

@@ -60,10 +60,10 @@ def score_options(
     Raises:
         ValueError: The tokenizer does not tell two options apart.
     """
-    scores = _log_likelihoods(causal_lm, [_tokenize(tokenizer, media, wording) for wording in wordings], tokens)
+    scores = _log_likelihoods(causal_lm, tokenizer, wordings, media, tokens)
     in_words = [index for index, wording in enumerate(wordings) if wording.in_words]
     if media and in_words:
-        priors = _log_likelihoods(causal_lm, [_tokenize(tokenizer, [], wordings[index]) for index in in_words], [])
+        priors = _log_likelihoods(causal_lm, tokenizer, [wordings[index] for index in in_words], [], [])
         for index, prior in zip(in_words, priors, strict=True):
             scores[index] = {option: score - prior[option] for option, score in scores[index].items()}
 
@@ -75,14 +75,25 @@ def score_options(
 
 
 def _log_likelihoods(
-    causal_lm: CausalLM, questions: Sequence[Options], tokens: Sequence[Tensor]
+    causal_lm: CausalLM,
+    tokenizer: PromptTokenizer,
+    wordings: Sequence[Wording],
+    media: Sequence[MediaPlaceholder],
+    tokens: Sequence[Tensor],
 ) -> list[dict[Any, Tensor]]:
-    """For each question and option, the log of the summed probability of its continuations."""
+    """One score for each question and option."""
+    questions = [_tokenize(tokenizer, media, wording) for wording in wordings]
     continuations = [each for options in questions for variants in options.values() for each in variants]
     scores = iter(causal_lm.log_likelihoods(continuations, tokens))
+
+    def combine(count: int, in_words: bool) -> Tensor:
+        """Spellings of one token share its probability. Phrasings count equally, however likely each is."""
+        own = torch.stack(list(islice(scores, count)))
+        return own.mean() if in_words else own.logsumexp(0)
+
     return [
-        {option: torch.stack(list(islice(scores, len(variants)))).logsumexp(0) for option, variants in options.items()}
-        for options in questions
+        {option: combine(len(variants), wording.in_words) for option, variants in options.items()}
+        for wording, options in zip(wordings, questions, strict=True)
     ]
 
 
@@ -96,7 +107,7 @@ def _tokenize(tokenizer: PromptTokenizer, media: Sequence[MediaPlaceholder], wor
     start = min(common_prefix(all_sequences), min(map(len, all_sequences)) - 1)
     end = None if wording.in_words else start + 1
     replies = {option: sorted({tuple(ids[start:end]) for ids in variants}) for option, variants in sequences.items()}
-    if len({reply for variants in replies.values() for reply in variants}) < sum(map(len, replies.values())):
+    if len(set(map(tuple, replies.values()))) < len(replies):
         raise ValueError(f"This tokenizer does not tell the options {list(wording.replies)} apart. Use ask.")
 
     prompt = all_sequences[0][:start]

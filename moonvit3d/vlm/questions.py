@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from moonvit3d._utils.validation import require_int
@@ -61,13 +62,15 @@ def _distinct(name: str, options: Any) -> tuple[Hashable, ...]:
 
 
 def _in_words(text: str, options: Sequence[Hashable]) -> Wording:
-    """The prompt does not list the options, so their order cannot matter. Each is written as the model would reply."""
-    as_given = [str(option).strip() for option in options]
-    replies = [each[0].upper() + each[1:] + ("" if each[-1] in ".!?" else ".") for each in as_given]
-    if len(set(replies)) < len(replies):  # such as "polish" and "Polish"
-        replies = [f"{each}." for each in as_given]
-    prompt = f"{text}\nAnswer with a word or a short phrase."
-    return Wording(prompt, {option: [reply] for option, reply in zip(options, replies, strict=True)}, in_words=True)
+    """The prompt does not list the options, so their order cannot matter. Each is scored alone and in a sentence."""
+    texts = {option: str(option).strip() for option in options}
+    # A full stop adds noise, but nothing else tells "cat" from the beginning of "cat food".
+    is_nested = any(long.lower().startswith(short.lower()) for short, long in permutations(texts.values(), 2))
+    stop = "." if is_nested else ""
+    replies = {
+        option: [f"{each[0].upper()}{each[1:]}{stop}", f"The answer is {each}{stop}"] for option, each in texts.items()
+    }
+    return Wording(text, replies, in_words=True)
 
 
 @dataclass(frozen=True)
