@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started, decode, patch_count
+from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started, batch_room, decode, patch_count
 
 DEADLINE_SECONDS = 0.005  # how long a batch with room waits for a job that may yet come
 _BATCHES_AHEAD = 2
@@ -187,7 +187,7 @@ class Batcher:
             while lane.is_decoding and self._wait_for_turn(lane):
                 event = next(events)
                 at_once |= isinstance(event, Started) and event.is_live
-                room = self._capacity if at_once and patch_count(event) else patch_count(event)
+                room = self._capacity if at_once and patch_count(event) else batch_room(lane.job, event)
                 with self._changed:
                     self._turns.remove(lane)
                     lane.events.append((event, room))

@@ -63,7 +63,8 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
         grids = Counter({(1, rows, columns): frames})
         flops += (frames - input_plan.grids().total()) * cost.projector_flops(config, rows, columns)
     tokens = grids.total() * config.count_tokens(rows, columns)
-    one_batch = cost.activation_elements(config, max(largest, min(cost.batch_patches("cpu"), frames * rows * columns)))
+    capacity = cost.batch_patches("cpu") * (cost.REUSE_BATCH_FACTOR if sampling.method.reuse_patches else 1)
+    one_batch = cost.activation_elements(config, max(largest, min(capacity, frames * rows * columns)))
     return Plan(
         frames=frames,
         groups=grids.total(),
