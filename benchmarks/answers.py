@@ -2,7 +2,7 @@
 
 FOOTAGE holds actions/ (labels.csv: path,label), captions/ (path,caption) and still/. docs/quality.md describes them.
 Of each labelled clip, the four frames of its middle 2 seconds are used. Times are the CPU time of this process on one
-thread. About 16 minutes; with --cache, a run goes on where the last one stopped.
+thread. About 45 minutes; with --cache, a run goes on where the last one stopped.
 
 Usage: python benchmarks/answers.py FOOTAGE [--cockatoo cockatoo.mp4] [--cache FOLDER] [--parts choices captions ...]
 """
@@ -40,6 +40,8 @@ METHODS = {
 }
 MIDDLE = {"start_seconds": 1, "end_seconds": 3}
 DOING, DESCRIBE = "What is the person doing?", "Describe this video in one sentence."
+CHOSEN_ON = 40  # the first clips of `five_way`, on which the wording of `Choice` was chosen
+BESIDE_STOCK = 20  # clips of captions/
 BIRD_QUESTIONS = ("What animal is this?", "What animal is in the video?", DESCRIBE)
 
 
@@ -166,10 +168,14 @@ def choices(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
     rows = [
         {"own_text": model.choose(clip, "default", *rest)["right"]}
         | model.remember(f"alternatives-{clip.stem}", partial(alternatives, clip, *rest))
-        for clip, *rest in five_way(arguments.footage)[: arguments.clips]
+        for clip, *rest in five_way(arguments.footage)
     ]
     letters = Counter(row.pop("letter") for row in rows)
-    return {"clips": len(rows), "right": {key: sum(row[key] for row in rows) for key in rows[0]}, "letters": letters}
+    right = {
+        f"of_{len(part)}_{name}": {key: sum(row[key] for row in part) for key in part[0]}
+        for name, part in (("for_choosing", rows[:CHOSEN_ON]), ("held_out", rows[CHOSEN_ON:]))
+    }
+    return {"right": right, "letters": letters}
 
 
 def scores(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -208,6 +214,17 @@ def captions(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def stock(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Caption loss beside stock SmolVLM2, which sees the same frames at 1024 patches each."""
+    theirs, losses = Stock(DTYPE), defaultdict(list)
+    for clip, texts in two_captions(arguments.footage)[:BESIDE_STOCK]:
+        work = partial(theirs.answer_loss, sampled_clip(clip, Sampling(**MIDDLE)), DESCRIBE, texts)
+        losses["stock"].append(model.remember(f"stock-{clip.stem}", work))
+        losses["default"].append(model.caption_loss(clip, "default", texts))
+        losses["default_over_stock"].append(losses["default"][-1] - losses["stock"][-1])
+    return {name: mean(values) for name, values in losses.items()}
+
+
 def still(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
     """Groups over each whole file, and the tower's time on 2 seconds from its middle."""
     encoder, results = model.vlm.encoder, {}
@@ -244,10 +261,10 @@ def cockatoo(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def models(small: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """One clip of each class of actions/. A time covers decoding, encoding and one five-way `Choice`."""
+    """The held-out clips of actions/. A time covers decoding, encoding and one five-way `Choice`."""
     results = {}
     for name, model in (("256M", small), ("500M", Model(SMOLVLM2_500M, arguments.cache))):
-        chosen = [model.choose(clip, "default", *rest) for clip, *rest in five_way(arguments.footage)[:20]]
+        chosen = [model.choose(clip, "default", *rest) for clip, *rest in five_way(arguments.footage)[CHOSEN_ON:]]
         results[name] = {
             "right": sum(each["right"] for each in chosen),
             "right_by_clip": "".join(str(int(each["right"])) for each in chosen),
@@ -257,12 +274,11 @@ def models(small: Model, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (choices, scores, captions, still, cockatoo, models)}
+    parts = {part.__name__: part for part in (choices, scores, captions, stock, still, cockatoo, models)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("footage", type=Path)
     parser.add_argument("--cockatoo", type=Path, help="From imageio's sample files. Without it, that part is skipped.")
     parser.add_argument("--cache", type=Path, help="Keeps embeddings and answers. Empty it after changing the code.")
-    parser.add_argument("--clips", type=int, default=40, help="How many of actions/ the choices part uses.")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
@@ -37,13 +38,13 @@ CAPTIONS = {
     "rocket": "a photo of a rocket on a launch pad",
     "astronaut": "a photo of an astronaut",
 }
-SKIP, CUTS = {"skip_unchanged": True}, {"split_at_cuts": True}
 REUSE = {"frames_apart": True, "reuse_patches": True}
 METHODS = {  # a name -> one frame in how many is kept, and the sampling
     "joint groups": (1, Sampling(frames_per_group=4)),
-    "joint, skip and cuts": (1, Sampling(frames_per_group=4, **SKIP, **CUTS)),
+    "apart, exact": (1, Sampling(frames_per_group=4, frames_apart=True)),
     "apart, patch reuse": (1, Sampling(frames_per_group=4, **REUSE)),
-    "apart, reuse, split_at_cuts": (1, Sampling(frames_per_group=4, **REUSE, **CUTS)),
+    "apart, reuse, split_at_cuts": (1, Sampling(frames_per_group=4, split_at_cuts=True, **REUSE)),
+    "apart, reuse, split_at_motion": (1, Sampling(frames_per_group=4, split_at_motion=True, **REUSE)),
     "one frame in two": (2, Sampling(frames_per_group=1)),
     "one frame in four": (4, Sampling(frames_per_group=1)),
     "every frame": (1, Sampling(frames_per_group=1)),
@@ -93,6 +94,10 @@ class Bench:
         return len(self.pictures) - 1
 
     def _vector(self, group: tuple[int, ...], method: Method) -> torch.Tensor:
+        if len(group) == 1 and method != Method():  # one frame is the same by any method
+            return self.vector(group, Method())
+        if method == Method(frames_apart=True):  # exactly the mean of its frames, which are known
+            return F.normalize(sum(self.vector((n,), Method()) for n in group), dim=0)
         clip = Clip([self.pictures[n] for n in group], fps=2)
         return self.encoder.encode(clip, Sampling(max_patches=PATCHES, **method._asdict()), tokens=False).vector
 

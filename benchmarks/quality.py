@@ -1,7 +1,7 @@
 """Vectors on labelled video: every method's accuracy and time, and what patch reuse costs on still cameras.
 
 FOOTAGE holds actions/, captions/ and workouts/, each with a labels.csv, and videos in still/. docs/quality.md says
-where they come from. About 30 minutes on two cores in float32.
+where they come from. About 50 minutes on two cores in float32.
 
 Usage: python benchmarks/quality.py FOOTAGE [template] [labelled] [joint] [siglip2] [still]
 """
@@ -46,7 +46,6 @@ def template(folder: Path) -> dict[str, Any]:
 
 def on_every_set(folder: Path, model: str, sampling: Sampling | None = None, baselines: bool = True) -> dict[str, Any]:
     encoder = Encoder.from_pretrained(model, dtype=DTYPE)
-    sampling = replace(sampling or Sampling(), end_seconds=2)  # one group of each clip
     results = {name: evaluate(folder / name / "labels.csv", encoder, sampling, baselines=baselines) for name in SETS}
     means = {
         same[0].name: statistics.mean(next(iter(method.scores.values())).value for method in same)

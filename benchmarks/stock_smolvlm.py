@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers.video_utils import VideoMetadata
 
@@ -45,6 +46,18 @@ class Stock:
         """The tower runs once."""
         seen = self._features(self.inputs(media, questions[0]))
         return [self._generate(self._with(seen, self.inputs(media, each)), max_new_tokens) for each in questions]
+
+    @torch.no_grad()
+    def answer_loss(self, media: Any, question: str, answers: Sequence[str]) -> float:
+        """The mean cross-entropy of the answers' tokens, each with the token that closes the turn."""
+        inputs = self.inputs(media, question)
+        prompt, losses = self._with(self._features(inputs), inputs)["inputs_embeds"], []
+        for answer in answers:
+            ids = self.processor.tokenizer(f" {answer}<end_of_utterance>", return_tensors="pt")["input_ids"]
+            embeddings = torch.cat([prompt, self.model.get_input_embeddings()(ids[:, :-1])], dim=1)
+            logits = self.model(inputs_embeds=embeddings, logits_to_keep=ids.shape[1]).logits
+            losses.append(F.cross_entropy(logits[0].float(), ids[0], reduction="none"))
+        return torch.cat(losses).mean().item()
 
     def _features(self, inputs: Any) -> torch.Tensor:
         output = self.model.get_image_features(inputs["pixel_values"], inputs["pixel_attention_mask"])
