@@ -90,7 +90,7 @@ def test_sampling_flags_give_the_sampling_back(tmp_path, capsys, sampling):
 )
 def test_fastest_dtype(monkeypatch, has_bfloat16, options, expected):
     monkeypatch.setattr(placement, "has_bfloat16", lambda: has_bfloat16)
-    assert placement.fastest_dtype(device="cpu", **options) == expected
+    assert placement.with_fastest_dtype({"device": "cpu", **options}).get("dtype") == expected
 
 
 @pytest.mark.filterwarnings("ignore:The projector is untrained")

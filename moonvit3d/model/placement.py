@@ -31,17 +31,10 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-def fastest_dtype(
-    dtype: str | None = None, *, device: str | None = None, backend: str = "auto", quantize: str | None = None
-) -> str | None:
-    """The `dtype` to load with where speed comes first: if none is given, bfloat16 on a CPU that has it too."""
-    if dtype or quantize or backend == "triton":  # Triton's interpreter has no bfloat16
-        return dtype
-    on_cpu = backend == "cpu" or resolve_device(device).type == "cpu"
-    return "bfloat16" if on_cpu and has_bfloat16() else None
-
-
 def with_fastest_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `from_pretrained`, with `fastest_dtype` filled in."""
-    deciding = {name: options[name] for name in ("dtype", "device", "backend", "quantize") if name in options}
-    return {**options, "dtype": fastest_dtype(**deciding)}
+    """The options of `from_pretrained` where speed comes first: if no dtype is given, bfloat16 on a CPU that has it."""
+    backend = options.get("backend")
+    if options.get("dtype") or options.get("quantize") or backend == "triton":  # Triton's interpreter has no bfloat16
+        return dict(options)
+    on_cpu = backend == "cpu" or resolve_device(options.get("device")).type == "cpu"
+    return {**options, "dtype": "bfloat16" if on_cpu and has_bfloat16() else None}
