@@ -73,6 +73,7 @@ def test_bad_rows_are_named_by_line(write):
         ("path,label\na.mp4,café", "cp1252", "CSV UTF-8"),
         ("path,label\na.mp4,cat", "utf-16", "CSV UTF-8"),
         ("a.mp4,cat", "utf-8", "no header"),
+        ("filename,class\r\na.mp4,cat", "utf-8", "it begins with 'filename,class'"),
         ("path,label,caption\na.mp4,cat,a cat", "utf-8", "one label or caption column"),
         ("path,label\n", "utf-8", "no rows"),
         ("path,label\ngone.mp4,cat", "utf-8", "line 2: gone.mp4"),

@@ -1,6 +1,8 @@
 """`train --objective retrieval`, with tiny random towers on clips that brighten or darken."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -186,7 +188,8 @@ def test_a_run_that_stopped_inside_a_budgeted_phase_resumes_to_the_same_weights(
         (["--held-out", "val"], "one of: test, none"),
         (["--toggle-every", 2], "needs both"),
         (["--toggle-every", 2, "--toggle-tokens", 9, "--max-tokens", 9], "less than --max-tokens"),
-        (["--toggle-every", 2, "--toggle-tokens", 1], "smallest budget that works"),
+        (["--toggle-every", 2, "--toggle-tokens", 1], "in --toggle-tokens 1. The smallest budget that works"),
+        (["--objective", "answers"], "needs --objective retrieval"),
     ],
 )
 def test_unfit_options_are_refused_before_anything_is_written(folder, tmp_path, capsys, options, message):
@@ -213,10 +216,31 @@ def test_what_would_silently_do_nothing_is_named(folder, tmp_path, capsys):
     lines = [{"media": "up0.mkv", "text": "up"}, {"media": "down0.mkv", "text": "down"}]
     write_lines(folder / "typo.jsonl", [*lines, {"media": "up1.mkv", "text": "up", "split": "trian"}])
     typo = command(folder, tmp_path, "--steps", 1, data="typo.jsonl")
-    with pytest.warns(UserWarning, match="line 3, whose split is 'trian'"):
+    with pytest.warns(UserWarning, match="nothing is held out"), pytest.warns(match="line 3, whose split is 'trian'"):
         assert "only for a label column" in run_cli(capsys, *typo, "--template", "a {}")[2]
     with pytest.warns(UserWarning, match="will budget none"):
         train(capsys, folder, tmp_path, "--steps", 1, "--toggle-tokens", 9, "--toggle-every", 1)
+
+
+def test_pairs_without_the_objective_are_told_of_it(folder, tmp_path, capsys):
+    err = run_cli(capsys, *command(folder, tmp_path, "--objective", "answers", data="pairs.jsonl"))[2]
+    assert "add --objective retrieval" in err
+
+
+def test_the_suggested_evaluation_repeats_the_held_out_score(folder, tmp_path, capsys):
+    (folder / "val.csv").write_text((folder / "labels.csv").read_text().replace(",test", ",val"))
+    arguments = command(folder, tmp_path, "--template", "it goes {}", "--max-patches", 4, data="val.csv")
+    _, out, err = run_cli(capsys, *arguments)
+    suggested = shlex.split(out.partition("Try: moonvit3d")[2])
+    table = run_cli(capsys, *suggested, "--dtype", "float32")[1]
+    assert "it goes {}" in suggested
+    assert "4 clips of the val split" in table
+    assert re.findall(r"top-1 (.*?\))", err)[-1] in table.splitlines()[2]
+    assert "Resuming: 4 of 4 steps are done." in run_cli(capsys, *arguments)[2]
+
+    (folder / "whole.csv").write_text("path,label\nup0.mkv,up\ndown0.mkv,down")
+    with pytest.warns(UserWarning, match="its scores are too high"):
+        evaluate(folder / "whole.csv", Encoder.from_pretrained(tmp_path), baselines=False)
 
 
 def test_names_are_found_as_windows_and_macos_spell_them(tmp_path):
@@ -226,7 +250,7 @@ def test_names_are_found_as_windows_and_macos_spell_them(tmp_path):
     (table := tmp_path / "labels.csv").write_text("\n".join(map(",".join, [("path", "label"), *rows])), "utf-8")
     lines = write_lines(tmp_path / "pairs.jsonl", [{"media": name, "text": text} for name, text in rows])
     for data in (table, lines):
-        assert [example.path for example in read_pairs(data, None).training] == files
+        assert [example.path for example in read_pairs(data, "none").training] == files
 
 
 def test_a_file_without_splits_has_a_tenth_of_its_clips_held_out(tmp_path):

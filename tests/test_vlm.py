@@ -210,7 +210,7 @@ def test_only_smolvlms_video_prompt_needs_num2words(monkeypatch):
     assert all(
         "@" in FORMATS[name](media, "@") for name, media in [("smolvlm", image), ("kimi", video), ("plain", video)]
     )
-    with pytest.raises(ImportError, match=r"num2words.*pip install '.\[transformers\]'"):
+    with pytest.raises(ImportError, match=r"num2words.*pip install -e '.\[transformers\]'"):
         FORMATS["smolvlm"](video, "@")
 
 

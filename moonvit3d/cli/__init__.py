@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from moonvit3d import __version__
 from moonvit3d._utils.terminal import printable
-from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, serving, timeline
+from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, serving, timeline, training
 from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
 
 
@@ -38,7 +38,7 @@ for command in (
     timeline.timeline,
     evaluating.evaluate,
     language.ask,
-    language.train,
+    training.train,
     serving.serve,
     benchmarking.benchmark,
 ):

@@ -18,7 +18,7 @@ def evaluate(
     ],
     loading: Loading,
     sampling: Sampling,
-    split: Annotated[str | None, Option(help="The rows to score, or all. Default: test, if there is one.")] = None,
+    split: Annotated[str | None, Option(help="The rows to score, or all. Default: test, or else val.")] = None,
     template: Annotated[str | None, Option(help="Turns a label into a text. Default: 'a video of {}'.")] = None,
     baselines: Annotated[bool, Option(help="Also run every frame apart, and half of them.")] = True,
     as_json: Json = False,

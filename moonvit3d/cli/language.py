@@ -1,10 +1,8 @@
-"""ask and train."""
+"""ask."""
 
 import json
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -16,13 +14,10 @@ from moonvit3d._utils.terminal import printable_json
 from moonvit3d._utils.text import require_unicode
 from moonvit3d._utils.validation import require_int
 from moonvit3d.cli.options import (
-    DEFAULT_MODEL,
     SOME_FILES_FAILED,
-    Device,
     Json,
     Loading,
     media_or_embedding,
-    sampling_flags,
     with_option_groups,
 )
 from moonvit3d.errors import INPUT_FAILURES
@@ -126,62 +121,3 @@ def _check_media(media: str, loading: Loading, sampling: Sampling) -> None:
     with open_media(media, loading.decoder) as source:
         moonvit3d.plan(source, loading.model, sampling)
         source.verify()
-
-
-@with_option_groups
-def train(
-    data: Annotated[
-        Path,
-        Argument(
-            metavar="DATA",
-            help="JSON lines of question, answer and media. For retrieval: of media and text, or evaluate's CSV.",
-        ),
-    ],
-    output: Annotated[Path, Option("--output", "-o", help="The folder for checkpoint, log and result.")],
-    steps: Annotated[int, Option(help="Optimizer steps.")],
-    sampling: Sampling,
-    objective: Annotated[str, Option(help="answers, through a language model; or retrieval, for search.")] = "answers",
-    batch_size: Annotated[int, Option(help="Samples per step, over all ranks.")] = 64,
-    model: Annotated[str, Option(help="The tower; or, for answers without --lm, a VLM.")] = DEFAULT_MODEL,
-    lm: Annotated[str | None, Option(help="Answers: a causal language model to attach the tower to.")] = None,
-    text_model: Annotated[str | None, Option(help="Retrieval: a SigLIP, if the tower has no text encoder.")] = None,
-    template: Annotated[str | None, Option(help="Retrieval: a label's text. Default: 'a video of {}'.")] = None,
-    held_out: Annotated[
-        str | None, Option(help="Retrieval: the split to score, or none. Default: val, test, or a tenth of the clips.")
-    ] = None,
-    train: Annotated[
-        str | None, Option(help="tower, to train it too. Default: only the projector, or for retrieval the head.")
-    ] = None,
-    learning_rate: Annotated[
-        float | None, Option(help="For projector, head and time table. Default: 5e-4, or for retrieval 2e-4.")
-    ] = None,
-    tower_learning_rate: Annotated[float, Option(help="For the rest of the tower.")] = 2e-5,
-    gradient_accumulation: Annotated[int, Option(help="Answers: micro-batches of each rank's batch.")] = 1,
-    merge: Annotated[int, Option(help="With --lm, a token is this many patches square.")] = 2,
-    toggle_tokens: Annotated[
-        int | None, Option(help="Toggle: in every second phase, solved samples get this many tokens per input.")
-    ] = None,
-    toggle_every: Annotated[int | None, Option(help="Toggle: the steps of one phase.")] = None,
-    save_every: Annotated[int, Option(help="Steps between checkpoints, and between held-out scores.")] = 100,
-    seed: Annotated[int, Option(help="For a new projector or head, and the order of the data.")] = 0,
-    device: Device = None,
-    dtype: Annotated[str | None, Option(help="bfloat16 or float32. Default: bfloat16 on a GPU, else float32.")] = None,
-    workers: Annotated[int, Option(help="With --train tower, the processes that decode. 0 for none.")] = 2,
-) -> None:
-    """Train on your own videos, for answers or for search.
-
-    The language model or text encoder stays frozen. Run the same command again to resume.
-
-    \b
-    Example:
-      moonvit3d train labels.csv --objective retrieval -o tuned --steps 200
-      moonvit3d train data.jsonl -o my-vlm --steps 500 \\
-        --lm HuggingFaceTB/SmolLM2-135M-Instruct
-    """
-    arguments = dict(locals())
-    from moonvit3d.training import options, trainer
-
-    if trainer.train(options.Options(**arguments), progress=True):
-        flags = shlex.join(["--model", str(output), *sampling_flags(sampling)])
-        command = "index VIDEOS -o INDEX" if objective == "retrieval" else 'ask VIDEO "question"'
-        print(f"Saved to {output}. Try: moonvit3d {command} {flags}")

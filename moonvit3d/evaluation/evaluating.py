@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,11 +59,8 @@ class Evaluation:
             f"{'':28}{''.join(f'{name:20}' for name in self.methods[0].scores)}seconds",
         ]
         for method in self.methods:
-            cells = (
-                f"{100 * value:.1f} ({100 * low:.0f} to {100 * high:.0f})"
-                for value, low, high in method.scores.values()
-            )
-            lines.append(f"{method.name:28}{''.join(f'{cell:20}' for cell in cells)}{method.seconds:.1f}")
+            cells = "".join(f"{score!s:20}" for score in method.scores.values())
+            lines.append(f"{method.name:28}{cells}{method.seconds:.1f}")
         return "\n".join(lines)
 
 
@@ -82,7 +80,7 @@ def evaluate(
         labels: A CSV file of `path,label` or `path,caption`, with an optional `split` column.
         encoder: A model with a text encoder.
         sampling: What is under test. Where it sets no method, that of a new index is used.
-        split: Which rows to score, or "all". By default "test" if there is one, and else all.
+        split: Which rows to score, or "all". By default "test", or else a validation split, or else all.
         template: Turns a label into a text, at `{}`. Captions are used as they are.
         baselines: Also run every frame apart, and half of the frames apart.
         progress: Show a progress bar on stderr.
@@ -95,7 +93,12 @@ def evaluate(
     """
     check_template(template)
     labels = labels if isinstance(labels, Labels) else read_labels(labels)
-    split, examples = labels.of_split(split)
+    is_default_split, (split, examples) = split is None, labels.of_split(split)
+    if is_default_split and split is None and encoder.config.vector_head_size:
+        warnings.warn(
+            f"{labels.file}: has no test split. If this model was trained on these clips, its scores are too high.",
+            stacklevel=2,
+        )
     # A class is a rival even if this split has no clip of it.
     texts = list(dict.fromkeys(example.text for example in (labels.examples if labels.kind == "label" else examples)))
     text_vectors = encoder.encode_text(

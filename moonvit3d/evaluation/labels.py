@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from moonvit3d._utils.paths import StrPath, expand_home, listed_path
 
+VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
 _Rows = Iterator[tuple[int, list[str]]]
@@ -34,7 +35,7 @@ class Labels:
         """Select the rows to score.
 
         Args:
-            split: A value of the `split` column, or "all". By default "test" if there is one, and else all rows.
+            split: A value of the `split` column, or "all". By default "test", or else a validation split, or else all.
 
         Returns:
             The split, or None for all rows, and its examples.
@@ -43,7 +44,8 @@ class Labels:
             ValueError: No row has that split.
         """
         present = {example.split for example in self.examples}
-        split = split.strip().lower() if split else "test" if "test" in present else "all"
+        default = next((name for name in ("test", *VALIDATION_SPLITS) if name in present), "all")
+        split = (split or default).strip().lower()
         if split in present:
             return split, [example for example in self.examples if example.split == split]
         if split != "all":
@@ -114,8 +116,10 @@ def _after_header(file: Path, text: str) -> tuple[list[str], _Rows]:
                 if texts > 1 or columns.count("path") > 1 or columns.count("split") > 1:
                     raise ValueError(f"{file}, line {line}: keep one path column, and one label or caption column.")
                 return columns, rows
+    first = text.strip().partition("\n")[0][:60]
     raise ValueError(
-        f"{file}: has no header. Begin it with the row 'path,label' or 'path,caption', and save it as 'CSV UTF-8'."
+        f"{file}: has no header 'path,label' or 'path,caption'; it begins with {first!r}. Give the columns those "
+        "names, and save it as 'CSV UTF-8'."
     )
 
 

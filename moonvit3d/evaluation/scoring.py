@@ -17,6 +17,9 @@ class Score(NamedTuple):
     low: float
     high: float
 
+    def __str__(self) -> str:
+        return f"{100 * self.value:.1f} ({100 * self.low:.0f} to {100 * self.high:.0f})"
+
 
 def score_vectors(
     kind: str, clip_vectors: Tensor, text_vectors: Tensor, matches: Collection[tuple[int, int]]

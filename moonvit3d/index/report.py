@@ -37,8 +37,10 @@ class Report:
         warned = f" ({len(self.warnings):,} with warnings)" if self.warnings else ""
         reused = f"{self.reused:,} moved or copied, " if self.reused else ""
         damaged = f" Redid the damaged {', '.join(self.damaged_parts)}." if self.damaged_parts else ""
+        is_shared = self.critical_path_seconds < self.work_seconds
+        busiest = f", {self.critical_path_seconds:,.1f} s on the busiest worker" if is_shared else ""
         return (
             f"{self.indexed:,} indexed{warned}, {reused}{self.unchanged:,} unchanged, {self.removed:,} removed, "
             f"{self.ignored:,} of other types, {len(self.failures):,} failed; {self.rows:,} rows. "
-            f"{self.work_seconds:,.1f} s of work, {self.critical_path_seconds:,.1f} s on the busiest worker.{damaged}"
+            f"{self.work_seconds:,.1f} s of work{busiest}.{damaged}"
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from moonvit3d.evaluation import Score
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.training.data import Sample, check_lines, plan_media
@@ -91,7 +92,7 @@ class AnswerObjective:
         self.tower.backward()
         return total, is_right
 
-    def score_held_out(self) -> dict[str, float]:
+    def score_held_out(self) -> dict[str, Score]:
         return {}
 
     def save(self, folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from moonvit3d._utils.paths import listed_path
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import MediaError
 from moonvit3d.media import open_media
 from moonvit3d.preprocess import InputPlan, plan_input
 from moonvit3d.sampling import Sampling
@@ -122,9 +123,13 @@ def verify_media(path: Path) -> Path:
 def plan_media(path: Path, config: MoonViT3DConfig, sampling: Sampling, budget: int | None) -> InputPlan:
     """A file's plan at its free size, or a MediaError if it is over a limit or cannot fit Toggle's budget."""
     with open_media(path) as source:
+        free = plan_input(source, config, sampling)
         if budget:
-            plan_input(source, config, replace(sampling, max_tokens=budget))
-        return plan_input(source, config, sampling)
+            try:
+                plan_input(source, config, replace(sampling, max_tokens=budget))
+            except MediaError as error:
+                raise MediaError(str(error).replace(f"max_tokens={budget}", f"--toggle-tokens {budget}")) from error
+        return free
 
 
 def read_samples(path: Path) -> list[Sample]:
@@ -140,9 +145,13 @@ def read_samples(path: Path) -> list[Sample]:
         ValueError: A line is bad, or none has media.
         OSError: The file cannot be read.
     """
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise ValueError(f"{path}: a table of labels or captions needs --objective retrieval.")
     locate = cache(lambda name: verify_media(listed_path(name, path.absolute().parent)))
 
     def parse(number: int, values: dict[str, Any]) -> Sample:
+        if "text" in values and "question" not in values:
+            raise ValueError('has "text" and no "question". For such pairs, add --objective retrieval.')
         question, answer = require_text(values, "question"), require_text(values, "answer")
         return Sample(number, question, answer, tuple(map(locate, media_names(values))))
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from moonvit3d.evaluation import Score
 from moonvit3d.sampling import Sampling
 from moonvit3d.training.feed import Batch
 from moonvit3d.training.state import Parameters, RunIdentity
@@ -42,8 +43,8 @@ class Objective(Protocol):
     def compute_gradients(self, batch: Batch, loaded: Any) -> tuple[float, list[bool]]:
         """Gives this rank's share of the loss, and whether the model got each of its own samples right."""
 
-    def score_held_out(self) -> dict[str, float]:
-        """Shares from 0 to 1 by name, or nothing if no data is held out. Every rank must call it."""
+    def score_held_out(self) -> dict[str, Score]:
+        """The scores by name, or nothing if no data is held out. Every rank must call it."""
 
     def save(self, folder: Path) -> None:
         """Write the trained model."""

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moonvit3d._utils.paths import listed_path
-from moonvit3d.evaluation.labels import Example, Labels, read_labels
+from moonvit3d.evaluation.labels import VALIDATION_SPLITS, Example, Labels, read_labels
 from moonvit3d.training.data import check_lines, media_names, read_json_lines, require_text, verify_media
 
 _TRAINING_SPLITS = ("", "train", "training")
-_HELD_OUT_SPLITS = ("val", "valid", "validation", "dev", "test")  # in order of preference
+_HELD_OUT_SPLITS = (*VALIDATION_SPLITS, "test")  # in order of preference
 _MIN_CLIPS_TO_HOLD_OUT, _MAX_HELD_OUT_CLIPS = 50, 500
 
 
@@ -65,6 +65,11 @@ def read_pairs(path: Path, held_out: str | None) -> Pairs:
             raise ValueError(f"{example.path.name} is held out, but also trained on. Keep each clip in one split.")
 
     check_lines(path, ((example.line, example) for example in sorted(training + scored)), check)
+    if not scored and held_out is None:
+        warnings.warn(
+            f"{path}: nothing is held out, so nothing shows what training gains. Give some rows the split 'test'.",
+            stacklevel=2,
+        )
     return Pairs(labels.kind, training, scored)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moonvit3d._utils.extras import require_extra
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
-from moonvit3d.evaluation import score_vectors
+from moonvit3d.evaluation import Score, score_vectors
 from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
 from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.inference.text_encoder import TextEncoder
@@ -99,7 +99,7 @@ class RetrievalObjective:
         return loss.item(), is_match.gather(1, logits.argmax(1, keepdim=True))[:, 0].tolist()
 
     @torch.no_grad()
-    def score_held_out(self) -> dict[str, float]:
+    def score_held_out(self) -> dict[str, Score]:
         """As `evaluate` scores them."""
         kind, _, examples = self._pairs
         if not examples:
@@ -115,13 +115,12 @@ class RetrievalObjective:
         # A class is a rival even if no held-out clip has it.
         texts = list(self._text_index if kind == "label" else dict.fromkeys(example.text for example in examples))
         clip_rows, text_rows = ({each: row for row, each in enumerate(items)} for items in (clips, texts))
-        scores = score_vectors(
+        return score_vectors(
             kind,
             torch.stack([vectors[index] for index in range(len(clips))]),
             self._text_vectors[[self._text_index[text] for text in texts]],
             [(clip_rows[example.path], text_rows[example.text]) for example in examples],
         )
-        return {name: score.value for name, score in scores.items()}
 
     def save(self, folder: Path) -> None:
         self._model.save_pretrained(folder)

@@ -103,6 +103,8 @@ class Trainer:
         if is_main_rank:
             rewind_log(metrics, done)
             self._check_toggle_has_effect()
+        if done and self._progress:
+            print(f"Resuming: {done:,} of {options.steps:,} steps are done.", file=sys.stderr)
 
         with progress_bar("Training", options.steps - done, show=self._progress) as advance:
             before = {} if done else self._score("held_out_before", 0)
@@ -188,6 +190,6 @@ class Trainer:
     def _score(self, key: str, steps_done: int) -> dict[str, Any]:
         scores = self._objective.score_held_out()
         if scores and self._progress:
-            listed = ", ".join(f"{name} {share:.1%}" for name, share in scores.items())
-            print(f"Held out, after {steps_done:,} steps: {listed}", file=sys.stderr)
-        return {key: scores} if scores else {}
+            listed = ", ".join(f"{name} {score}" for name, score in scores.items())
+            print(f"Held out, after {steps_done:,} steps, in percent: {listed}", file=sys.stderr)
+        return {key: {name: score.value for name, score in scores.items()}} if scores else {}
