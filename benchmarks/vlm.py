@@ -1,7 +1,7 @@
 """`ask` beside stock SmolVLM2 on the same frames, in time and in answers, and what `decide` saves and gets right.
 
 The questions and their answers are model-labelled, and were fixed before the first run. On two cores, speed takes
-about 3 minutes and the rest 4.
+about 3 minutes and the rest 6.
 
 Usage: python benchmarks/vlm.py [speed] [stock] [decide] [--rounds 2] [--cpu-time]
 """
@@ -82,15 +82,16 @@ def stock(vlm: VideoLM, _timing: dict[str, Any]) -> dict[str, Any]:
     theirs, answers = Stock("float32"), []
     for name, questions in OPEN_QUESTIONS.items():
         media = load(name)
-        as_ask = moving_frames_apart(Sampling(max_patches=448)) if isinstance(media, Clip) else None
-        embedding = vlm.encoder.encode(media, as_ask)
+        embeddings = {
+            side: vlm.encoder.encode(
+                media, moving_frames_apart(Sampling(max_patches=patches)) if isinstance(media, Clip) else None
+            )
+            for side, patches in (("default", 448), ("equal_resolution", 1024))
+        } | {"no_video": None}
         stock_answers = theirs.ask_each(media, [question for question, _ in questions], MAX_NEW_TOKENS)
         for (question, pattern), stock_answer in zip(questions, stock_answers, strict=True):
-            said = {
-                "moonvit3d": vlm.ask(embedding, question, max_new_tokens=MAX_NEW_TOKENS),
-                "stock": stock_answer,
-                "no_video": vlm.ask(None, question, max_new_tokens=MAX_NEW_TOKENS),
-            }
+            said = {side: vlm.ask(seen, question, max_new_tokens=MAX_NEW_TOKENS) for side, seen in embeddings.items()}
+            said["stock"] = stock_answer
             right = {side: bool(re.search(pattern, text, re.IGNORECASE)) for side, text in said.items()}
             answers.append({"input": name, "question": question, "said": said, "right": right})
     return {
