@@ -1,4 +1,4 @@
-"""What 2,000 frames cost in units of one frame, and how well split_at_cuts finds cuts. About 10 minutes.
+"""What 2,000 frames cost in units of one frame, and how well split_at_cuts finds cuts. About 20 minutes.
 
 FOOTAGE is the folder that quality.py takes.
 

@@ -1,7 +1,7 @@
 """Vectors on labelled video: every method's accuracy and time, and what patch reuse costs on still cameras.
 
 FOOTAGE holds actions/, captions/ and workouts/, each with a labels.csv, and videos in still/. docs/quality.md says
-where they come from. About 50 minutes on two cores in float32.
+where they come from. About an hour on two cores in float32.
 
 Usage: python benchmarks/quality.py FOOTAGE [template] [labelled] [joint] [siglip2] [still]
 """
