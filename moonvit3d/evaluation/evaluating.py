@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.progress import progress_bar
-from moonvit3d.evaluation.labels import Labels, read_labels
+from moonvit3d.evaluation.labels import Labels, read_labels, warn_of_unknown_splits
 from moonvit3d.evaluation.scoring import Score, score_vectors
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.search_method import search_sampling
@@ -94,6 +94,8 @@ def evaluate(
     check_template(template)
     labels = labels if isinstance(labels, Labels) else read_labels(labels)
     is_default_split, (split, examples) = split is None, labels.of_split(split)
+    if is_default_split:
+        warn_of_unknown_splits(labels, examples)
     if is_default_split and split is None and encoder.config.vector_head_size:
         warnings.warn(
             f"{labels.file}: has no test split. If this model was trained on these clips, its scores are too high.",

@@ -3,7 +3,8 @@
 import csv
 import io
 import unicodedata
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from moonvit3d._utils.paths import StrPath, expand_home, listed_path
 
+TRAINING_SPLITS = ("", "train", "training")
 VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
@@ -89,6 +91,17 @@ def read_labels(file: StrPath) -> Labels:
             f"{problems[0]} No other row is usable." if problems else f"{file}: has a header, and no rows."
         )
     return Labels(file, kind, examples, problems)
+
+
+def warn_of_unknown_splits(labels: Labels, scored: Iterable[Example]) -> None:
+    """A mistyped split would otherwise lose its row without a word."""
+    known = {*TRAINING_SPLITS, *VALIDATION_SPLITS, "test", *(example.split for example in scored)}
+    if unknown := [example for example in labels.examples if example.split not in known]:
+        warnings.warn(
+            f"{labels.file}: {len(unknown):,} row(s) are left out, such as line {unknown[0].line}, whose split is "
+            f"{unknown[0].split!r}. To use them, make that 'train', 'val' or 'test'.",
+            stacklevel=3,
+        )
 
 
 def _rows(file: Path, text: str, delimiter: str) -> _Rows:

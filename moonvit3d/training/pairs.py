@@ -9,10 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moonvit3d._utils.paths import listed_path
-from moonvit3d.evaluation.labels import VALIDATION_SPLITS, Example, Labels, read_labels
+from moonvit3d.evaluation.labels import (
+    TRAINING_SPLITS,
+    VALIDATION_SPLITS,
+    Example,
+    Labels,
+    read_labels,
+    warn_of_unknown_splits,
+)
 from moonvit3d.training.data import check_lines, media_names, read_json_lines, require_text, verify_media
 
-_TRAINING_SPLITS = ("", "train", "training")
 _HELD_OUT_SPLITS = (*VALIDATION_SPLITS, "test")  # in order of preference
 _MIN_CLIPS_TO_HOLD_OUT, _MAX_HELD_OUT_CLIPS = 50, 500
 
@@ -49,14 +55,7 @@ def read_pairs(path: Path, held_out: str | None) -> Pairs:
         raise ValueError(
             f"{path}: training needs rows of two or more different texts, in the split 'train' or in none."
         )
-    known = {*_TRAINING_SPLITS, *_HELD_OUT_SPLITS, *(example.split for example in scored)}
-    if unknown := [example for example in labels.examples if example.split not in known]:
-        first = unknown[0]
-        warnings.warn(
-            f"{path}: {len(unknown):,} row(s) are neither trained on nor scored, such as line {first.line}, whose "
-            f"split is {first.split!r}. To train on them, make that 'train'.",
-            stacklevel=2,
-        )
+    warn_of_unknown_splits(labels, scored)
     trained_clips, scored_rows, verify = {example.path for example in training}, set(scored), cache(verify_media)
 
     def check(_line: int, example: Example) -> None:
@@ -89,14 +88,14 @@ def _read_json_pairs(path: Path) -> Labels:
 
 def _split(labels: Labels, held_out: str | None) -> tuple[list[Example], list[Example]]:
     present = {example.split for example in labels.examples}
-    training = [example for example in labels.examples if example.split in _TRAINING_SPLITS]
+    training = [example for example in labels.examples if example.split in TRAINING_SPLITS]
     if held_out is None and present == {""}:
         return _hold_out_a_tenth(training)
 
     name = (held_out or next((name for name in _HELD_OUT_SPLITS if name in present), "none")).strip().lower()
     if name == "none":
         return training, []
-    if name not in (others := present - {*_TRAINING_SPLITS}):
+    if name not in (others := present - {*TRAINING_SPLITS}):
         choices = ", ".join([*sorted(others), "none"])
         raise ValueError(f"{labels.file}: has no split {held_out!r} to hold out. Set --held-out to one of: {choices}.")
     return training, [example for example in labels.examples if example.split == name]
