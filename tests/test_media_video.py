@@ -13,6 +13,7 @@ from av.stream import Disposition
 from helpers import DATA, noise
 from material import footage, write_video
 from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
+from moonvit3d.media import open_media
 from moonvit3d.media.decoding import Decoder
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -30,9 +31,10 @@ def runs(media):
     return [(colour, len(list(samples))) for colour, samples in groupby(colours)]
 
 
-def recording(channel, kind="mpegts", codec="libx264", **container_options):
+def recording(channel, kind="mpegts", codec="libx264", tags=(), **container_options):
     """Two seconds."""
     with av.open(file := io.BytesIO(), "w", kind, container_options=container_options) as container:
+        container.metadata.update(tags)
         stream = container.add_stream(codec, rate=25, width=64, height=48)
         for _ in range(50):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(plain(channel).copy(), "rgb24")))
@@ -189,3 +191,21 @@ def test_transparent_webm_shows_white_also_after_a_seek(tmp_path, codec, options
     for frame in read_frames(path, Sampling(fps=0.1)):
         assert frame.pixels[:, :24].min() > 250
         assert frame.pixels[:, 40:].max() < 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "created", "apple", "expected"),
+    [
+        ("mp4", "2024-05-06T07:08:09Z", "", "2024-05-06 07:08:09+00:00"),
+        ("matroska", "2024-05-06T07:08:09Z", "soon", "2024-05-06 07:08:09+00:00"),
+        ("mov", "2024-05-06T07:08:09Z", "2023-12-31T23:30:00-0800", "2023-12-31 23:30:00-08:00"),
+        ("mp4", "1970-01-01T00:00:05Z", "", "None"),
+        ("matroska", "2001-01-01T00:00:00Z", "", "None"),
+        ("mpegts", "", "", "None"),
+    ],
+)
+def test_the_creation_date(kind, created, apple, expected):
+    tags = {"creation_time": created, "com.apple.quicktime.creationdate": apple}
+    options = {"movflags": "use_metadata_tags"} if kind == "mov" else {}
+    with open_media(recording(RED, kind, tags=tags, **options)) as source:
+        assert str(source.captured) == expected

@@ -1,5 +1,6 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and how many CPUs it may use."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +19,18 @@ def available_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *_cgroup_headroom(own), *_slurm_headroom(own)]))
 
 
-def _cgroup_limit_files() -> Iterator[Path]:
+def usable_cpus() -> int:
+    """The least of this process's affinity and the CPU quota, rounded up, of any cgroup around it."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for file in _cgroup_files("cpu", "cpu.max", "cpu.cfs_quota_us"):
+        with suppress(OSError, ValueError):  # no such level, or "max"
+            quota, *period = file.read_text().split()
+            microseconds = period[0] if period else file.with_name("cpu.cfs_period_us").read_text()
+            counts.append(math.ceil(int(quota) / int(microseconds)))
+    return min(count for count in counts if count > 0)  # version 1 writes -1 for no quota
+
+
+def _cgroup_files(controller: str, name: str, version_1_name: str) -> Iterator[Path]:
     """A limit may sit on any ancestor: Slurm sets it on the job, and a container may see only the root."""
     lines = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines() if _MEMBERSHIP.exists() else ["0::/"]
     for line in lines:
@@ -26,14 +38,14 @@ def _cgroup_limit_files() -> Iterator[Path]:
         group = PurePosixPath(name.lstrip("/"))
         for level in (group, *group.parents):
             if not controllers:  # version 2
-                yield _CGROUP_ROOT / level / "memory.max"
-            elif "memory" in controllers.split(","):
-                yield _CGROUP_ROOT / "memory" / level / "memory.limit_in_bytes"
+                yield _CGROUP_ROOT / level / name
+            elif controller in controllers.split(","):
+                yield _CGROUP_ROOT / controller / level / version_1_name
 
 
 def _cgroup_headroom(own_bytes: int) -> Iterator[int]:
     """Other processes in a group count against its limit. The page cache does not, since it can be evicted."""
-    for limit_file in _cgroup_limit_files():
+    for limit_file in _cgroup_files("memory", "memory.max", "memory.limit_in_bytes"):
         try:
             limit = int(limit_file.read_text())
         except (OSError, ValueError):  # no such level, or "max"

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
 from fractions import Fraction
 from itertools import chain, pairwise
 from typing import Any, BinaryIO
@@ -28,6 +30,7 @@ TRUNCATION_SECONDS = 1.0
 _MAX_READ_ERRORS = 100  # in a row
 _NOT_VIDEO = re.compile(r"tty|bin|xbin|adf|idf|image2|.*_pipe")  # FFmpeg draws text files and opens broken images
 _AVI_UNKNOWN_LENGTH = 2**30  # what a writer that cannot seek leaves in the header
+_MATROSKA_EPOCH = datetime(2001, 1, 1, tzinfo=UTC)
 
 
 class _UnnamedFile:
@@ -129,6 +132,16 @@ class VideoContainer:
         if self.format == "matroska":
             return read_matroska_track(self._file, self._container.streams.video.index(self.stream))
         return Track()
+
+    def creation_date(self) -> datetime | None:
+        """Apple's tag comes first: it has the local time zone, and survives an export. An unset clock gives None."""
+        tags = {key.lower(): value for key, value in (self.stream.metadata | self._container.metadata).items()}
+        for key in ("com.apple.quicktime.creationdate", "creation_time"):
+            with suppress(ValueError):
+                date = datetime.fromisoformat(tags.get(key, ""))
+                if date.year > 1970 and date != _MATROSKA_EPOCH:
+                    return date
+        return None
 
     def seconds(self, ticks: float) -> float:
         return ticks * self.tick.numerator / self.tick.denominator

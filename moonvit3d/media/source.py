@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from datetime import datetime
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ class Source(ABC):
     height: int
     is_image = False
     duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
+    captured: datetime | None = None  # when it was recorded, if the file says; naive if it gives no time zone
     own_fps: float | None = None  # set where every frame is used by default
     tolerance = 0.002  # a frame counts as on screen this early, because Matroska rounds to milliseconds
     warnings: tuple[str, ...] = ()  # the messages of `warn` so far

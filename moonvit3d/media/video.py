@@ -37,6 +37,7 @@ class VideoSource(Source):
             if first is None or first_span is None:
                 raise MediaError(f"{name}: no frame of its video can be decoded. Check that it opens in a player.")
             self._read_display(container, first.frame)
+            self.captured = container.creation_date()
 
             # AVI's decoded frames carry the decoder's delay, and its packets do not.
             self._origin = first.start
