@@ -34,8 +34,8 @@ def _cgroup_files(controller: str, name: str, version_1_name: str) -> Iterator[P
     """A limit may sit on any ancestor: Slurm sets it on the job, and a container may see only the root."""
     lines = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines() if _MEMBERSHIP.exists() else ["0::/"]
     for line in lines:
-        _, controllers, name = line.split(":", 2)
-        group = PurePosixPath(name.lstrip("/"))
+        _, controllers, path = line.split(":", 2)
+        group = PurePosixPath(path.lstrip("/"))
         for level in (group, *group.parents):
             if not controllers:  # version 2
                 yield _CGROUP_ROOT / level / name
