@@ -28,7 +28,7 @@ FORMATS = {
 
 def read(path: Path) -> None:
     with open_media(path) as source:
-        for _ in source.picture.strips():
+        for _ in source.strips():
             pass
 
 

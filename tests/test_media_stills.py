@@ -192,7 +192,7 @@ def test_pillows_own_limit_does_not_apply(kind, monkeypatch):
 
 def test_a_182_megapixel_tiff():
     with open_media(encoded("TIFF", Image.new("1", (13_500, 13_500), 1), compression="packbits")) as source:
-        assert next(source.picture.strips())[1].getextrema() == ((255, 255),) * 3
+        assert next(source.strips()).pixels.getextrema() == ((255, 255),) * 3
 
 
 def test_a_compressed_tiff_inside_an_archive(tmp_path):

@@ -2,22 +2,21 @@
 
 from moonvit3d.media.clip import Clip
 from moonvit3d.media.files import READABLE_SUFFIXES
-from moonvit3d.media.images import ImageSource
 from moonvit3d.media.opening import DECODERS, Media, can_reopen, open_media
 from moonvit3d.media.reading import Frame, read_frames, sample_frames
 from moonvit3d.media.schedule import Schedule, make_schedule
-from moonvit3d.media.source import Pixels, Source, over_white
+from moonvit3d.media.source import Pixels, Source, Strip, over_white
 
 __all__ = [
     "DECODERS",
     "READABLE_SUFFIXES",
     "Clip",
     "Frame",
-    "ImageSource",
     "Media",
     "Pixels",
     "Schedule",
     "Source",
+    "Strip",
     "can_reopen",
     "make_schedule",
     "open_media",

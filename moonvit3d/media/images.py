@@ -17,7 +17,7 @@ from moonvit3d.media.headers.png import EXIF_KEYWORD, XMP_KEYWORD, exif_from_tex
 from moonvit3d.media.headers.tiff import read_orientation
 from moonvit3d.media.image_files import decode, open_image_file, translating_errors
 from moonvit3d.media.picture import Picture, check_mode, shown_size
-from moonvit3d.media.source import Pixels, Source, check_size, scale_to
+from moonvit3d.media.source import Pixels, Source, Strip, check_size, scale_to
 
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a HEIC or TIFF with several pictures is no video
 _KEPT_TAGS = "moonvit3d_colour_tags"  # a key of `Image.info`
@@ -97,6 +97,9 @@ class ImageSource(Source):
                     with translating_os_errors(self.name):
                         self._warn_of_others(self._metadata.count_after_decoding())
             return self._picture
+
+    def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
+        return self.picture.strips()
 
     def verify(self) -> None:
         _ = self.picture

@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import to_srgb
 from moonvit3d.media.headers.metadata import Metadata
-from moonvit3d.media.source import Pixels
+from moonvit3d.media.source import Pixels, Strip
 
 _STRIP_PIXELS = 2**19  # 2 MB in Pillow, which stays in the cache while it is converted and resized
 
@@ -52,15 +52,14 @@ class Picture:
         tags, self._profile = metadata.colour_tags, metadata.icc_profile
         self._tags = tags if tags and tags.needs_conversion and (tags.is_hdr or not self._profile) else None
 
-    def strips(self) -> Iterator[tuple[int, Image.Image]]:
-        """Each strip's top row and its pixels: RGB, or RGBA if the image has transparency."""
+    def strips(self) -> Iterator[Strip]:
         rows = max(1, _STRIP_PIXELS // self.width)
         for top in range(0, self.height, rows):
-            yield top, self._to_srgb(self._upright_rows(top, min(top + rows, self.height)))
+            yield Strip(self._to_srgb(self._upright_rows(top, min(top + rows, self.height))), top, self.height)
 
     def to_array(self) -> Pixels:
         pixels = np.empty((self.height, self.width, 4 if self._image.has_transparency_data else 3), np.uint8)
-        for top, strip in self.strips():
+        for strip, top, _ in self.strips():
             pixels[top : top + strip.height] = np.asarray(strip)
         return pixels
 

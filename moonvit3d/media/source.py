@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,14 @@ Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
 pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it for its requests
+
+
+class Strip(NamedTuple):
+    """Some rows of a still image, upright and in sRGB."""
+
+    pixels: Image.Image  # RGB, or RGBA if the image has transparency
+    top: int
+    full_height: int  # of all strips together
 
 
 class Source(ABC):
@@ -35,6 +44,10 @@ class Source(ABC):
     @abstractmethod
     def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
         """The frame on screen at each of these rising times. Only an input of unknown length may run out first."""
+
+    def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
+        """A still image from top to bottom. Told the (width, height) that it will be shrunk to, it may come smaller."""
+        raise NotImplementedError
 
     def frame_times(self) -> Sequence[float]:
         """When each frame appears, in order."""

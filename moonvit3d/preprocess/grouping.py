@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moonvit3d.config import Grid, MoonViT3DConfig
-from moonvit3d.media import ImageSource, Pixels, Source, sample_frames
+from moonvit3d.media import Pixels, Source, sample_frames
 from moonvit3d.preprocess.changes import Cells, cell_means, has_moved, is_cut, is_unchanged
 from moonvit3d.preprocess.input_plan import InputPlan
 from moonvit3d.preprocess.patches import cut_patches, resize_frame, resize_strips
@@ -45,8 +45,8 @@ def read_groups(
     With a `pool`, the frames of a group are resized in parallel.
     """
     schedule, geometry = input_plan.schedule, input_plan.geometry
-    if isinstance(source, ImageSource):
-        resized = resize_strips(source.picture.strips(), source.height, geometry, config)
+    if source.is_image:
+        resized = resize_strips(source.strips(), geometry, config)
         yield Group(cut_patches([resized], geometry, config), (1, geometry.rows, geometry.columns), 0.0, 0.0)
         return
     resize = partial(resize_frame, geometry=geometry, config=config)

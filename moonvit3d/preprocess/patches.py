@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from moonvit3d.config import Chessboard, MoonViT3DConfig
-from moonvit3d.media import Pixels
+from moonvit3d.media import Pixels, Strip
 from moonvit3d.preprocess.geometry import Geometry
 
 
@@ -30,19 +30,17 @@ def _blend(image: Image.Image, board: Chessboard | None, top: int = 0) -> Image.
 
 
 def resize_frame(pixels: Pixels, geometry: Geometry, config: MoonViT3DConfig) -> Pixels:
-    return resize_strips([(0, Image.fromarray(pixels))], len(pixels), geometry, config)
+    return resize_strips([Strip(Image.fromarray(pixels), 0, len(pixels))], geometry, config)
 
 
-def resize_strips(
-    strips: Iterable[tuple[int, Image.Image]], height: int, geometry: Geometry, config: MoonViT3DConfig
-) -> Pixels:
-    """Resizes a frame that comes as (top row, strip) pairs, and removes its transparency.
+def resize_strips(strips: Iterable[Strip], geometry: Geometry, config: MoonViT3DConfig) -> Pixels:
+    """Resizes a frame that comes in strips, and removes its transparency.
 
     Pillow resizes across and then down. Doing the first step strip by strip gives the same bytes.
     """
     board, resample = config.chessboard, Image.Resampling[config.resample.upper()]
     narrowed = None
-    for top, strip in strips:
+    for strip, top, height in strips:
         if not (board and board.after_resize):
             strip = _blend(strip, board, top)
         if strip.mode == "RGBA" and (strip.width, height) != (geometry.width, geometry.height):
