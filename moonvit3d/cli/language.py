@@ -25,7 +25,7 @@ from moonvit3d.sampling import Sampling
 
 if TYPE_CHECKING:
     from moonvit3d.inference.embedding import Embedding
-    from moonvit3d.media.folders import Found
+    from moonvit3d.media.files import Found
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def ask(
 
 
 def _find_media(folder: str) -> "Found":
-    from moonvit3d.media.folders import find_media
+    from moonvit3d.media.files import find_media
 
     found = find_media({str(expand_home(folder)): []})
     if not found.files:

@@ -21,7 +21,7 @@ from moonvit3d.index.storage.header import Header, read_header, require_header
 from moonvit3d.index.storage.parts import salvage_paths
 from moonvit3d.index.storage.store import Store
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.media.folders import Found
+from moonvit3d.media.files import Found
 from moonvit3d.sampling import Sampling, sampling_or_default
 
 Roots = dict[str, list[str]]  # paths to look under, each with the globs to exclude
@@ -76,7 +76,7 @@ def build_index(
         roots = _earlier_roots(header, globs) if given is None else dict.fromkeys(given, globs)
         found = discover(roots, folder)
         changes = find_changes(store.catalog.records, [*found.files, *_files_of_damaged_parts(store)])
-        report = Report(ignored=found.ignored, failures=found.failures | changes.failures)
+        report = Report(ignored=found.passed_over.total(), failures=found.failures | changes.failures)
         header.roots |= roots
         store.repair()
 

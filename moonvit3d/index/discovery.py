@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d.media.folders import Found, find_media
+from moonvit3d.media.files import Found, find_media
 
 
 def absolute(path: StrPath) -> Path:
