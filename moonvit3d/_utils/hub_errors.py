@@ -11,6 +11,11 @@ def _find_response(error: BaseException | None) -> Any:
     return getattr(error, "response", None)
 
 
+def is_not_found(error: BaseException) -> bool:
+    """A mirror answers a plain 404 for a file that a model does not have, without the hub's error code."""
+    return getattr(_find_response(error), "status_code", None) == 404
+
+
 def explain_refusal(error: BaseException) -> str | None:
     """The cause and the remedy, to follow the model's name. None if no HTTP answer led to the error."""
     if (response := _find_response(error)) is None:

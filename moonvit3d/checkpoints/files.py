@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
 from moonvit3d._utils.checksums import file_checksum
-from moonvit3d._utils.hub_errors import USE_A_FOLDER, explain_refusal
+from moonvit3d._utils.hub_errors import USE_A_FOLDER, explain_refusal, is_not_found
 from moonvit3d._utils.paths import StrPath, expand_home
 from moonvit3d.errors import CheckpointError
 
@@ -124,6 +124,8 @@ class CheckpointFiles:
             options: Json = {"revision": self.revision, "cache_dir": self._cache_dir, "token": self._token}
             return Path(hf_hub_download(self.source, name, local_files_only=local_only, **options))
         except errors.LocalEntryNotFoundError as error:
+            if is_not_found(error):
+                self._absent.add(name)
             if unknown_is_absent or self.is_known_absent(name):
                 return None
             cause = explain_refusal(error) or (
