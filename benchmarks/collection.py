@@ -18,7 +18,7 @@ from PIL import Image
 from measuring import interleave, publish, ratio, seconds_of, spread
 from moonvit3d import Encoder, MoonViT3D, MoonViT3DConfig, Sampling
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
-from moonvit3d.checkpoints.identity import ModelIdentity
+from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index, build_index
 from moonvit3d.index.settings import Settings
 from moonvit3d.index.storage.entries import Entry, Record, Rows, Stamp

@@ -213,3 +213,16 @@ class MoonViT3DConfig:
         """
         chessboard = values.get("chessboard")
         return cls(**{**values, "chessboard": chessboard and Chessboard(**chessboard)})
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """Two models are the same if their fingerprints are. `source` is None for weights that are saved nowhere."""
+
+    fingerprint: str
+    source: str | None = None
+    revision: str | None = None
+    quantize: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.source or 'an unsaved model'} ({self.fingerprint[:12]})"

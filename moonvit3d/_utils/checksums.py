@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _BLOCK_BYTES = 2**22
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
@@ -22,16 +22,22 @@ def _checksum(blocks: Iterable[bytes | memoryview]) -> str:
     return f"crc32:{crc:08x}"
 
 
+def _tensor_bytes(tensor: "Tensor") -> memoryview:
+    import torch  # not above, since an index is read without torch
+
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
 def holds_checksum(values: Mapping[str, Any]) -> bool:
     """Looks at the values, so that data whose checksum key is damaged does not pass for data without one."""
     return re.search(r'"crc32:[0-9a-f]{8}"', json.dumps(values)) is not None
 
 
-def data_checksum(values: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None) -> str:
+def data_checksum(values: Mapping[str, Any], tensors: "Mapping[str, Tensor] | None" = None) -> str:
     """Of JSON values, and of the names, dtypes, shapes and bytes of contiguous CPU tensors."""
     named = sorted((tensors or {}).items())
     layout = [[name, str(tensor.dtype), list(tensor.shape)] for name, tensor in named]
-    contents = (tensor.reshape(-1).view(torch.uint8).numpy().data for _, tensor in named if tensor.numel())
+    contents = (_tensor_bytes(tensor) for _, tensor in named if tensor.numel())
     return _checksum([json.dumps([values, layout], sort_keys=True).encode(), *contents])
 
 

@@ -5,25 +5,12 @@ import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from moonvit3d.config import MoonViT3DConfig
-
-
-@dataclass(frozen=True)
-class ModelIdentity:
-    """Two models are the same if their fingerprints are. `source` is None for weights that are saved nowhere."""
-
-    fingerprint: str
-    source: str | None = None
-    revision: str | None = None
-    quantize: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.source or 'an unsaved model'} ({self.fingerprint[:12]})"
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 
 
 def _digest(tensor: Tensor) -> str:

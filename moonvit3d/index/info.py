@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from moonvit3d.checkpoints.identity import ModelIdentity
+from moonvit3d.config import ModelIdentity
 from moonvit3d.index.storage.catalog import Catalog
 from moonvit3d.index.storage.header import HEADER, require_header
 from moonvit3d.index.storage.parts import DamagedPartError, Part

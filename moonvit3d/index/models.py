@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moonvit3d.checkpoints import open_checkpoint
-from moonvit3d.checkpoints.identity import ModelIdentity
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model.placement import with_fastest_dtype

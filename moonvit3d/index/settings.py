@@ -5,8 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from moonvit3d.checkpoints.identity import ModelIdentity
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.model import MoonViT3D
 from moonvit3d.sampling import Sampling

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moonvit3d.checkpoints.identity import ModelIdentity
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.jobs import Encoded
 from moonvit3d.preprocess import Group

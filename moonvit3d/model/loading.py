@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from moonvit3d._utils.terminal import printable
 from moonvit3d.checkpoints import Checkpoint
-from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity, fingerprint
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.checkpoints.identity import IdentityTracker, fingerprint
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 
 Model = TypeVar("Model", bound=nn.Module)
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import require_choice
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint, save_checkpoint
-from moonvit3d.checkpoints.identity import IdentityTracker, ModelIdentity
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.checkpoints.identity import IdentityTracker
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from distributed import get_worker
 
-from moonvit3d.checkpoints.identity import ModelIdentity
+from moonvit3d.config import ModelIdentity
 from moonvit3d.index.work import Outcome, Piece, encode_pieces
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.sampling import Sampling

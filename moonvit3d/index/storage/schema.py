@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from moonvit3d.checkpoints.identity import ModelIdentity
+from moonvit3d.config import ModelIdentity
 from moonvit3d.index.settings import Settings, sampling_of_version_1
 from moonvit3d.index.storage.entries import UNKNOWN_STAMP, Entry, Floats, Record, Rows, Stamp
 from moonvit3d.sampling import Sampling
