@@ -29,13 +29,12 @@ from measuring import DTYPE, SMOLVLM2, publish, spread
 from moonvit3d import Embedding, Sampling, pack, read_frames
 from moonvit3d.vlm import AnswerLoss, Choice, MediaPlaceholder, Score, VideoLM, YesNo
 from moonvit3d.vlm.questions import Question, Wording
-from moonvit3d.vlm.single_frames import moving_frames_apart
 from stock_smolvlm import Stock, sampled_clip
 
 SMOLVLM2_500M = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 ON_A_CPU = Sampling(max_patches=448)
 METHODS = {
-    "default": moving_frames_apart(ON_A_CPU),
+    "default": replace(ON_A_CPU, split_at_motion=True),
     "apart": replace(ON_A_CPU, frames_per_group=1),
 }
 MIDDLE = {"start_seconds": 1, "end_seconds": 3}

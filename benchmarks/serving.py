@@ -24,7 +24,7 @@ import psutil
 from material import THINGS, moving_view, photo, write_video
 from measuring import DTYPE, SIGLIP, publish
 from moonvit3d import Encoder, Sampling
-from moonvit3d.inference.search_method import search_sampling
+from moonvit3d.sampling import search_sampling
 from server_process import media_part, server_process
 
 CLIENTS, SIZE, THUMBNAIL = 32, (640, 360), {"max_patches": 4}
@@ -91,7 +91,7 @@ class Contest:
         messages = ([{"role": "user", "content": [media_part(path)]}] for path in paths)
         bodies = [json.dumps(fields | {"messages": each}).encode() for each in messages]
         inputs = [paths[index % len(paths)].read_bytes() for index in range(encoded)]
-        own = search_sampling(self._encoder.model, Sampling(**sampling))
+        own = search_sampling(Sampling(**sampling), self._encoder.model)
 
         times = [time.perf_counter()]
         expected = [each.vector.numpy() for each in self._encoder.encode(inputs, own, tokens=False)]

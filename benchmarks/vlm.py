@@ -21,7 +21,6 @@ from material import THINGS, footage, photo
 from measuring import SMOLVLM2, interleave, publish, ratio, spread
 from moonvit3d import Clip, Sampling, pack
 from moonvit3d.vlm import Choice, VideoLM, YesNo
-from moonvit3d.vlm.single_frames import moving_frames_apart
 from stock_smolvlm import Stock, sampled_clip
 
 # For each input, questions with a pattern that a right answer contains.
@@ -84,7 +83,7 @@ def stock(vlm: VideoLM, _timing: dict[str, Any]) -> dict[str, Any]:
         media = load(name)
         embeddings = {
             side: vlm.encoder.encode(
-                media, moving_frames_apart(Sampling(max_patches=patches)) if isinstance(media, Clip) else None
+                media, Sampling(max_patches=patches, split_at_motion=True) if isinstance(media, Clip) else None
             )
             for side, patches in (("default", 448), ("equal_resolution", 1024))
         } | {"no_video": None}

@@ -1,16 +1,15 @@
 """The architecture and its preprocessing. Model families differ only by these values."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from moonvit3d._utils.validation import require_choice, require_int, require_number
+from moonvit3d._utils.validation import require_choice, require_int, require_number, require_template
 
 MAX_GROUP_FRAMES = 4
-# Release 0.1.0 ignored these fields, so they are no part of a model's fingerprint.
 VIDEO_LIMITS = ("max_video_patches", "max_video_frames")
-# What training for retrieval records. Release 0.1.0 refuses these fields, so they are stored only where they are set.
-TRAINING_RECORD = ("vector_head_size", "trained_on_groups", "trained_with_reuse")
+# These are filled in for models whose fingerprints are stored already, so they can be no part of a fingerprint.
+UNFINGERPRINTED = (*VIDEO_LIMITS, "learned_groups")
 Grid = tuple[int, int, int]  # frames, patch rows, patch columns
 
 
@@ -55,9 +54,11 @@ class MoonViT3DConfig:
         text_hidden_size: The language model's width.
         vector_pooling: How a group becomes one vector.
         vector_head_size: The output width of a trained linear map on that vector and the group's motion, or None.
-        trained_on_groups: Whether the vectors were trained with joint attention (True) or with frames apart (False).
-            None where that was not recorded.
-        trained_with_reuse: Whether they were trained with patch reuse, or None.
+        trained_on_groups: Whether it was trained with joint attention (True) or per-frame attention (False). None
+            where no run recorded that.
+        trained_with_reuse: Whether it was trained with patch reuse, or None.
+        learned_groups: Without that record, whether its weights show that it was trained with joint attention.
+        text_template: What its training turned a label into, with `{}` for the label, or None.
         resize: "pad" shrinks to the patch limit and pads. "stretch" scales to it and rounds each side.
         resample: Pillow's filter.
         crop_pixels: A frame is resized that much larger, then cropped at the right and bottom.
@@ -69,6 +70,7 @@ class MoonViT3DConfig:
         max_side_patches: The patch limit of one side.
         frames_per_group: How many frames attend to each other, 1 to 4.
         fps: The default sampling rate.
+        num_frames: The default instead, for a model that was trained on a fixed number of frames.
         max_video_patches: The patch limit of a whole video, which its sampled frames share, or None.
         max_video_frames: The most frames that are sampled from a video, or None.
 
@@ -102,6 +104,8 @@ class MoonViT3DConfig:
     vector_head_size: int | None = None
     trained_on_groups: bool | None = None
     trained_with_reuse: bool | None = None
+    learned_groups: bool = field(default=False, compare=False)
+    text_template: str | None = None
 
     # Preprocessing
     resize: Literal["pad", "stretch"] = "pad"
@@ -115,24 +119,25 @@ class MoonViT3DConfig:
     max_side_patches: int = 512
     frames_per_group: int = 4
     fps: float = 2.0
+    num_frames: int | None = None
     max_video_patches: int | None = None
     max_video_frames: int | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if get_origin(field.type) is Literal:
-                require_choice(name, value, get_args(field.type))
-            elif field.type is int or (field.type == int | None and value is not None):
+        for each in fields(self):
+            name, kind, value = each.name, each.type, getattr(self, each.name)
+            if get_origin(kind) is Literal:
+                require_choice(name, value, get_args(kind))
+            elif kind is int or (kind == int | None and value is not None):
                 value = require_int(name, value, low=0 if name == "crop_pixels" else 1)
-            elif field.type is float or (field.type == float | None and value is not None):
+            elif kind is float or (kind == float | None and value is not None):
                 value = require_number(name, value)
-            elif field.type == bool | None and value is not None:
+            elif kind == bool | None and value is not None:
                 require_choice(name, value, (True, False))
                 value = bool(value)
-            elif get_origin(field.type) is tuple:
-                if not isinstance(value, tuple | list) or len(value) != len(get_args(field.type)):
-                    raise ValueError(f"{name} must hold {len(get_args(field.type))} numbers, not {value!r}.")
+            elif get_origin(kind) is tuple:
+                if not isinstance(value, tuple | list) or len(value) != len(get_args(kind)):
+                    raise ValueError(f"{name} must hold {len(get_args(kind))} numbers, not {value!r}.")
                 if name == "position_table_size":
                     value = tuple(require_int(name, item) for item in value)
                 else:
@@ -142,6 +147,13 @@ class MoonViT3DConfig:
         require_int("frames_per_group", self.frames_per_group, high=MAX_GROUP_FRAMES)
         if (self.qkv_size or self.hidden_size) % self.num_attention_heads:
             raise ValueError("num_attention_heads must divide qkv_size, or hidden_size where that is unset.")
+        if self.vector_pooling == "attention" and self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"Attention pooling needs num_attention_heads={self.num_attention_heads} to divide "
+                f"hidden_size={self.hidden_size}."
+            )
+        if self.text_template is not None:
+            require_template(self.text_template)
         if self.rope_theta is not None and self.head_size % 4:
             raise ValueError(f"2D RoPE needs a head size that is a multiple of 4, not {self.head_size}.")
         if self.time_embedding == "sinusoid" and self.hidden_size % 2:
@@ -169,8 +181,15 @@ class MoonViT3DConfig:
 
     @property
     def trained_apart(self) -> bool:
-        """Whether it was trained with frames apart, which is then how it runs by default."""
+        """Whether a run recorded that it was trained with per-frame attention."""
         return self.trained_on_groups is False
+
+    @property
+    def attends_jointly(self) -> bool:
+        """Whether the tower learned from groups. An inflated one, whose time table starts at zero, has yet to."""
+        if self.trained_on_groups is not None:
+            return self.trained_on_groups
+        return self.time_embedding != "learned" or self.learned_groups
 
     @property
     def video_limits(self) -> dict[str, int | None]:

@@ -1,7 +1,7 @@
-"""Which frames of an input are used, and how large."""
+"""Which frames of an input are used, how large, and by which method."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from moonvit3d._utils.validation import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
@@ -15,6 +15,10 @@ class Method(NamedTuple):
     frames_apart: bool = False
     reuse_patches: bool = False
     pool_time_first: bool = False
+
+    def __str__(self) -> str:
+        extras = {" and patch reuse": self.reuse_patches, " and pool_time_first": self.pool_time_first}
+        return ("per-frame" if self.frames_apart else "joint") + " attention" + "".join(filter(extras.get, extras))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +36,10 @@ class Sampling:
         skip_unchanged: Do not encode a group that shows the same as the last encoded one.
         split_at_cuts: Start a new group at each hard cut.
         split_at_motion: Start a new group at each frame that differs visibly from its group's first.
-        frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is as the
-            model was trained for retrieval. Without such a record, it is on for search jobs with an attention pool
-            and a tower that never learned groups, and off elsewhere.
-        reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. Approximate.
-            Unset, it is on only for search jobs: as the model was trained, or else where `frames_apart` is.
+        frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is on for a
+            tower that never learned from groups. False asks for joint attention.
+        reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. Approximate. Unset,
+            it is on only for a model that was trained with it.
         pool_time_first: Average a group's features over time before an attention pool, instead of pooling each
             frame. It gives worse vectors, and is how those in version 1 files were made.
         ignore_video_limits: Disregard the checkpoint's limits on a whole video, which only Kimi K3 sets.
@@ -75,8 +78,8 @@ class Sampling:
                 f"end_seconds ({self.end_seconds:g}) must be after start_seconds ({self.start_seconds:g})."
             )
         if self.max_tokens is not None and self.splits_groups:
-            option, cause = ("split_at_cuts", "cut") if self.split_at_cuts else ("split_at_motion", "movement")
-            raise ValueError(f"max_tokens cannot hold with {option}, since every {cause} adds a group. Drop one.")
+            option = "split_at_cuts" if self.split_at_cuts else "split_at_motion"
+            raise ValueError(f"max_tokens={self.max_tokens} cannot be combined with {option}=True, which adds groups.")
 
     @property
     def splits_groups(self) -> bool:
@@ -107,7 +110,75 @@ def sampling_or_default(sampling: Sampling | None) -> Sampling:
     return sampling or Sampling()
 
 
-def sampling_as_trained(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
-    """A model that was trained with frames apart is run that way, unless the sampling says otherwise."""
-    sampling = sampling_or_default(sampling)
-    return replace(sampling, frames_apart=True) if config.trained_apart and sampling.frames_apart is None else sampling
+class Model(Protocol):
+    """What `resolve_sampling` reads of a `MoonViT3D`, whose weights may have been trained since its config was made."""
+
+    @property
+    def config(self) -> MoonViT3DConfig: ...
+    @property
+    def attends_jointly(self) -> bool: ...
+
+
+def resolve_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -> Sampling:
+    """The one rule for how a model runs: as it was trained, wherever the caller does not say otherwise.
+
+    Args:
+        sampling: What the caller asked for.
+        model: The model, or its config.
+
+    Returns:
+        The sampling whose `method` is the one to run, store and compare.
+    """
+    sampling, config = sampling_or_default(sampling), model if isinstance(model, MoonViT3DConfig) else model.config
+    # `pool_time_first` reproduces version 1 files, which were made with joint attention.
+    is_per_frame = config.trained_apart or not (model.attends_jointly or sampling.pool_time_first)
+    if sampling.frames_apart is None and is_per_frame:
+        sampling = replace(sampling, frames_apart=True)
+    is_as_trained = sampling.method.frames_apart == config.trained_apart
+    if sampling.reuse_patches is None and config.trained_with_reuse and is_as_trained:
+        sampling = replace(sampling, reuse_patches=True)
+    if sampling.fps is None and sampling.num_frames is None:
+        sampling = replace(sampling, num_frames=config.num_frames)
+    return sampling
+
+
+def search_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -> Sampling:
+    """Choose the frames for a job that finds moments. The arithmetic is `resolve_sampling`'s.
+
+    Args:
+        sampling: What the caller asked for. An option that concerns groups keeps them.
+        model: The model, or its config. One that was trained on groups of frames keeps them too.
+
+    Returns:
+        For a per-frame tower, one group for each frame that has changed.
+    """
+    sampling, config = sampling_or_default(sampling), model if isinstance(model, MoonViT3DConfig) else model.config
+    if config.num_frames and not (sampling.fps or sampling.num_frames):  # a recording is longer than a training clip
+        sampling = replace(sampling, fps=config.fps)
+    sampling = resolve_sampling(sampling, model)
+    wants_groups = sampling.frames_per_group or sampling.splits_groups or config.trained_on_groups is not None
+    if wants_groups or sampling.method != Method(frames_apart=True):
+        return sampling
+    return replace(sampling, frames_per_group=1, skip_unchanged=True)
+
+
+def record_training(config: MoonViT3DConfig, sampling: Sampling, *, saw_groups: bool) -> MoonViT3DConfig:
+    """Make the way that a model is trained the way that it runs.
+
+    Args:
+        config: The model's.
+        sampling: The training run's, with its method resolved.
+        saw_groups: Whether any input had several frames in a group. Single frames say nothing of the method.
+
+    Returns:
+        The config with that rate, size and method.
+    """
+    record: dict[str, Any] = {"frames_per_group": sampling.frames_per_group or config.frames_per_group}
+    if sampling.fps or sampling.num_frames:
+        record |= {"fps": sampling.fps or config.fps, "num_frames": sampling.num_frames}
+    if sampling.max_patches:
+        record |= dict.fromkeys(("max_frame_patches", "max_image_patches"), sampling.max_patches)
+    if saw_groups:
+        frames_apart, reuse_patches, _ = sampling.method
+        record |= {"trained_on_groups": not frames_apart, "trained_with_reuse": reuse_patches}
+    return replace(config, **record)

@@ -13,7 +13,6 @@ from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.validation import check_format_version
 from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.media import READABLE_SUFFIXES, Clip
 from moonvit3d.sampling import Sampling, sampling_or_default
 
@@ -26,7 +25,7 @@ FORMAT_VERSION = 1
 
 
 class MoonViT3DModule(InputModule):
-    """Gives each input's unit vector, by the method that a new index uses. It computes no gradients.
+    """Gives each input's unit vector, as `Encoder.encode` does. It computes no gradients.
 
     Args:
         model: An `Encoder`, or a hub id or folder to load one from.
@@ -70,8 +69,7 @@ class MoonViT3DModule(InputModule):
         texts, media = features["texts"], features["media"]
         vectors = dict(zip(texts, self.encoder.encode_text(list(texts.values())), strict=True)) if texts else {}
         if media:
-            sampling = search_sampling(self.network, self.sampling)
-            embeddings = self.encoder.encode(list(media.values()), sampling, tokens=False)
+            embeddings = self.encoder.encode(list(media.values()), self.sampling, tokens=False)
             vectors |= {row: embedding.vector for row, embedding in zip(media, embeddings, strict=True)}
         rows = torch.stack([vectors[row] for row in sorted(vectors)])
         return features | {"sentence_embedding": rows.to(self.network.device)}

@@ -20,7 +20,7 @@ from moonvit3d.errors import CheckpointError
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import input_vectors
 from moonvit3d.preprocess import pack
-from moonvit3d.sampling import Sampling, sampling_as_trained, sampling_or_default
+from moonvit3d.sampling import Method, Sampling, resolve_sampling, sampling_or_default
 
 require_extra("transformers", "moonvit3d.transformers_models")
 
@@ -96,7 +96,7 @@ class MoonViT3DModel(PreTrainedModel):
         Returns:
             A `MoonViT3DOutput`.
         """
-        method = sampling_as_trained(sampling, self.network.config).method
+        method = resolve_sampling(sampling, self.network).method
         vectors, tokens = self.network._vectors_and_tokens(pixel_values, grid_thw.cpu(), method, with_tokens=True)
         seconds = torch.ones(len(vectors)) if seconds_per_group is None else seconds_per_group.cpu()
         pooled = vectors if groups_per_input is None else input_vectors(vectors, seconds, groups_per_input.cpu())
@@ -168,7 +168,7 @@ class MoonViT3DProcessor:
 
         features = {name: getattr(packed, name) for name in ("pixel_values", "grid_thw", "groups_per_input")}
         features["seconds_per_group"] = (packed.end_seconds - packed.start_seconds).float()
-        sets_method = any(sampling.method) or (self.config.trained_apart and sampling.frames_apart is False)
+        sets_method = sampling.to_dict().keys() & Method._fields
         return BatchFeature(features | ({"sampling": sampling} if sets_method else {}))
 
     @classmethod

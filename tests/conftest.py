@@ -24,6 +24,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def exact_commands(monkeypatch):
+    """Commands choose their precision by the instruction set, which no test's result may depend on."""
+    monkeypatch.setattr("moonvit3d.model.moonvit.fastest_cpu_precision", lambda *_: (torch.float32, None))
+
+
 @pytest.fixture(scope="session")
 def tiny():
     return Encoder.from_pretrained(K25, device="cpu")

@@ -19,6 +19,7 @@ DATA = ROOT / "tests" / "data"
 MEDIA = DATA / "media"
 CHECKPOINTS = DATA / "checkpoints"
 K25 = CHECKPOINTS / "kimi-k25-tiny"
+TINY_SIGLIP = DATA / "formats" / "model-v3"  # with a trained head
 SAMPLE = ROOT / "examples" / "sample.mp4"
 SIGLIP = "google/siglip-base-patch16-224"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

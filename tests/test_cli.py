@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 import moonvit3d
-from helpers import DATA, K25, MEDIA, SAMPLE, copy_checkpoint, noise, run_cli, run_python
+from helpers import DATA, K25, MEDIA, SAMPLE, TINY_SIGLIP, copy_checkpoint, needs_triton, noise, run_cli, run_python
 from material import write_video
 from moonvit3d import Embedding, Encoder, Sampling
 from moonvit3d.benchmark import report
 from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
 from moonvit3d.cli import app, benchmarking
-from moonvit3d.cli.options import sampling_flags
+from moonvit3d.cli.options import Loading, sampling_flags
 from moonvit3d.model import placement
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
@@ -79,24 +79,33 @@ def test_sampling_flags_give_the_sampling_back(tmp_path, capsys, sampling):
 
 
 @pytest.mark.parametrize(
-    ("has_bfloat16", "options", "expected"),
+    ("model", "cpu", "options", "expected"),
     [
-        (True, {}, "bfloat16"),
-        (False, {}, None),
-        (True, {"dtype": "float32"}, "float32"),
-        (True, {"quantize": "int8"}, None),
-        (True, {"backend": "triton"}, None),
+        (K25, {"bfloat16", "int8"}, {}, (torch.bfloat16, None)),
+        (K25, {"int8"}, {}, (torch.float32, None)),
+        (K25, {"bfloat16"}, {"dtype": "float32"}, (torch.float32, None)),
+        pytest.param(K25, {"bfloat16"}, {"backend": "triton"}, (torch.float32, None), marks=needs_triton),
+        (TINY_SIGLIP, {"bfloat16", "int8"}, {}, (torch.float32, "int8")),
+        (TINY_SIGLIP, {"bfloat16"}, {}, (torch.bfloat16, None)),
+        (TINY_SIGLIP, {"int8"}, {"dtype": "float32"}, (torch.float32, None)),
+        (TINY_SIGLIP, {"int8"}, {"backend": "torch"}, (torch.float32, None)),
     ],
 )
-def test_fastest_dtype(monkeypatch, has_bfloat16, options, expected):
-    monkeypatch.setattr(placement, "has_bfloat16", lambda: has_bfloat16)
-    assert placement.with_fastest_dtype({"device": "cpu", **options}).get("dtype") == expected
+def test_the_precision_that_commands_choose(monkeypatch, model, cpu, options, expected):
+    monkeypatch.undo()
+    monkeypatch.setattr(placement, "has_bfloat16", lambda: "bfloat16" in cpu)
+    monkeypatch.setattr(placement, "has_fast_int8", lambda: "int8" in cpu)
+    chosen = Loading(str(model), device="cpu", **options).load(fastest=True).model
+    assert (chosen.dtype, chosen.identity.quantize) == expected
+    exact = Encoder.from_pretrained(model, device="cpu").model
+    assert (exact.dtype, exact.identity.quantize) == (torch.float32, None)
 
 
 @pytest.mark.filterwarnings("ignore:The projector is untrained")
 def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch):
     from moonvit3d.vlm import VideoLM
 
+    monkeypatch.undo()
     loaded, load = [], VideoLM.from_pretrained
     monkeypatch.setattr(VideoLM, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1])
     monkeypatch.setattr(placement, "has_bfloat16", lambda: True)

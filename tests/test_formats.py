@@ -53,10 +53,12 @@ def test_model_3():
 
 
 @pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v3"])
-def test_a_model_is_saved_in_the_oldest_version_that_holds_it(tmp_path, name):
-    Encoder.from_pretrained(FORMATS / name).save_pretrained(tmp_path)
-    stored, saved = (json.loads((folder / "config.json").read_text()) for folder in (FORMATS / name, tmp_path))
-    assert (saved["format_version"], saved["config"]) == (stored["format_version"], stored["config"])
+def test_a_model_that_is_saved_again_stays_the_same_model(tmp_path, name):
+    stored = Encoder.from_pretrained(FORMATS / name)
+    stored.save_pretrained(tmp_path)
+    saved = Encoder.from_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
+    assert (saved.config, saved.model.identity.fingerprint) == (stored.config, stored.model.identity.fingerprint)
 
 
 def test_index_1(encoder, tmp_path):

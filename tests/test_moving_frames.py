@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from moonvit3d.vlm.language_files import LanguageParts
 
 CONFIG = small_config(time_embedding="learned", rope_theta=None, projector="linear")  # like SmolVLM's
 SCENES, FRAME_TOKENS = noise(100, 112, 112), 16
-AS_ASK = Sampling(split_at_motion=True, frames_apart=True, reuse_patches=True)
+AS_ASK = Sampling(split_at_motion=True)
 
 
 def clip(scenes):
@@ -32,7 +33,8 @@ def prompt(vlm, *videos, sampling=None):
 
 
 def assert_shown_as(vlm, videos, expected, sampling=None):
-    encoded = [vlm.encoder.encode(*each) for each in zip(videos, expected, strict=True)]
+    pairs = zip(videos, expected, strict=True)
+    encoded = [vlm.encoder.encode(video, replace(each, frames_per_group=4)) for video, each in pairs]
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert torch.equal(prompt(vlm, *videos, sampling=sampling), prompt(vlm, *encoded))
 
@@ -73,6 +75,16 @@ def test_moving_frames_stay_apart_where_there_is_room(scenes, asked, expected):
     assert_shown_as(single_frame_vlm(context=600), [clip(each) for each in scenes], expected, asked)
 
 
+def test_an_embedding_that_the_vlm_would_misread_is_refused():
+    vlm, video, joint = single_frame_vlm(), clip(range(4)), Sampling(frames_apart=False)
+    with pytest.raises(ValueError, match="never learned to read.*--split-at-motion"):
+        prompt(vlm, vlm.encoder.encode(video))
+    with pytest.raises(ValueError, match="made with joint attention"):
+        prompt(vlm, vlm.encoder.encode(video, replace(joint, frames_per_group=4)))
+    assert torch.equal(prompt(vlm, vlm.encoder.encode(video, AS_ASK)), prompt(vlm, video))
+    assert prompt(vlm, vlm.encoder.encode(video, joint), sampling=joint).shape[1] < prompt(vlm, video).shape[1]
+
+
 def test_a_video_too_long_even_when_pooled_gets_a_budget():
     with pytest.warns(UserWarning, match=r"room for 450.*max_tokens=\d+\.$"):
         assert prompt(single_frame_vlm(context=600), clip(range(100))).shape[1] <= 450
@@ -86,6 +98,7 @@ def test_a_trained_vlm_is_left_alone_also_after_saving(trained, tmp_path):
     vlm.save_pretrained(tmp_path)
     for each in (vlm, VideoLM.from_pretrained(tmp_path, device="cpu", dtype="float16", backend="torch")):
         assert_shown_as(each, [clip(range(4))], [Sampling() if trained else AS_ASK])
+        assert each.encoder.model.attends_jointly == bool(trained)
 
 
 def test_the_wait_follows_the_dtype_of_the_tower_and_of_the_language_model(monkeypatch, capsys):

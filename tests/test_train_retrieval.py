@@ -14,15 +14,17 @@ from safetensors.torch import load_file
 
 from helpers import K25, MEDIA, noise, run_cli, tiny_siglip, torchrun
 from material import write_video
-from moonvit3d import Encoder, Sampling
+from moonvit3d import Encoder, Sampling, pack, plan
+from moonvit3d.cli.options import sampling_flags
 from moonvit3d.evaluation import evaluate
 from moonvit3d.index import build_index, search
-from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.model.tower import Tower
+from moonvit3d.sampling import search_sampling
 from moonvit3d.training import feed
 from moonvit3d.training.pairs import read_pairs
 from servers import serving
 
+CHANGED_FRAMES = Sampling(frames_apart=True, frames_per_group=1, skip_unchanged=True)
 TEXTS = ("up", "down")
 
 
@@ -78,7 +80,7 @@ def test_a_head_learns_order_from_cached_features_and_the_result_is_an_ordinary_
     assert (log[0]["held_out_before"]["top-1"], log[-1]["held_out"]["top-1"]) == (0.5, 1)
 
     encoder = Encoder.from_pretrained(output)
-    assert search_sampling(encoder.model) == Sampling(frames_apart=True, reuse_patches=True)
+    assert search_sampling(None, encoder.model) == Sampling(frames_apart=True)
     assert [method.scores["top-1"].value for method in evaluate(folder / "labels.csv", encoder).methods][:2] == [1, 0.5]
     build_index([folder / "up5.mkv", folder / "down5.mkv"], tmp_path / "index", encoder)
     for text in TEXTS:
@@ -91,7 +93,7 @@ def test_a_head_learns_order_from_cached_features_and_the_result_is_an_ordinary_
 def test_the_first_loss_is_siglips_with_equal_texts_as_positives(folder, tmp_path, capsys):
     encoder = Encoder.from_pretrained(folder / "siglip")
     clips = [folder / f"{text}{scene}.mkv" for text in TEXTS for scene in range(4)]
-    vectors = torch.stack([each.vector for each in encoder.encode(clips, search_sampling(encoder.model))])
+    vectors = torch.stack([each.vector for each in encoder.encode(clips)])
     logits = torch.e**3 * vectors @ encoder.encode_text(TEXTS).T - 2
     expected = F.binary_cross_entropy_with_logits(logits, torch.eye(2).repeat_interleave(4, 0), reduction="sum") / 8
     log = train(capsys, folder, tmp_path, "--steps", 1, data="pairs.jsonl")
@@ -109,20 +111,38 @@ def test_a_trained_tower_records_joint_groups_and_decodes_in_other_processes(fol
     assert {"tower.positions.time", "tower.blocks.0.wo.weight", "vector_head.attention.latent"} <= changed(
         folder, tmp_path
     )
-    assert (model.config.trained_on_groups, search_sampling(model)) == (True, Sampling())
+    assert (model.config.trained_on_groups, search_sampling(None, model)) == (True, Sampling())
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
         (["--no-frames-apart"], Sampling()),
-        (["--no-reuse-patches"], Sampling(frames_apart=True)),
-        (["--train", "tower", "--frames-per-group", 1], Sampling(frames_apart=True, reuse_patches=True)),
+        (["--reuse-patches"], Sampling(frames_apart=True, reuse_patches=True)),
+        (["--train", "tower", "--frames-per-group", 1], CHANGED_FRAMES),
     ],
 )
 def test_a_search_uses_the_method_of_the_training(folder, tmp_path, capsys, options, expected):
     train(capsys, folder, tmp_path, "--steps", 1, "--workers", 0, *options)
-    assert search_sampling(Encoder.from_pretrained(tmp_path).model) == expected
+    assert search_sampling(None, Encoder.from_pretrained(tmp_path).model) == expected
+
+
+@pytest.mark.parametrize("rate", [{"fps": 1.5}, {"num_frames": 3}])
+def test_a_trained_model_brings_its_rate_size_and_template(folder, tmp_path, capsys, rate):
+    sampling, clip = Sampling(**rate, max_patches=4), folder / "up5.mkv"
+    train(capsys, folder, tmp_path, "--steps", 1, "--template", "{} it goes", *sampling_flags(sampling))
+    encoder = Encoder.from_pretrained(tmp_path)
+    plain, spelled_out = encoder.encode(clip), encoder.encode(clip, sampling)
+    assert torch.equal(plain.vectors, spelled_out.vectors) and plain.grid_thw[0, 1:].prod() == 4
+    assert torch.equal(pack([clip], encoder.config).grid_thw, plain.grid_thw)
+    assert plan(clip, tmp_path).frames == plain.grid_thw[:, 0].sum()
+    assert search_sampling(None, encoder.model).num_frames is None
+
+    literal = encoder.encode_text(["up it goes"], template="{}")
+    assert all(torch.equal(encoder.encode_text(text), literal) for text in ("up", "up it goes"))
+    assert not torch.equal(encoder.encode_text("up", template="{}"), literal)
+    own, given = (evaluate(folder / "labels.csv", encoder, template=each) for each in (None, "{} it goes"))
+    assert own.methods[0].scores == given.methods[0].scores
 
 
 def test_a_tower_without_a_text_encoder_gets_one(folder, tmp_path, capsys):

@@ -29,6 +29,11 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def require_template(template: object) -> None:
+    if not isinstance(template, str) or "{}" not in template:
+        raise ValueError(f"A template must hold {{}} for the label, as in 'a video of {{}}', not {template!r}.")
+
+
 def check_format_version(found: object, newest: int, name: StrPath, error: type[ValueError] = ValueError) -> None:
     if str(found) not in map(str, range(1, newest + 1)):
         raise error(f"{name}: has format version {found}, and this moonvit3d reads up to {newest}. Upgrade moonvit3d.")

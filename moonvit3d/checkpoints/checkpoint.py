@@ -36,6 +36,8 @@ class Checkpoint:
             self.family = self._identify(raw)
             preprocessor = {} if self.family is native.NATIVE else read_preprocessor_config(files)
             self.config = self.family.read_config(raw, preprocessor)
+            if self.family is native.NATIVE and int(raw["format_version"]) < 4:
+                self.config = native.upgrade_config(self.config, files)
             self.rounded_from: dict[str, str] = dict(raw.get("rounded_from", {}))  # see `IdentityTracker`
         self.text_encoder_files = None
         if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from moonvit3d.config import ModelIdentity, MoonViT3DConfig
+from moonvit3d.config import UNFINGERPRINTED, ModelIdentity, MoonViT3DConfig
 
 
 def _digest(tensor: Tensor) -> str:
@@ -20,7 +20,7 @@ def _digest(tensor: Tensor) -> str:
 
 def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
     """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow."""
-    defaults = MoonViT3DConfig().to_dict() | config.video_limits  # those limits never count
+    defaults = MoonViT3DConfig().to_dict() | {name: getattr(config, name) for name in UNFINGERPRINTED}
     settings = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
     with ThreadPoolExecutor(4) as pool:
         digests = dict(zip(tensors, pool.map(_digest, tensors.values()), strict=True))

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from moonvit3d._utils.validation import require_template
 from moonvit3d.cli.options import SOME_FILES_FAILED, Json, Loading, with_option_groups
 from moonvit3d.sampling import Sampling
 
@@ -19,8 +20,8 @@ def evaluate(
     loading: Loading,
     sampling: Sampling,
     split: Annotated[str | None, Option(help="The rows to score, or all. Default: test, or else val.")] = None,
-    template: Annotated[str | None, Option(help="Turns a label into a text. Default: 'a video of {}'.")] = None,
-    baselines: Annotated[bool, Option(help="Also run every frame apart, and half of them.")] = True,
+    template: Annotated[str | None, Option(help="A label's text. Default: the model's, or 'a video of {}'.")] = None,
+    baselines: Annotated[bool, Option(help="Also encode every frame, and half of them.")] = True,
     as_json: Json = False,
 ) -> None:
     """Measure a model on your labelled clips.
@@ -31,8 +32,8 @@ def evaluate(
     """
     from moonvit3d.evaluation import evaluating, read_labels
 
-    template = evaluating.DEFAULT_TEMPLATE if template is None else template
-    evaluating.check_template(template)
+    if template is not None:
+        require_template(template)
     rows = read_labels(labels)
     rows.of_split(split)
     _warn(rows.problems)

@@ -56,7 +56,6 @@ def ask(
         raise ValueError("Pass --yes-no or --choices, not both.")
     require_int("--max-new-tokens", max_new_tokens)
     require_unicode(question)
-    from moonvit3d.model.placement import with_fastest_dtype
     from moonvit3d.vlm import Choice, VideoLM, YesNo
 
     closed: list[Any] = [YesNo(question)] if yes_no else []
@@ -66,7 +65,7 @@ def ask(
     source = media if found else media_or_embedding(media)
     if source is media and not found:
         _check_media(media, loading, sampling)
-    vlm = VideoLM.from_pretrained(loading.model, **with_fastest_dtype(loading.options))
+    vlm = VideoLM.from_pretrained(loading.model, **loading.fastest_options)
 
     def answer(each: "str | Embedding", **display: Any) -> dict[str, Any]:
         if not closed:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moonvit3d.inference.embedding import Embedding
     from moonvit3d.inference.encoder import Encoder
 
-DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 SOME_FILES_FAILED = 3  # an exit status
 
 Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
@@ -88,12 +88,15 @@ class Loading:
     def options(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
-    def load(self, *, fastest: bool = False) -> "Encoder":
-        """`fastest` makes bfloat16 the default on a CPU that has it."""
-        from moonvit3d.inference.encoder import Encoder
-        from moonvit3d.model.placement import with_fastest_dtype
+    @property
+    def fastest_options(self) -> dict[str, Any]:
+        """Unless a precision was given, the fastest that keeps the model's results."""
+        return self.options | {"quantize": self.quantize or "auto"}
 
-        return Encoder.from_pretrained(self.model, **with_fastest_dtype(self.options) if fastest else self.options)
+    def load(self, *, fastest: bool = False) -> "Encoder":
+        from moonvit3d.inference.encoder import Encoder
+
+        return Encoder.from_pretrained(self.model, **self.fastest_options if fastest else self.options)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -60,7 +60,6 @@ def serve(
         engine_api_key=engine_api_key,
         sampling=sampling,
     )
-    from moonvit3d.model.placement import with_fastest_dtype
     from moonvit3d.serve import running
 
-    running.serve(loading.model, with_fastest_dtype(loading.options), settings)
+    running.serve(loading.model, loading.fastest_options, settings)

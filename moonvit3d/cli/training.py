@@ -1,6 +1,7 @@
 """train."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -68,8 +69,9 @@ def train(
     if objective == "answers":
         command = ["ask", "VIDEO", "What happens?"]
     elif data.suffix.lower() == ".csv":
-        command = ["evaluate", str(data), *(["--template", template] if template else [])]
+        command = ["evaluate", str(data)]
     else:
         command = ["index", "VIDEOS", "-o", "INDEX"]
-    flags = ["--model", str(output), *sampling_flags(sampling)]
+    stored = dict.fromkeys(("fps", "num_frames", "max_patches", "frames_per_group", "frames_apart", "reuse_patches"))
+    flags = ["--model", str(output), *sampling_flags(replace(sampling, **stored))]  # type: ignore[arg-type]
     print(f"Saved to {output}. Try: moonvit3d {shlex.join(command + flags)}")

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.validation import require_template
 from moonvit3d.evaluation.labels import Labels, read_labels, warn_of_unknown_splits
 from moonvit3d.evaluation.scoring import Score, score_vectors
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.search_method import search_sampling
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, resolve_sampling, search_sampling
 
 DEFAULT_TEMPLATE = "a video of {}"
 _CLIPS_PER_TURN = 32  # the methods take turns, so that a machine whose speed drifts favours none
@@ -56,11 +56,11 @@ class Evaluation:
         where = f" of the {self.split} split" if self.split else ""
         lines = [
             f"{self.clips:,} clips{where}, {self.texts:,} {self.kind}s. Percent, with 95% intervals.",
-            f"{'':28}{''.join(f'{name:20}' for name in self.methods[0].scores)}seconds",
+            f"{'':36}{''.join(f'{name:20}' for name in self.methods[0].scores)}seconds",
         ]
         for method in self.methods:
             cells = "".join(f"{score!s:20}" for score in method.scores.values())
-            lines.append(f"{method.name:28}{cells}{method.seconds:.1f}")
+            lines.append(f"{method.name:36}{cells}{method.seconds:.1f}")
         return "\n".join(lines)
 
 
@@ -70,7 +70,7 @@ def evaluate(
     sampling: Sampling | None = None,
     *,
     split: str | None = None,
-    template: str = DEFAULT_TEMPLATE,
+    template: str | None = None,
     baselines: bool = True,
     progress: bool = False,
 ) -> Evaluation:
@@ -79,10 +79,11 @@ def evaluate(
     Args:
         labels: A CSV file of `path,label` or `path,caption`, with an optional `split` column.
         encoder: A model with a text encoder.
-        sampling: What is under test. Where it sets no method, that of a new index is used.
+        sampling: What is under test. What it leaves unset is as for a new index, or as the model was trained.
         split: Which rows to score, or "all". By default "test", or else a validation split, or else all.
-        template: Turns a label into a text, at `{}`. Captions are used as they are.
-        baselines: Also run every frame apart, and half of the frames apart.
+        template: Turns a label into a text, at `{}`: by default the model's own, or else "a video of {}". Captions
+            are used as they are.
+        baselines: Also encode every frame as an image, and half of the frames.
         progress: Show a progress bar on stderr.
 
     Returns:
@@ -91,7 +92,8 @@ def evaluate(
     Raises:
         ValueError: The file has nothing to score, or the model has no text encoder.
     """
-    check_template(template)
+    template = (encoder.config.text_template or DEFAULT_TEMPLATE) if template is None else template
+    require_template(template)
     labels = labels if isinstance(labels, Labels) else read_labels(labels)
     is_default_split, (split, examples) = split is None, labels.of_split(split)
     if is_default_split:
@@ -103,11 +105,10 @@ def evaluate(
         )
     # A class is a rival even if this split has no clip of it.
     texts = list(dict.fromkeys(example.text for example in (labels.examples if labels.kind == "label" else examples)))
-    text_vectors = encoder.encode_text(
-        [template.replace("{}", text) if labels.kind == "label" else text for text in texts]
-    )
+    prompts = [template.replace("{}", text) for text in texts] if labels.kind == "label" else texts
+    text_vectors = encoder.encode_text(prompts, template="{}")
 
-    sampling = search_sampling(encoder.model, sampling)
+    sampling = search_sampling(resolve_sampling(sampling, encoder.model), encoder.model)
     methods = {_describe(sampling): sampling} | (_baselines(sampling, encoder.config.fps) if baselines else {})
     lines = {example.path: example.line for example in reversed(examples)}
     vectors, seconds, failures = _encode(encoder, sorted(lines, key=lines.__getitem__), methods, progress)
@@ -127,16 +128,10 @@ def evaluate(
     return Evaluation(labels.kind, split, len(clips), len(texts), results, problems)
 
 
-def check_template(template: str) -> None:
-    if "{}" not in template:
-        raise ValueError(
-            f"The template must hold {{}} where the label goes, as in {DEFAULT_TEMPLATE!r}, not {template!r}."
-        )
-
-
 def _describe(sampling: Sampling) -> str:
-    frames_apart, reuse_patches, _ = sampling.method
-    return f"groups: {'apart' if frames_apart else 'joint'}{', patch reuse' if reuse_patches else ''}"
+    if sampling.frames_per_group == 1:
+        return "changed frames" if sampling.skip_unchanged else "single frames"
+    return f"groups: {sampling.method}".replace(" attention", "")
 
 
 def _baselines(sampling: Sampling, default_fps: float) -> dict[str, Sampling]:
@@ -147,7 +142,7 @@ def _baselines(sampling: Sampling, default_fps: float) -> dict[str, Sampling]:
         half = replace(every, num_frames=math.ceil(every.num_frames / 2))
     else:
         half = replace(every, fps=(every.fps or default_fps) / 2)
-    return {"every frame apart": every, "half of the frames apart": half}
+    return {"every frame": every, "half of the frames": half}
 
 
 def _encode(

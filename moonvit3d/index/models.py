@@ -10,7 +10,6 @@ from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.model.placement import with_fastest_dtype
 
 
 @dataclass(frozen=True)
@@ -73,5 +72,5 @@ class LazyEncoder:
         if self._stored and "quantize" in options:  # a build passes it; a search needs no int8 hardware
             options["quantize"] = options["quantize"] or self._stored.quantize
         if self._loading.fastest:
-            options = with_fastest_dtype(options)
+            options["quantize"] = options.get("quantize") or "auto"
         return Encoder.from_pretrained(source, revision=revision, **options)

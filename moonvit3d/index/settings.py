@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
-from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.model import MoonViT3D
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, search_sampling
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Settings:
 
 
 def sampling_of_new_index(given: Sampling, model: MoonViT3D) -> Sampling:
-    return search_sampling(model, given)
+    return search_sampling(given, model)
 
 
 def sampling_of_version_1(stored: Mapping[str, Any]) -> Sampling:

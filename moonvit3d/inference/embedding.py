@@ -38,6 +38,27 @@ class Embedding:
         weights = seconds if seconds.sum() > 0 else seconds + 1
         return F.normalize(weights @ self.vectors.double(), dim=0).float()
 
+    def was_sampled_with(self, sampling: Sampling) -> bool:
+        """Whether every option that `sampling` sets is one that this was made with."""
+        return sampling.to_dict().items() <= (self.sampling.to_dict() | self.method._asdict()).items()
+
+    def require_method(self, method: Method, owner: str) -> None:
+        """Refuse to be compared with, or read in place of, what another method gives.
+
+        Args:
+            method: The other method. Patch reuse only approximates the same result, so it does not count.
+            owner: Whose it is, for the message.
+
+        Raises:
+            ValueError: They differ, and a group has several frames. A single frame is the same by any method.
+        """
+        theirs, ours = (each._replace(reuse_patches=False) for each in (method, self.method))
+        if theirs != ours and self.grid_thw[:, 0].max() > 1:
+            raise ValueError(
+                f"The embedding was made with {ours}, and {owner} uses {theirs}. Pass the video itself, or embed it "
+                f"again with frames_apart={theirs.frames_apart} and pool_time_first={theirs.pool_time_first}."
+            )
+
     def save(self, path: StrPath) -> None:
         """Write a safetensors file with a checksum. It appears whole or not at all.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moonvit3d._utils.paths import StrPath
 from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.text import fill_template
 from moonvit3d._utils.validation import require_choice, require_int
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference import pipeline
@@ -20,7 +21,7 @@ from moonvit3d.inference.runner import Runner
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.sampling import Sampling, sampling_as_trained
+from moonvit3d.sampling import Sampling, resolve_sampling
 
 Inputs = list[Any] | tuple[Any, ...]
 
@@ -68,7 +69,7 @@ class Encoder:
             device: By default a GPU if there is one.
             dtype: By default bfloat16 on a GPU that has it, and float32 otherwise.
             backend: "auto", "cpu", "triton" or "torch".
-            quantize: "int8" for faster, approximate inference on a CPU.
+            quantize: "int8" for faster, approximate inference on a CPU, or "auto" for the command line's choice.
             decoder: "pyav" or "decord".
             workers: Threads that open, decode and resize. The result does not depend on it.
             revision: A branch, tag or commit on the hub.
@@ -146,7 +147,8 @@ class Encoder:
         """
         require_choice("on_error", on_error, ("raise", "return"))
         inputs = media if isinstance(media, list | tuple) else [media]
-        jobs = [Job(each, sampling_as_trained(sampling, self.config), keep_tokens=tokens) for each in inputs]
+        sampling = resolve_sampling(sampling, self.model)
+        jobs = [Job(each, sampling, keep_tokens=tokens) for each in inputs]
         outputs = []
         with progress_bar("Encoding", len(jobs), show=progress) as advance:
             results = pipeline.embed_each(
@@ -172,7 +174,7 @@ class Encoder:
         Raises:
             MediaError: As for `encode`, and so are the other errors.
         """
-        sampling, identity = sampling_as_trained(sampling, self.config), self.model.identity
+        sampling, identity = resolve_sampling(sampling, self.model), self.model.identity
         batcher = pipeline.make_batcher(self.model, decoder=self.decoder, workers=self.workers, in_order=True)
         batcher.submit(Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged))
         batcher.close()
@@ -185,11 +187,13 @@ class Encoder:
                 elif isinstance(event, Finished) and event.error:
                     raise event.error
 
-    def encode_text(self, texts: str | Sequence[str]) -> Tensor:
+    def encode_text(self, texts: str | Sequence[str], *, template: str | None = None) -> Tensor:
         """Encode texts, to compare with `vectors`.
 
         Args:
             texts: One string counts as a list of one.
+            template: Each text goes in at its `{}`, unless it has that form already. By default the one that the
+                model was trained with, if any.
 
         Returns:
             float32 unit vectors, (texts, width).
@@ -200,7 +204,7 @@ class Encoder:
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError("encode_text takes a string, or a list of one or more strings.")
-        return self._text_encoder(texts)
+        return self._text_encoder(fill_template(template or self.config.text_template or "{}", texts))
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder that loads back bit for bit, with the text encoder if there is one.

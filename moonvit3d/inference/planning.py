@@ -10,7 +10,7 @@ from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, open_media
 from moonvit3d.media.schedule import require_length
 from moonvit3d.preprocess import InputPlan, cost, plan_input
-from moonvit3d.sampling import Sampling, sampling_as_trained, sampling_or_default
+from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default
 
 _FLOAT32_BYTES = 4
 
@@ -50,7 +50,7 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
         config = source_or_config
         if not isinstance(config, MoonViT3DConfig):
             config = open_checkpoint(config).config
-        sampling = sampling_as_trained(sampling, config)
+        sampling = resolve_sampling(sampling, config)
         return _summarise(plan_input(source, config, sampling), config, sampling)
 
 

@@ -16,9 +16,9 @@ from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
 from moonvit3d.model.loading import load_model
-from moonvit3d.model.placement import resolve_device, resolve_dtype
+from moonvit3d.model.placement import fastest_cpu_precision, resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
-from moonvit3d.sampling import Method, Sampling, sampling_as_trained
+from moonvit3d.sampling import Method, Sampling, resolve_sampling, sampling_or_default
 
 
 class MoonViT3D(nn.Module):
@@ -43,12 +43,13 @@ class MoonViT3D(nn.Module):
         self._identity = IdentityTracker()
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
-        """Encode packed groups into tokens.
+        """Encode packed groups into tokens. This is the plain architecture: a tower learns joint attention through it.
 
         Args:
             pixel_values: Normalised patches, (patches, 3, P, P).
             grid_thw: (groups, 3): frames, patch rows and patch columns. On the CPU, nothing waits for the device.
-            sampling: Gives the method: `frames_apart` and `reuse_patches`.
+            sampling: May ask for `frames_apart` or `reuse_patches`. A model whose config records per-frame training
+                keeps that.
 
         Returns:
             (tokens, width).
@@ -56,7 +57,9 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The grids do not describe these patches.
         """
-        frames_apart, reuse_patches, _ = sampling_as_trained(sampling, self.config).method
+        sampling = sampling_or_default(sampling)
+        frames_apart = self.config.trained_apart if sampling.frames_apart is None else sampling.frames_apart
+        reuse_patches = sampling.method.reuse_patches
         return self._project(self.tower(pixel_values, grid_thw, frames_apart=frames_apart, reuse_patches=reuse_patches))
 
     def forward_features(
@@ -78,7 +81,7 @@ class MoonViT3D(nn.Module):
         return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=self.config.trained_apart)
 
     def forward_vectors(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
-        """Encode packed groups into one vector each.
+        """Encode packed groups into one vector each, by the method of `Encoder.encode`.
 
         Args:
             pixel_values: As for `forward`.
@@ -91,7 +94,7 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The grids do not describe these patches.
         """
-        method = sampling_as_trained(sampling, self.config).method
+        method = resolve_sampling(sampling, self).method
         return self._vectors_and_tokens(pixel_values, torch.as_tensor(grid_thw).cpu(), method, with_tokens=False)[0]
 
     def embed(self, packed: PackedInputs, sampling: Sampling | None = None) -> Vectors:
@@ -149,10 +152,10 @@ class MoonViT3D(nn.Module):
         return self.tower.patch_embed.weight.dtype
 
     @property
-    def trained_on_groups(self) -> bool:
-        """Whether the model has learned from joint groups. Where no run recorded it, a time table of zeros says no."""
-        if self.config.trained_on_groups is not None:
-            return self.config.trained_on_groups
+    def attends_jointly(self) -> bool:
+        """Whether the model has learned from groups, by its config or by training since it was loaded."""
+        if self.config.attends_jointly or self.config.trained_apart:
+            return self.config.attends_jointly
         time = self.tower.positions.time_table()
         return time is not None and bool(time.any())
 
@@ -182,7 +185,8 @@ class MoonViT3D(nn.Module):
             device: By default a GPU if there is one.
             dtype: By default bfloat16 on a GPU that has it, and float32 otherwise.
             backend: "auto", "cpu", "triton" or "torch".
-            quantize: "int8" for faster, approximate inference on a CPU.
+            quantize: "int8" for faster, approximate inference on a CPU. "auto", where no dtype is given, takes the
+                fastest precision that keeps this model's results on this hardware.
             revision: A branch, tag or commit on the hub.
             cache_dir: Where hub files are kept.
             token: For a private or gated repository.
@@ -196,17 +200,19 @@ class MoonViT3D(nn.Module):
             ValueError: The options cannot run here.
         """
         require_choice("backend", backend, BACKENDS)
-        require_choice("quantize", quantize, (None, "int8"))
-        device = resolve_device("cpu" if device is None and (quantize or backend == "cpu") else device)
-        dtype = resolve_dtype(dtype, device)
-        if quantize:
+        require_choice("quantize", quantize, (None, "int8", "auto"))
+        device = resolve_device("cpu" if device is None and (quantize == "int8" or backend == "cpu") else device)
+        wants_fastest, dtype = quantize == "auto" and dtype is None, resolve_dtype(dtype, device)
+        if quantize == "int8":
             check_int8(device, dtype, backend)
         checkpoint = open_checkpoint(
             source, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
         )
+        if wants_fastest and device.type == "cpu" and backend != "triton":  # Triton's interpreter has no bfloat16
+            dtype, quantize = fastest_cpu_precision(checkpoint.config, backend)
         model, identity = load_model(checkpoint, partial(cls, backend=backend), device, dtype)
         model._identity, model.text_encoder_files = identity, checkpoint.text_encoder_files
-        if quantize:
+        if quantize == "int8":
             model._quantize()
         with torch.no_grad():
             model.tower.resolve_backend()  # a back end that cannot run says so now

@@ -1,12 +1,11 @@
-"""Chooses the device and dtype that a model runs with."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Chooses the device and precision that a model runs with."""
 
 import torch
 
 from moonvit3d._utils.validation import require_choice
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.cpu_kernels import has_bfloat16
+from moonvit3d.model.backends.int8 import has_fast_int8
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
@@ -31,10 +30,9 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-def with_fastest_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `from_pretrained` where speed comes first: if no dtype is given, bfloat16 on a CPU that has it."""
-    backend = options.get("backend")
-    if options.get("dtype") or options.get("quantize") or backend == "triton":  # Triton's interpreter has no bfloat16
-        return dict(options)
-    on_cpu = backend == "cpu" or resolve_device(options.get("device")).type == "cpu"
-    return {**options, "dtype": "bfloat16" if on_cpu and has_bfloat16() else None}
+def fastest_cpu_precision(config: MoonViT3DConfig, backend: str) -> tuple[torch.dtype, str | None]:
+    """The dtype and the quantization. int8 keeps SigLIP's vectors, but is too rough for a language model's tokens."""
+    is_siglip = config.vector_pooling == "attention" and config.projector == "none"
+    if is_siglip and backend != "torch" and has_fast_int8():
+        return torch.float32, "int8"
+    return torch.bfloat16 if has_bfloat16() else torch.float32, None

@@ -12,7 +12,7 @@ from moonvit3d.media import Media, open_media
 from moonvit3d.preprocess.grouping import Group, read_groups
 from moonvit3d.preprocess.input_plan import plan_input
 from moonvit3d.preprocess.patches import normalise
-from moonvit3d.sampling import Sampling, sampling_or_default
+from moonvit3d.sampling import Sampling, resolve_sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
     """
     if not isinstance(media_list, list | tuple):
         raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
-    sampling = sampling_or_default(sampling)
+    sampling = resolve_sampling(sampling, config)
     return pack_each([(media, sampling) for media in media_list], config)
 
 

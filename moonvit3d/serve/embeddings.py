@@ -10,9 +10,8 @@ from torch import Tensor
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
-from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.media import Source
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, search_sampling
 from moonvit3d.serve.inputs import open_inputs
 from moonvit3d.serve.limits import check_frames, check_tokens
 from moonvit3d.serve.schemas import EmbeddingRequest
@@ -59,7 +58,7 @@ class Embeddings:
 
     async def _embed_media(self, request: EmbeddingRequest) -> tuple[list[dict[str, Any]], int]:
         encoder, settings = self._encoder, self._settings
-        sampling = search_sampling(encoder.model, request.sampling_over(settings.sampling))
+        sampling = search_sampling(request.sampling_over(settings.sampling), encoder.model)
         async with open_inputs(request.media_urls(), settings, encoder.decoder) as inputs:
             await inputs.run(self._check, inputs.sources, sampling)
             embeddings = await self._worker.embed([Job(source, sampling) for source in inputs.sources])

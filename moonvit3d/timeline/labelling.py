@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 from moonvit3d._utils.validation import require_number
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.media import Media, can_reopen, open_media
-from moonvit3d.sampling import Sampling, sampling_or_default
+from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default, search_sampling
 from moonvit3d.timeline.segments import MIN_SCORE, SMOOTHING, Doubles, Segment, find_segments
 
 
@@ -29,7 +27,7 @@ def label_timeline(
         video: A video, or its `Embedding` from the same model.
         labels: The texts, such as ["a bird", "a street"].
         encoder: A SigLIP model.
-        sampling: How to sample a video. Unless `frames_per_group` is set, each frame is scored on its own.
+        sampling: How to sample a video. By default, as for a new index.
         min_score: The probability below which no label fits. With 0, the best label is always given.
         smoothing: The cost of a change of label, in logits times seconds. With 0, each group stands alone.
         progress: Show a progress bar on stderr.
@@ -40,19 +38,27 @@ def label_timeline(
     Raises:
         MediaError: The video cannot be read.
         CheckpointError: The model was saved without its logit scale and bias.
-        ValueError: An option is invalid, the model has no text encoder, or another model made the embedding.
+        ValueError: An option is invalid, the model has no text encoder, or another model or method made the
+            embedding.
     """
     check_options(video, labels, sampling, min_score=min_score, smoothing=smoothing)
     labels = list(dict.fromkeys(labels))
     identity = encoder.model.identity
     if encoder.model.text_encoder_files is None:
         raise ValueError(f"{identity} has no text encoder, which a timeline needs. SigLIP models have one.")
-    if isinstance(video, Embedding) and video.model.fingerprint != identity.fingerprint:
-        raise ValueError(f"The embedding was made by {video.model}, not by {identity}. Use that model.")
+    if isinstance(video, Embedding):
+        if video.model.fingerprint != identity.fingerprint:
+            raise ValueError(f"The embedding was made by {video.model}, not by {identity}. Use that model.")
+        video.require_method(resolve_sampling(sampling, encoder.model).method, str(identity))
 
     scale, bias = encoder.model.text_encoder_files.scale_and_bias()
     texts = encoder.encode_text(labels)
-    embedding = video if isinstance(video, Embedding) else _embed(video, encoder, sampling, progress)
+    if isinstance(video, Embedding):
+        embedding = video
+    else:
+        (embedding,) = encoder.encode(
+            [video], search_sampling(sampling, encoder.model), tokens=False, progress=progress
+        )
     logits = scale * (embedding.vectors @ texts.T).double().numpy() + bias  # (groups, labels)
 
     starts, ends = embedding.start_seconds.numpy(), _end_seconds(video, embedding)
@@ -75,17 +81,11 @@ def check_options(
     if require_number("min_score", min_score, allow_zero=True) >= 1:
         raise ValueError(f"min_score is a probability, and must be below 1, not {min_score!r}.")
     require_number("smoothing", smoothing, allow_zero=True)
-    if isinstance(video, Embedding) and sampling_or_default(sampling) not in (Sampling(), video.sampling):
+    if isinstance(video, Embedding) and not video.was_sampled_with(sampling_or_default(sampling)):
         raise ValueError(f"The embedding was made with {video.sampling}. To sample otherwise, pass the video.")
     if isinstance(video, str | os.PathLike):
         with open_media(video):
             pass
-
-
-def _embed(video: Media, encoder: Encoder, sampling: Sampling | None, progress: bool) -> Embedding:
-    sampling = search_sampling(encoder.model, sampling)
-    sampling = replace(sampling, frames_per_group=sampling.frames_per_group or 1)
-    return encoder.encode([video], sampling, tokens=False, progress=progress)[0]
 
 
 def _end_seconds(video: "Media | Embedding", embedding: Embedding) -> Doubles:

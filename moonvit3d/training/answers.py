@@ -1,7 +1,7 @@
 """The default objective: a frozen language model answers questions about the media."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -13,12 +13,14 @@ import torch
 from moonvit3d.evaluation import Score
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model.placement import resolve_dtype
+from moonvit3d.sampling import record_training
 from moonvit3d.training.data import Sample, check_lines, plan_media
 from moonvit3d.training.feed import Batch
-from moonvit3d.training.identity import identify_run, weights_digest
+from moonvit3d.training.identity import identify_run, settle_sampling, weights_digest
 from moonvit3d.training.objective import TowerStage, autocast
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
+from moonvit3d.training.state import RunIdentity
 from moonvit3d.training.towers import CachedTokens, TrainedTokens
 from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM, load_language_model
 
@@ -31,7 +33,7 @@ class AnswerObjective:
         samples: The whole data set.
         device: This rank's device.
         ranks: The process group.
-        video_limits: Replace the model's own.
+        resumed: The checkpoint's run, if there is one.
 
     Raises:
         ValueError: A sample does not fit the context or the budget.
@@ -44,7 +46,7 @@ class AnswerObjective:
         samples: list[Sample],
         device: torch.device,
         ranks: Ranks,
-        video_limits: Mapping[str, Any],
+        resumed: RunIdentity | None,
     ) -> None:
         self._options, self._samples, self._ranks, self._device = options, samples, ranks, device
         self._dtype = resolve_dtype(options.dtype, device)
@@ -52,11 +54,12 @@ class AnswerObjective:
         self._vlm.language_model.requires_grad_(False)
         self._loss = AnswerLoss(self._vlm)
         model = self._vlm.encoder.model
-        model.config = replace(model.config, **video_limits)
 
         self.media: Sequence[Sequence[Path]] = [sample.media for sample in samples]
-        self.sampling = options.sampling
-        self._check_lengths()
+        self.sampling = settle_sampling(options, model, resumed)
+        # Also after single frames it needs a record, or its projector would pass for one that learned from groups.
+        config = replace(model.config, trained_on_groups=model.attends_jointly)
+        model.config = record_training(config, self.sampling, saw_groups=self._check_lengths() > 1)
         self.tower: TowerStage = (
             TrainedTokens(model, self.sampling, options.workers)
             if options.train == "tower"
@@ -65,7 +68,7 @@ class AnswerObjective:
 
         lines = [[sample.question, sample.answer, [path.name for path in sample.media]] for sample in samples]
         frozen = {"language_model_weights": weights_digest(self._vlm.language_model.parameters())}
-        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
+        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, self.sampling, ranks)
 
     def compute_gradients(self, batch: Batch, loaded: Any) -> tuple[float, list[bool]]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up.
@@ -110,12 +113,15 @@ class AnswerObjective:
         vlm = VideoLM.attach(encoder, language_model, tokenizer, merge=options.merge)
         return vlm, encoder.model.identity.fingerprint
 
-    def _check_lengths(self) -> None:
+    def _check_lengths(self) -> int:
+        """Also gives the most frames that any group has."""
+        frames = [1]
         config, sampling, context = self._vlm.encoder.config, self.sampling, self._loss.context_length
 
         @cache
         def planned(path: Path) -> MediaPlaceholder:
             input_plan = plan_media(path, config, sampling, self._options.toggle_tokens)
+            frames.append(max(input_plan.grids())[0])
             return MediaPlaceholder.planned(input_plan, config, one_frame_per_group=sampling.splits_groups)
 
         def check(_line: int, sample: Sample) -> None:
@@ -125,3 +131,4 @@ class AnswerObjective:
                 raise ValueError(f"is {length:,} tokens, and the language model takes {context:,}. Set --max-tokens.")
 
         check_lines(self._options.data, ((sample.line, sample) for sample in self._samples), check)
+        return max(frames)

@@ -4,12 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.model import MoonViT3D
+from moonvit3d.sampling import Sampling, resolve_sampling
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
 from moonvit3d.training.state import LATER_SETTINGS, RunIdentity
@@ -26,6 +29,7 @@ def identify_run(
     frozen: dict[str, str],
     fingerprint: str,
     config: MoonViT3DConfig,
+    sampling: Sampling,
     ranks: Ranks,
 ) -> RunIdentity:
     """Describe a run. Every rank must call this, since they share the reading of the media.
@@ -37,6 +41,7 @@ def identify_run(
         frozen: Digests of the frozen language model or text encoder, by name.
         fingerprint: Of the model that training starts from.
         config: Of the model that is trained.
+        sampling: From `settle_sampling`.
         ranks: The process group.
 
     Returns:
@@ -48,7 +53,26 @@ def identify_run(
     settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *LATER_SETTINGS)}
     settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}
     settings |= {"data": _json_digest(lines), "model": fingerprint, "sampling": options.sampling.to_dict()}
-    return RunIdentity(settings, {"media": _media_digest(media, ranks), **frozen}, config.video_limits)
+    contents = {"media": _media_digest(media, ranks), **frozen}
+    return RunIdentity(settings, contents, config.video_limits, sampling.method._asdict())
+
+
+def settle_sampling(options: Options, model: MoonViT3D, resumed: RunIdentity | None) -> Sampling:
+    """The run's sampling, with its method spelled out. A resumed run goes on as it began, video limits included."""
+    given, config = options.sampling, model.config
+    if resumed:
+        model.config = replace(config, **resumed.video_limits)  # type: ignore[arg-type]
+    if resumed and resumed.method:
+        given = replace(given, **resumed.method)
+    elif options.train == "tower" or (resumed and options.objective == "answers"):
+        # The time table needs joint attention. Before version 3, a projector was trained with it too.
+        given = replace(given, frames_apart=given.method.frames_apart, reuse_patches=given.method.reuse_patches)
+    elif resumed and config.trained_on_groups is None and config.vector_pooling == "attention":
+        # Before version 3, a head was trained with patch reuse wherever a 2D tower attended per frame.
+        reuses = not model.attends_jointly and given.frames_apart is not False and given.reuse_patches is not False
+        given = replace(given, reuse_patches=reuses or given.reuse_patches)
+    sampling = resolve_sampling(given, model)
+    return replace(sampling, **sampling.method._asdict())
 
 
 def _json_digest(values: object) -> str:

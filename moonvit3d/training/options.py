@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moonvit3d._utils.paths import expand_home
-from moonvit3d._utils.validation import require_choice, require_int, require_number
-from moonvit3d.evaluation.evaluating import check_template
+from moonvit3d._utils.validation import require_choice, require_int, require_number, require_template
 from moonvit3d.sampling import Sampling
 
 _WARMUP_RATIO, _MIN_LR_RATIO = 0.03, 0.1
@@ -91,7 +90,7 @@ class Options:
         require_number("--learning-rate", self.head_learning_rate)
         require_number("--tower-learning-rate", self.tower_learning_rate)
         if self.template is not None:
-            check_template(self.template)
+            require_template(self.template)
         for objective, names in _ONLY_FOR.items():
             given = [name for name in names if getattr(self, name) != getattr(Options, name)]
             if given and objective != self.objective:
@@ -108,7 +107,7 @@ class Options:
         require_int("--toggle-tokens", self.toggle_tokens)
         require_int("--toggle-every", self.toggle_every)
         if self.sampling.splits_groups:
-            raise ValueError("--toggle-tokens cannot hold with --split-at-cuts or --split-at-motion, which add groups.")
+            raise ValueError("--toggle-tokens cannot be combined with --split-at-cuts or --split-at-motion.")
         if self.sampling.max_tokens is not None and self.toggle_tokens >= self.sampling.max_tokens:
             raise ValueError("--toggle-tokens must be less than --max-tokens, which holds in the free phase.")
 

@@ -1,6 +1,6 @@
 """The retrieval objective: SigLIP's sigmoid loss between clips and the texts of a frozen text encoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,18 @@ from moonvit3d._utils.extras import require_extra
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
 from moonvit3d.evaluation import Score, score_vectors
 from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
-from moonvit3d.inference.search_method import search_sampling
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.placement import resolve_dtype
+from moonvit3d.sampling import record_training
 from moonvit3d.training.data import check_lines, plan_media
 from moonvit3d.training.feed import Batch, Input, make_batch
-from moonvit3d.training.identity import identify_run, weights_digest
+from moonvit3d.training.identity import identify_run, settle_sampling, weights_digest
 from moonvit3d.training.objective import TowerStage, autocast
 from moonvit3d.training.options import Options
 from moonvit3d.training.pairs import Pairs
 from moonvit3d.training.ranks import Ranks
+from moonvit3d.training.state import RunIdentity
 from moonvit3d.training.towers import CachedVectors, TrainedVectors
 
 _TEXTS_PER_CHUNK = 256
@@ -44,7 +45,7 @@ class RetrievalObjective:
         pairs: The whole data set.
         device: This rank's device.
         ranks: The process group.
-        video_limits: Replace the model's own.
+        resumed: The checkpoint's run, if there is one.
 
     Raises:
         ValueError: There is no text encoder, or a clip does not fit the budget.
@@ -52,7 +53,7 @@ class RetrievalObjective:
     """
 
     def __init__(
-        self, options: Options, pairs: Pairs, device: torch.device, ranks: Ranks, video_limits: Mapping[str, Any]
+        self, options: Options, pairs: Pairs, device: torch.device, ranks: Ranks, resumed: RunIdentity | None
     ) -> None:
         if options.template is not None and pairs.kind != "label":
             raise ValueError(f"{options.data}: has whole texts, and --template is only for a label column. Drop it.")
@@ -61,13 +62,10 @@ class RetrievalObjective:
         self._scale, self._bias = text_files.scale_and_bias()
         self._model = model = MoonViT3D.from_pretrained(options.model, device=device, dtype=torch.float32)
         fingerprint, model.text_encoder_files = model.identity.fingerprint, text_files
-        model.config = replace(model.config, **video_limits)
 
         self.media: Sequence[Sequence[Path]] = [[example.path] for example in pairs.training]
-        # The time table needs joint attention. A frozen tower runs as it would for a search.
-        sampling = options.sampling if options.train == "tower" else search_sampling(model, options.sampling)
-        self.sampling = replace(sampling, **sampling.method._asdict())
-        self._record_method()
+        self.sampling = settle_sampling(options, model, resumed)
+        self._record_training()
 
         examples, dtype = pairs.training + pairs.held_out, resolve_dtype(options.dtype, device)
         self._text_index = {text: index for index, text in enumerate(dict.fromkeys(each.text for each in examples))}
@@ -82,7 +80,7 @@ class RetrievalObjective:
 
         lines = [[self._prompt(example.text), example.path.name] for example in pairs.training]
         frozen = {"text_encoder_weights": weights_digest(text_files.tensors().values())}
-        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
+        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, self.sampling, ranks)
 
     def compute_gradients(self, batch: Batch, loaded: Any) -> tuple[float, list[bool]]:
         """Each clip meets every different text of the global batch. It is right if one of its own ranks first."""
@@ -131,8 +129,7 @@ class RetrievalObjective:
         return vectors
 
     def _prompt(self, text: str) -> str:
-        is_label = self._pairs.kind == "label"
-        return (self._options.template or DEFAULT_TEMPLATE).replace("{}", text) if is_label else text
+        return (self._model.config.text_template or "{}").replace("{}", text)
 
     def _encode_texts(self, encoder: TextEncoder) -> Tensor:
         """The ranks share the work, in chunks that do not depend on how many they are."""
@@ -141,8 +138,8 @@ class RetrievalObjective:
         by_rank = self._ranks.all_gather([encoder(chunk) for chunk in chunks[rank::size]])
         return torch.cat([by_rank[index % size][index // size] for index in range(len(chunks))])
 
-    def _record_method(self) -> None:
-        """Checks every clip's plan. Single frames teach nothing about groups, so they leave the record as it was."""
+    def _record_training(self) -> None:
+        """Checks every clip's plan, and puts the sampling and the template into the model's config."""
         options, model, sampling = self._options, self._model, self.sampling
 
         def group_frames(line: int, path: Path) -> int:
@@ -151,9 +148,9 @@ class RetrievalObjective:
 
         trained, held_out = ({each.path: each.line for each in examples} for examples in self._pairs[1:])
         frames = check_lines(options.data, ((line, path) for path, line in (trained | held_out).items()), group_frames)
-        if max(frames[: len(trained)]) > 1:
-            frames_apart, reuse_patches, _ = sampling.method
-            model.config = replace(model.config, trained_on_groups=not frames_apart, trained_with_reuse=reuse_patches)
+        config = record_training(model.config, sampling, saw_groups=max(frames[: len(trained)]) > 1)
+        template = options.template or config.text_template or DEFAULT_TEMPLATE
+        model.config = replace(config, text_template=template if self._pairs.kind == "label" else None)
 
     def _add_head(self, is_aligned: bool) -> None:
         """A new head ignores motion, and leaves the vectors as they are if they match the text encoder already."""
@@ -179,6 +176,6 @@ def _text_encoder_files(options: Options) -> TextEncoderFiles:
     if files is None:
         raise ValueError(
             f"{text_model or source}: has no text encoder. Set --text-model to a SigLIP model, such as "
-            "google/siglip-base-patch16-224."
+            "google/siglip2-base-patch16-224."
         )
     return files

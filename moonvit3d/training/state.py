@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +15,8 @@ from moonvit3d.config import VIDEO_LIMITS
 from moonvit3d.errors import CheckpointError
 
 FORMAT = "moonvit3d.training"
-FORMAT_VERSION = 2
-# What version 2 adds, with the values that version 1 implies. A run that has only those is still written as version 1.
+FORMAT_VERSION = 3
+# What version 2 adds, with the values that version 1 implies.
 LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
 _REMEDY = "Restore it, or delete it to train from the start."
 _ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -32,11 +32,13 @@ class RunIdentity:
         settings: The options, and digests of the tower and the data file.
         contents: Digests of the media and of the language model or text encoder. Release 0.1.0 stored none.
         video_limits: The model's limits on a whole video. Release 0.1.0 applied none.
+        method: The fields of the `Method` that it trains with. Empty before version 3.
     """
 
     settings: dict[str, Any]
     contents: dict[str, str]
     video_limits: dict[str, int | None]
+    method: dict[str, bool]
 
 
 def save_state(
@@ -63,10 +65,7 @@ def save_state(
     tensors = {f"weights/{name}": parameter.data for name, parameter in parameters.items()} | dict(buffers)
     for name, parameter in parameters.items():
         tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(parameter, {}).items()}
-    version = 1 if LATER_SETTINGS.items() <= run.settings.items() else FORMAT_VERSION
-    if version == 1:
-        run = replace(run, settings={name: value for name, value in run.settings.items() if name not in LATER_SETTINGS})
-    metadata = {"format": FORMAT, "format_version": str(version), "step": str(step)}
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "step": str(step)}
     save_tensors(path, tensors, metadata | {name: json.dumps(values) for name, values in vars(run).items()})
 
 
@@ -101,6 +100,7 @@ class SavedState:
                 settings={**LATER_SETTINGS, **json.loads(metadata["settings"])},
                 contents={**json.loads(metadata.get("contents", "{}"))},
                 video_limits={name: limits.get(name) for name in VIDEO_LIMITS},
+                method={**json.loads(metadata.get("method", "{}"))},
             )
             return cls(path, require_int("step", int(metadata["step"])), run, tensors)
         except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from moonvit3d.config import TRAINING_RECORD
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import input_vectors
@@ -86,7 +85,7 @@ class CachedVectors(_Cached):
 
 def head_input_model(model: MoonViT3D) -> MoonViT3D:
     """A model with the same tower and pool, whose vectors are what the head's linear map reads."""
-    config = replace(model.config, **dict.fromkeys(TRAINING_RECORD))  # type: ignore[arg-type]
+    config = replace(model.config, trained_on_groups=None, trained_with_reuse=None, text_template=None)
     with torch.device("meta"):
         bare = MoonViT3D(replace(config, projector="none", vector_head_size=2 * config.hidden_size))
     bare.tower, bare.vector_head.attention = model.tower, model.vector_head.attention

@@ -62,11 +62,10 @@ def train(options: Options, *, progress: bool = False) -> bool:
         if options.objective == "retrieval"
         else partial(AnswerObjective, options, read_samples(options.data))
     )
-    # A resumed run sizes its frames as it did before, and so does the model that it saves.
-    video_limits = SavedState.read(options.output / CHECKPOINT).run.video_limits if resuming else {}
+    resumed = SavedState.read(options.output / CHECKPOINT).run if resuming else None
     with join_torchrun(options.device) as device:
         ranks = Ranks()
-        trainer = Trainer(options, build(device, ranks, video_limits), ranks, progress and ranks.rank == 0)
+        trainer = Trainer(options, build(device, ranks, resumed), ranks, progress and ranks.rank == 0)
         with exclusive_folder(options.output) if ranks.rank == 0 else nullcontext():
             ranks.barrier()  # nobody reads the folder before rank 0 holds it
             trainer.run()

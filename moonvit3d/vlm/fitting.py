@@ -12,10 +12,9 @@ from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Source, can_reopen, open_media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import InputPlan, group_starts, plan_input
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, resolve_sampling
 from moonvit3d.vlm.conversations import Attachment
 from moonvit3d.vlm.prompt_formats import MediaPlaceholder
-from moonvit3d.vlm.single_frames import moving_frames_apart
 
 # SmolVLM was trained at 1024, where a frame is more than twice the work.
 CPU_FRAME_PATCHES = 448
@@ -46,7 +45,7 @@ class Fit:
 
 
 def with_cpu_patch_limit(model: MoonViT3D, sampling: Sampling, *, is_image: bool) -> Sampling:
-    """Apply the lower default resolution that video has on a CPU with an inflated tower.
+    """Apply the lower default resolution that video has on a CPU with an inflated tower, unless it was trained here.
 
     Args:
         model: The encoder's model.
@@ -58,7 +57,7 @@ def with_cpu_patch_limit(model: MoonViT3D, sampling: Sampling, *, is_image: bool
     """
     config = model.config
     slow = model.device.type == "cpu" and config.resize == "stretch" and config.max_frame_patches > CPU_FRAME_PATCHES
-    if slow and not is_image and sampling.max_patches is None:
+    if slow and not is_image and sampling.max_patches is None and config.trained_on_groups is None:
         return replace(sampling, max_patches=CPU_FRAME_PATCHES)
     return sampling
 
@@ -95,6 +94,7 @@ def fit_to_context(
         ValueError: No budget is small enough.
         MediaError: An input cannot be opened.
     """
+    sampling = resolve_sampling(sampling, model)
     unknown = MediaPlaceholder([0.0], 0.0, [0])  # a stream that can be read only once is checked after it is encoded
     fixed = {each: MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else unknown for each in inputs}
     with ExitStack() as stack:
@@ -105,7 +105,8 @@ def fit_to_context(
         }
         prompt = _Prompt(model, sources, fixed, prompt_length, math.inf if limit is None else limit)
         if knows_only_frames and sampling.frames_per_group is None:
-            return prompt.split_videos(sampling, moving_frames_apart(sampling)) or prompt.within_budget(sampling)
+            split = replace(sampling, max_tokens=None, split_at_motion=True)  # it misreads a group with motion
+            return prompt.split_videos(sampling, split) or prompt.within_budget(sampling)
         return prompt.within_budget(sampling)
 
 

@@ -15,7 +15,7 @@ from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.speed import TYPICAL_EFFICIENCY, matmul_rate
 from moonvit3d.media import Media
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, resolve_sampling
 from moonvit3d.vlm.conversations import Attachment, attachments, substitute
 from moonvit3d.vlm.fitting import Fit, fit_to_context, with_cpu_patch_limit
 from moonvit3d.vlm.prompt_formats import MediaPlaceholder
@@ -69,11 +69,14 @@ class MediaEncoder:
             The placeholder of each input, and the inputs' visual tokens in order.
 
         Raises:
-            ValueError: The prompt cannot fit, or an `Embedding` is from another model or has no tokens.
+            ValueError: The prompt cannot fit, or an `Embedding` is from another model or method, or has no tokens.
             MediaError: An input cannot be read.
         """
         inputs, model, limit = attachments(conversations[0]), self.encoder.model, self._limit(answer_tokens)
-        if sampling.to_dict() and inputs and all(_has_other_sampling(each.media, sampling) for each in inputs):
+        for each in inputs:
+            if isinstance(each.media, Embedding):
+                self._check_embedding(each.media, sampling)
+        if inputs and all(_has_other_sampling(each.media, sampling) for each in inputs):
             warnings.warn(f"{sampling} has no effect on an Embedding. Pass the video or image itself.", stacklevel=4)
 
         fit = self.fit(conversations, sampling, answer_tokens)
@@ -99,19 +102,34 @@ class MediaEncoder:
         return max(self.count_tokens(substitute(messages, placeholders)) for messages in conversations)
 
     def _embed(self, media: "Media | Embedding", sampling: Sampling, progress: bool) -> Embedding:
-        if not isinstance(media, Embedding):
-            if self.recent:
-                return self.recent.encode(self.encoder, media, sampling, progress)
-            return self.encoder.encode([media], sampling, progress=progress)[0]
-        if media.model.fingerprint != (own := self.encoder.model.identity).fingerprint:
+        if isinstance(media, Embedding):
+            return media
+        if self.recent:
+            return self.recent.encode(self.encoder, media, sampling, progress)
+        return self.encoder.encode([media], sampling, progress=progress)[0]
+
+    def _check_embedding(self, embedding: Embedding, sampling: Sampling) -> None:
+        model = self.encoder.model
+        if embedding.model.fingerprint != model.identity.fingerprint:
             raise ValueError(
-                f"This Embedding comes from another model, {media.model}, not {own}. Use vlm.encoder.encode."
+                f"This Embedding comes from another model, {embedding.model}, not {model.identity}. "
+                "Use vlm.encoder.encode."
             )
-        if media.tokens is None:
+        if embedding.tokens is None:
             raise ValueError(
                 "This Embedding has no tokens. Encode the input again, without tokens=False or --no-tokens."
             )
-        return media
+        group_size = sampling.frames_per_group or embedding.sampling.frames_per_group
+        wants_groups = group_size or sampling.frames_apart is False
+        blurs_motion = embedding.grid_thw[:, 0].max() > 1 and not embedding.sampling.split_at_motion
+        if self.knows_only_frames and blurs_motion and not wants_groups:
+            raise ValueError(
+                f"This Embedding pools groups of frames, which {model.identity} never learned to read. Pass the video "
+                "itself, or embed it again with split_at_motion=True (--split-at-motion)."
+            )
+        # Tokens do not depend on how vectors are pooled.
+        method = resolve_sampling(sampling, model).method._replace(pool_time_first=embedding.method.pool_time_first)
+        embedding.require_method(method, str(model.identity))
 
     def _print_time_estimate(self, fit: Fit) -> None:
         tower, language_model = self.encoder.model, self.language_model
@@ -128,4 +146,4 @@ class MediaEncoder:
 
 
 def _has_other_sampling(media: "Media | Embedding", sampling: Sampling) -> bool:
-    return isinstance(media, Embedding) and media.sampling != sampling
+    return isinstance(media, Embedding) and not media.was_sampled_with(sampling)

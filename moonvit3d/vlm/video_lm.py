@@ -17,7 +17,6 @@ from moonvit3d._utils.validation import require_int
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint
 from moonvit3d.checkpoints.identity import fingerprint
 from moonvit3d.inference.cache import EmbeddingCache
-from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
@@ -164,6 +163,7 @@ class VideoLM:
         """
         require_merged(self.language_model, "The language model")
         check_save_folder(folder, for_vlm=True)
+        self._note_training()
         untrained = self._untrained_projector if self._is_untrained() else None
         folder = expand_home(folder).absolute()
         earlier_files = language_files.saved_language_files(folder)
@@ -338,18 +338,26 @@ class VideoLM:
         progress: bool = False,
         cache: EmbeddingCache | None = None,
     ) -> tuple[dict[Attachment, MediaPlaceholder], list[Tensor]]:
+        self._note_training()
         if attachments(conversations[0]) and self._is_untrained():
             warnings.warn(
                 "The projector is untrained, so the language model cannot read the media. "
                 "Train it with `moonvit3d train`.",
                 stacklevel=3,
             )
-        to_encode = any(not isinstance(each.media, Embedding) for each in attachments(conversations[0]))
-        only_frames = to_encode and self._knows_only_frames()  # which hashes the projector
+        only_frames = bool(attachments(conversations[0])) and self._knows_only_frames()  # which hashes the projector
         media_encoder = MediaEncoder(
             self.encoder, self.context_length, self._prompt_tokenizer.count, only_frames, self.language_model, cache
         )
         return media_encoder.encode(conversations, sampling_or_default(sampling), answer_tokens, progress)
+
+    def _note_training(self) -> None:
+        """A projector that changed with no record was trained through `MoonViT3D.forward`, and so on joint groups."""
+        model, initial = self.encoder.model, self._untrained_projector or self._single_frame_projector
+        if model.attends_jointly or model.config.trained_apart or initial is None:
+            return
+        if initial != _projector_fingerprint(model):
+            model.config = replace(model.config, learned_groups=True)
 
     def _is_untrained(self) -> bool:
         initial = self._untrained_projector
@@ -358,7 +366,7 @@ class VideoLM:
     def _knows_only_frames(self) -> bool:
         """True of SmolVLM until its tower or its projector is trained."""
         model, initial = self.encoder.model, self._single_frame_projector
-        return initial is not None and not model.trained_on_groups and initial == _projector_fingerprint(model)
+        return initial is not None and not model.attends_jointly and initial == _projector_fingerprint(model)
 
 
 def _projector_fingerprint(model: MoonViT3D) -> str:

@@ -1,6 +1,7 @@
 """The folder that `save_pretrained` writes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -12,20 +13,38 @@ from moonvit3d._utils.tensor_files import open_tensors, save_tensors
 from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.manifest import write_manifest
+from moonvit3d.checkpoints.shards import read_shard
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
-from moonvit3d.config import TRAINING_RECORD, VIDEO_LIMITS, MoonViT3DConfig
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
-FORMAT_VERSION = 3
-# The version that added each field. A model is written in the oldest version that can hold it.
-_ADDED_IN = dict.fromkeys(VIDEO_LIMITS, 2) | dict.fromkeys(TRAINING_RECORD, 3)
+FORMAT_VERSION = 4
 MODEL_TYPE = "moonvit3d"
 VLM_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
+TIME_TABLE = "tower.positions.time"
+
+
+def with_learned_groups(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> MoonViT3DConfig:
+    """Only training on joint groups moves a time table from zero."""
+    return replace(config, learned_groups=True) if TIME_TABLE in tensors and tensors[TIME_TABLE].any() else config
+
+
+def upgrade_config(config: MoonViT3DConfig, files: CheckpointFiles) -> MoonViT3DConfig:
+    """Up to version 3, `learned_groups` was not stored, and a projector was trained on joint groups with no record."""
+    if config.attends_jointly or config.trained_apart:
+        return config
+    description = files.find(VLM_DESCRIPTION, unknown_is_absent=True)
+    if config.projector == "prenorm_mlp" or (description and not files.read_json(description).get("knows_only_frames")):
+        return replace(config, learned_groups=True)
+    if (weights := files.folder / "model.safetensors").is_file():  # otherwise it shows once they are fetched
+        return with_learned_groups(config, read_shard(weights, lambda name: name == TIME_TABLE))
+    return config
+
 
 NATIVE = Family(
     read_config=lambda raw, _: MoonViT3DConfig.from_dict(raw["config"]),
     is_vision=lambda name: name.startswith(("tower.", "projector.", "vector_head.")),
-    convert=lambda config, tensors: (config, tensors),
+    convert=lambda config, tensors: (with_learned_groups(config, tensors), tensors),
     their_name=lambda name: name,
 )
 
@@ -71,11 +90,11 @@ def save_checkpoint(
     rounded_from: Mapping[str, str] | None = None,
 ) -> None:
     check_save_folder(folder)
-    values = {name: value for name, value in config.to_dict().items() if value is not None or name not in _ADDED_IN}
+    config = with_learned_groups(config, tensors)
     description = {
         "model_type": MODEL_TYPE,
-        "format_version": max(_ADDED_IN.get(name, 1) for name in values),
-        "config": values,
+        "format_version": FORMAT_VERSION,
+        "config": config.to_dict(),
         "text_config": None if text_encoder_files is None else text_encoder_files.config,
         **({"rounded_from": rounded_from} if rounded_from else {}),
     }

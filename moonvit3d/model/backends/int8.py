@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from moonvit3d.model.backends.cpu_kernels import cpu_kernels
 from moonvit3d.model.backends.onednn import passes_probe
+from moonvit3d_kernels.cpu import library
 from moonvit3d_kernels.cpu.reference import ZERO_LEVEL, Rows, rotate
 
 # Without VNNI, x86 adds two products in 16 bits, and 2 * 255 * 64 is the most that fits.
@@ -91,6 +92,11 @@ class Int8Linear(nn.Module):
         vars(self).update(state, _packed=_pack(state["_packed"]))
         if self._top > (_weight_levels() or 0):  # pickled on a CPU with a wider range
             self._set_weight(state["_packed"] * self._scales[:, None])
+
+
+def has_fast_int8() -> bool:
+    """Whether oneDNN's product and our vectorised kernels both run here. Without them int8 gains no time."""
+    return library.chosen() not in (None, "portable") and _weight_levels() is not None
 
 
 def check_int8(device: torch.device, dtype: torch.dtype, backend: str) -> None:
