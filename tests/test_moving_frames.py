@@ -77,7 +77,7 @@ def test_moving_frames_stay_apart_where_there_is_room(scenes, asked, expected):
 
 def test_an_embedding_that_the_vlm_would_misread_is_refused():
     vlm, video, joint = single_frame_vlm(), clip(range(4)), Sampling(frames_apart=False)
-    with pytest.raises(ValueError, match="never learned to read.*--split-at-motion"):
+    with pytest.raises(ValueError, match=r"never learned to read.*--split-at-motion"):
         prompt(vlm, vlm.encoder.encode(video))
     with pytest.raises(ValueError, match="made with joint attention"):
         prompt(vlm, vlm.encoder.encode(video, replace(joint, frames_per_group=4)))
