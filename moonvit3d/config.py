@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from moonvit3d._utils.validation import require_choice, require_int, require_number, require_template
+from moonvit3d._utils.checks import require_choice, require_int, require_number, require_template
 
 MAX_GROUP_FRAMES = 4
 VIDEO_LIMITS = ("max_video_patches", "max_video_frames")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from moonvit3d._utils.validation import require_choice, require_int, require_number
+from moonvit3d._utils.checks import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 
 _SWITCHES = ("skip_unchanged", "split_at_cuts", "split_at_motion", "pool_time_first", "ignore_video_limits")

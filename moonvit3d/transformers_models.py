@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.extras import require_extra
-from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d._utils.validation import check_format_version
+from moonvit3d._utils.checks import check_format_version, require_extra
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError

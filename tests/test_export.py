@@ -12,7 +12,7 @@ from PIL import Image
 import moonvit3d.timm_models  # noqa: F401
 from helpers import CHECKPOINTS, K25, ROOT, copy_checkpoint, noise, relative_error, run_cli, small_config
 from moonvit3d import Clip, Encoder, MoonViT3D, Sampling
-from moonvit3d._utils import extras
+from moonvit3d._utils import checks
 from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
 from moonvit3d.export import describe_preprocessing, export_onnx, export_program, graphs
 from moonvit3d.model.dense import DenseMoonViT3D
@@ -135,7 +135,7 @@ def test_the_output_and_the_extra_are_checked_before_loading(tmp_path, capsys, m
     for output, message in ((tmp_path, "folder"), (model / "config.json", "overwrite")):
         status, _, err = run_cli(capsys, "export", model, "-o", output)
         assert (status, message in err, "Loading" in err) == (1, True, False)
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(checks, "find_spec", lambda name: None)
     assert run_cli(capsys, "export", model, "-o", tmp_path / "out")[2].endswith("pip install -e '.[onnx]'\n")
 
 

@@ -326,7 +326,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 
 def test_a_missing_extra_gives_its_install_line(monkeypatch):
-    monkeypatch.setattr("moonvit3d._utils.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("moonvit3d._utils.checks.find_spec", lambda name: None)
     with pytest.raises(MediaError, match=r"pip install -e '\.\[heif\]'"):
         next(read_frames(MEDIA / "photo.heic"))
     with pytest.raises(MediaError, match=r"pip install -e '\.\[decord\]'"):

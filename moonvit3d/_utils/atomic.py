@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from moonvit3d._utils.paths import StrPath, expand_home, utf8_path
+from moonvit3d._utils.files import StrPath, expand_home, utf8_path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -10,9 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.checksums import data_checksum, holds_checksum
-from moonvit3d._utils.paths import StrPath, utf8_path
-from moonvit3d._utils.validation import check_format_version
+from moonvit3d._utils.checks import check_format_version
+from moonvit3d._utils.files import StrPath, data_checksum, holds_checksum, utf8_path
 
 _CHECKSUM = "checksum"
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.checks import require_choice
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.checkpoints.families.architectures import ARCHITECTURES

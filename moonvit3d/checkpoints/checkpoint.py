@@ -8,8 +8,8 @@ from typing import Any
 
 from einops import EinopsError
 
-from moonvit3d._utils.paths import StrPath
-from moonvit3d._utils.validation import check_format_version
+from moonvit3d._utils.checks import check_format_version
+from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints.families import moonshot, native
 from moonvit3d.checkpoints.families.family import Family, Tensors
 from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM

@@ -7,9 +7,8 @@ from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
-from moonvit3d._utils.checksums import file_checksum
-from moonvit3d._utils.hub_errors import USE_A_FOLDER, explain_refusal, is_not_found
-from moonvit3d._utils.paths import StrPath, expand_home
+from moonvit3d._utils.files import StrPath, expand_home, file_checksum
+from moonvit3d._utils.hub import USE_A_FOLDER, explain_refusal, is_not_found
 from moonvit3d.errors import CheckpointError
 
 Json = dict[str, Any]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from moonvit3d._utils.checksums import data_checksum, file_checksum, holds_checksum
+from moonvit3d._utils.files import data_checksum, file_checksum, holds_checksum
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 
 _KEY = "checksums"

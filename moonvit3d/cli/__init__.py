@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from moonvit3d import __version__
-from moonvit3d._utils.terminal import printable
+from moonvit3d._utils.console import printable
 from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, serving, timeline, training
 from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
 

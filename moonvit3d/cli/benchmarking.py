@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.checks import require_extra, require_number
+from moonvit3d._utils.console import progress_bar
+from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import available_bytes
-from moonvit3d._utils.paths import check_output_file
-from moonvit3d._utils.progress import progress_bar
-from moonvit3d._utils.validation import require_number
 from moonvit3d.cli.options import DEFAULT_MODEL, Backend, Device, Dtype, Quantize
 
 if TYPE_CHECKING:

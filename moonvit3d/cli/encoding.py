@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import moonvit3d
+from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import require_room_for_tokens
-from moonvit3d._utils.paths import check_output_file
 from moonvit3d.cli.options import DEFAULT_MODEL, Json, Loading, Model, with_option_groups
 from moonvit3d.sampling import Sampling
 

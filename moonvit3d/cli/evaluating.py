@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from moonvit3d._utils.validation import require_template
+from moonvit3d._utils.checks import require_template
 from moonvit3d.cli.options import SOME_FILES_FAILED, Json, Loading, with_option_groups
 from moonvit3d.sampling import Sampling
 

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 import moonvit3d
-from moonvit3d._utils.paths import expand_home
-from moonvit3d._utils.progress import progress_bar
-from moonvit3d._utils.terminal import printable_json
+from moonvit3d._utils.checks import require_int
+from moonvit3d._utils.console import printable_json, progress_bar
+from moonvit3d._utils.files import expand_home
 from moonvit3d._utils.text import require_unicode
-from moonvit3d._utils.validation import require_int
 from moonvit3d.cli.options import (
     SOME_FILES_FAILED,
     Json,

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from moonvit3d._utils.extras import require_extra
-from moonvit3d._utils.paths import check_output_file
-from moonvit3d._utils.terminal import printable, printable_json
+from moonvit3d._utils.checks import require_extra
+from moonvit3d._utils.console import printable, printable_json
+from moonvit3d._utils.files import check_output_file
 from moonvit3d.cli.options import DEFAULT_MODEL, Json, Loading, media_or_embedding, with_option_groups
 from moonvit3d.sampling import Sampling
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonvit3d._utils.paths import StrPath
-from moonvit3d._utils.progress import progress_bar
-from moonvit3d._utils.validation import require_template
+from moonvit3d._utils.checks import require_template
+from moonvit3d._utils.console import progress_bar
+from moonvit3d._utils.files import StrPath
 from moonvit3d.evaluation.labels import Labels, read_labels, warn_of_unknown_splits
 from moonvit3d.evaluation.scoring import Score, score_vectors
 from moonvit3d.inference.encoder import Encoder

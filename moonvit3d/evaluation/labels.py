@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from moonvit3d._utils.paths import StrPath, expand_home, listed_path
+from moonvit3d._utils.files import StrPath, expand_home, listed_path
 
 TRAINING_SPLITS = ("", "train", "training")
 VALIDATION_SPLITS = ("val", "valid", "validation", "dev")

@@ -9,8 +9,8 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
 from moonvit3d._utils.atomic import atomic_folder
-from moonvit3d._utils.extras import require_extra
-from moonvit3d._utils.paths import StrPath, check_output_file, expand_home
+from moonvit3d._utils.checks import require_extra
+from moonvit3d._utils.files import StrPath, check_output_file, expand_home
 from moonvit3d.export.instructions import describe_preprocessing
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.dense import DenseMoonViT3D

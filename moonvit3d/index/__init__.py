@@ -1,6 +1,6 @@
 """Embed whole collections into Parquet, and search them."""
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.checks import require_extra
 
 require_extra("index", "moonvit3d.index")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from PIL import Image
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.paths import StrPath, check_output_file, expand_home
-from moonvit3d._utils.terminal import printable
+from moonvit3d._utils.console import printable
+from moonvit3d._utils.files import StrPath, check_output_file, expand_home
 from moonvit3d.errors import MediaError, MediaWarning
 from moonvit3d.index.hits import Hit
 from moonvit3d.media import read_frames

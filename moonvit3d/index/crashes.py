@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.console import progress_bar
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.sampling import Sampling
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 
-from moonvit3d._utils.paths import StrPath, expand_home
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d.media.files import Found, find_media
 
 

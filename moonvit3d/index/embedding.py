@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 
-from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.console import progress_bar
 from moonvit3d.index.crashes import Journal, find_crashes, open_journal, read_suspects
 from moonvit3d.index.report import Report
 from moonvit3d.index.reuse import Reuse

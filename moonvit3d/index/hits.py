@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from moonvit3d._utils.validation import require_choice, require_int
+from moonvit3d._utils.checks import require_choice, require_int
 from moonvit3d.errors import MediaError, MediaWarning
 from moonvit3d.index.scan import ScoredPart
 from moonvit3d.media import open_media

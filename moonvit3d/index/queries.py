@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from moonvit3d._utils.paths import expand_home
+from moonvit3d._utils.files import expand_home
 from moonvit3d.index.discovery import absolute
 from moonvit3d.index.hits import Hit
 from moonvit3d.index.models import LazyEncoder

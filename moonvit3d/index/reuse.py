@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.console import progress_bar
 from moonvit3d.index.changes import Changes
 from moonvit3d.index.storage.entries import Entry, Record, Stamp, sha256_of
 from moonvit3d.index.storage.store import Store

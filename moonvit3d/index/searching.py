@@ -1,6 +1,6 @@
 """Finds moments in an index."""
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.files import StrPath
 from moonvit3d.index.discovery import absolute
 from moonvit3d.index.hits import Filters, Hit, select_hits
 from moonvit3d.index.info import Info, read_info

@@ -8,8 +8,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageOps
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.paths import StrPath, check_output_file
-from moonvit3d._utils.terminal import printable
+from moonvit3d._utils.console import printable
+from moonvit3d._utils.files import StrPath, check_output_file
 from moonvit3d.errors import MediaError
 from moonvit3d.index.hits import Hit, time_range
 from moonvit3d.media import read_frames

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moonvit3d._utils.progress import Advance
+from moonvit3d._utils.console import Advance
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError, MediaWarning
 from moonvit3d.index.crashes import Journal

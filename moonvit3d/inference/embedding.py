@@ -7,7 +7,7 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonvit3d._utils.paths import StrPath, expand_home
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.tensor_files import load_tensors, save_tensors
 from moonvit3d.config import ModelIdentity
 from moonvit3d.sampling import Method, Sampling

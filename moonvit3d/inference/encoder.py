@@ -8,10 +8,10 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch import Tensor
 
-from moonvit3d._utils.paths import StrPath
-from moonvit3d._utils.progress import progress_bar
+from moonvit3d._utils.checks import require_choice, require_int
+from moonvit3d._utils.console import progress_bar
+from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import fill_template
-from moonvit3d._utils.validation import require_choice, require_int
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference import pipeline
 from moonvit3d.inference.collector import Collector

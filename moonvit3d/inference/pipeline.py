@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from moonvit3d._utils.console import Advance
 from moonvit3d._utils.memory import require_room_for_tokens
-from moonvit3d._utils.progress import Advance
 from moonvit3d.errors import INPUT_FAILURES, MediaError
 from moonvit3d.inference.batcher import Batcher
 from moonvit3d.inference.collector import Collector

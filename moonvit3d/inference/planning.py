@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, open_media

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.checks import require_extra
+from moonvit3d._utils.hub import load_strictly, load_tokenizer, quiet_transformers
 from moonvit3d._utils.text import require_unicode
-from moonvit3d._utils.transformers_loading import load_strictly, load_tokenizer, quiet_transformers
 from moonvit3d.checkpoints import TextEncoderFiles
 
 _BATCH_TEXTS = 64

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from moonvit3d._utils.validation import require_number
+from moonvit3d._utils.checks import require_number
 from moonvit3d.errors import MediaError
 from moonvit3d.media.files import open_path, translating_os_errors
 from moonvit3d.media.headers.jpeg import JoinedJpegs

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.checks import require_extra
 from moonvit3d.errors import MediaError
 from moonvit3d.media.source import Pixels, Source, check_size, over_white, scale_to
 

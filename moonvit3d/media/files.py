@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
-from moonvit3d._utils.paths import expand_home
+from moonvit3d._utils.files import expand_home
 from moonvit3d.errors import MediaError
 
 _IMAGES = """

@@ -25,7 +25,7 @@ from PIL.QoiImagePlugin import QoiImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.checks import require_extra
 from moonvit3d.errors import MediaError
 from moonvit3d.media.headers.heif import heif_format, read_heif
 from moonvit3d.media.headers.jpeg import END_MARKER, has_every_scan, read_jpeg

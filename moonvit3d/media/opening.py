@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from moonvit3d._utils.paths import StrPath
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.checks import require_choice
+from moonvit3d._utils.files import StrPath
 from moonvit3d.errors import MediaError
 from moonvit3d.media.clip import Clip, ClipSource, array_pixels
 from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moonvit3d._utils.paths import StrPath
+from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint, save_checkpoint
 from moonvit3d.model.loading import read_strictly
 from moonvit3d.model.moonvit import MoonViT3D

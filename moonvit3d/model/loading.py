@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from moonvit3d._utils.terminal import printable
+from moonvit3d._utils.console import printable
 from moonvit3d.checkpoints import Checkpoint
 from moonvit3d.checkpoints.identity import IdentityTracker, fingerprint
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from moonvit3d._utils.paths import StrPath
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.checks import require_choice
+from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint, save_checkpoint
 from moonvit3d.checkpoints.identity import IdentityTracker
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig

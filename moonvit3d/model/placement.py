@@ -2,7 +2,7 @@
 
 import torch
 
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.checks import require_choice
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.cpu_kernels import has_bfloat16
 from moonvit3d.model.backends.int8 import has_fast_int8

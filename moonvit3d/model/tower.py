@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moonvit3d._utils.validation import require_int
+from moonvit3d._utils.checks import require_int
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.backends.selection import choose_backend

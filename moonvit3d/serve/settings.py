@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from moonvit3d._utils.paths import expand_home
-from moonvit3d._utils.validation import require_int
+from moonvit3d._utils.checks import require_int
+from moonvit3d._utils.files import expand_home
 from moonvit3d.sampling import Sampling
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")

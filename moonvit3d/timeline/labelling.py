@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from moonvit3d._utils.validation import require_number
+from moonvit3d._utils.checks import require_number
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import Media, can_reopen, open_media

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.extras import require_extra
-from moonvit3d._utils.paths import StrPath, check_output_file
+from moonvit3d._utils.checks import require_extra
+from moonvit3d._utils.files import StrPath, check_output_file
 from moonvit3d.media import read_frames
 from moonvit3d.sampling import Sampling
 from moonvit3d.timeline.segments import Segment

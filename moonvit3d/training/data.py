@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moonvit3d._utils.paths import listed_path
+from moonvit3d._utils.files import listed_path
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
 from moonvit3d.media import open_media

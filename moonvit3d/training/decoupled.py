@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moonvit3d._utils.validation import require_int
+from moonvit3d._utils.checks import require_int
 from moonvit3d.config import Grid
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Vectors, input_vectors

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moonvit3d._utils.paths import expand_home
-from moonvit3d._utils.validation import require_choice, require_int, require_number, require_template
+from moonvit3d._utils.checks import require_choice, require_int, require_number, require_template
+from moonvit3d._utils.files import expand_home
 from moonvit3d.sampling import Sampling
 
 _WARMUP_RATIO, _MIN_LR_RATIO = 0.03, 0.1

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moonvit3d._utils.paths import listed_path
+from moonvit3d._utils.files import listed_path
 from moonvit3d.evaluation.labels import (
     TRAINING_SPLITS,
     VALIDATION_SPLITS,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moonvit3d._utils.extras import require_extra
+from moonvit3d._utils.checks import require_extra
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
 from moonvit3d.evaluation import Score, score_vectors
 from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from moonvit3d._utils.checks import require_int
 from moonvit3d._utils.tensor_files import load_tensors, save_tensors
-from moonvit3d._utils.validation import require_int
 from moonvit3d.config import VIDEO_LIMITS
 from moonvit3d.errors import CheckpointError
 

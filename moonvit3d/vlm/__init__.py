@@ -1,6 +1,6 @@
 """MoonViT-3D as the vision tower of a language model."""
 
-from moonvit3d._utils.extras import require_package
+from moonvit3d._utils.checks import require_package
 
 require_package("transformers", "transformers", "moonvit3d.vlm")  # only some tokenizers need the rest of the extra
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonvit3d._utils.validation import require_int
+from moonvit3d._utils.checks import require_int
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.sampling import Sampling, sampling_or_default

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from moonvit3d._utils.transformers_loading import load_strictly, load_tokenizer, quiet_transformers
-from moonvit3d._utils.validation import check_format_version
+from moonvit3d._utils.checks import check_format_version
+from moonvit3d._utils.hub import load_strictly, load_tokenizer, quiet_transformers
 from moonvit3d.checkpoints import Checkpoint, CheckpointFiles, read_tensors, verify_manifest, write_manifest
 from moonvit3d.checkpoints.families.inflated import SMOLVLM
 from moonvit3d.checkpoints.families.native import NATIVE, VLM_DESCRIPTION

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
-from moonvit3d._utils.extras import require_package
+from moonvit3d._utils.checks import require_package
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media.schedule import clock
 from moonvit3d.preprocess import InputPlan

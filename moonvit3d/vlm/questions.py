@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, NamedTuple
 
-from moonvit3d._utils.validation import require_int
+from moonvit3d._utils.checks import require_int
 
 MAX_OPTIONS = 26
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Kimi_K25VisionModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from moonvit3d._utils.adapters import is_peft_model
+from moonvit3d._utils.checks import is_peft_model
 from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.model.tower import Tower
 

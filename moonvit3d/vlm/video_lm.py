@@ -9,11 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from moonvit3d._utils.adapters import require_merged
 from moonvit3d._utils.atomic import atomic_folder
-from moonvit3d._utils.paths import StrPath, expand_home
-from moonvit3d._utils.transformers_loading import quiet_transformers
-from moonvit3d._utils.validation import require_int
+from moonvit3d._utils.checks import require_int, require_merged
+from moonvit3d._utils.files import StrPath, expand_home
+from moonvit3d._utils.hub import quiet_transformers
 from moonvit3d.checkpoints import check_save_folder, open_checkpoint
 from moonvit3d.checkpoints.identity import fingerprint
 from moonvit3d.inference.cache import EmbeddingCache

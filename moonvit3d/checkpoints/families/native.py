@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_folder
-from moonvit3d._utils.paths import StrPath, expand_home
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.tensor_files import open_tensors, save_tensors
 from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.files import CheckpointFiles, Json

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from distributed import Client, KilledWorker, wait
 
-from moonvit3d._utils.progress import Advance
+from moonvit3d._utils.console import Advance
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index.cluster.tasks import Task, make_tasks
 from moonvit3d.index.cluster.worker import Recipe, run_task

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.validation import check_format_version
+from moonvit3d._utils.checks import check_format_version
 from moonvit3d.index.settings import Settings
 from moonvit3d.index.storage import arrow_block, schema
 from moonvit3d.index.storage.entries import Entry

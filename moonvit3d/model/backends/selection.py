@@ -2,7 +2,7 @@
 
 import torch
 
-from moonvit3d._utils.validation import require_choice
+from moonvit3d._utils.checks import require_choice
 from moonvit3d.model.backends.cpu import CpuBackend, cpu_limitation
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.backends.self_check import TOLERANCE, passes_self_check

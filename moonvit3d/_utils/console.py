@@ -1,5 +1,7 @@
-"""A progress bar with the time left, on stderr."""
+"""What reaches a terminal: a progress bar, and names made safe to print, since they can hold escape sequences."""
 
+import json
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +9,18 @@ from contextlib import contextmanager
 
 Advance = Callable[[float], None]
 _LOG_INTERVAL_SECONDS = 30
+# C0 and C1 controls, line separators, overrides of the writing direction, and bytes that were not UTF-8.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""With each control character spelled out, as in `\x1b`."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(value: object) -> str:
+    """On one line. Letters of every script stay as they are, and it parses back to the same value."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 @contextmanager
