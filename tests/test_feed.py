@@ -195,7 +195,8 @@ def test_jobs_take_turns_to_decode(tiny):
     assert during <= 100
 
 
-def test_a_job_that_is_cancelled_before_its_turn_is_never_opened(tiny):
+def test_a_job_that_is_cancelled_before_its_turn_is_never_opened(tiny, monkeypatch):
+    monkeypatch.setattr("moonvit3d.inference.batcher._SLOW_TURN_SECONDS", 30)
     batcher, made = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False), []
     entered, release = threading.Event(), threading.Event()
 

@@ -96,11 +96,13 @@ def _find_media(folder: str) -> "Found":
 
 def _answer_each(found: "Found", answer: Callable[[str], dict[str, Any]]) -> None:
     """An error that is not the file's fault, such as a question that is too long, ends the run."""
+    from moonvit3d.media import isolated_decoding
+
     failures = dict(found.failures)
     for path, cause in failures.items():
         print(printable_json({"path": path, "error": cause}))
 
-    with progress_bar("Answering", len(found.files), show=True) as advance:
+    with isolated_decoding(), progress_bar("Answering", len(found.files), show=True) as advance:
         for path in found.files:
             try:
                 result = answer(path)

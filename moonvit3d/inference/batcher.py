@@ -1,6 +1,7 @@
 """Decodes jobs on threads, a bounded step ahead of the model, and packs their groups into batches."""
 
 import atexit
+import math
 import threading
 import time
 from collections import deque
@@ -9,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from itertools import islice
 from os import PathLike
 
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started, batch_room, decode, patch_count
+from moonvit3d.media import Cancellation
 
 DEADLINE_SECONDS = 0.005  # how long a batch with room waits for a job that may yet come
 _BATCHES_AHEAD = 2
+_SLOW_TURN_SECONDS = 0.3
 _STOP_TIMEOUT_SECONDS = 5  # a thread that is waiting for a camera cannot be interrupted; it ends with its next frame
 
 
@@ -27,7 +31,17 @@ class _Lane:
     events: deque[tuple[Event, int]] = field(default_factory=deque)  # each with the room that it takes in a batch
     buffered: int = 0
     is_decoding: bool = True
-    is_cancelled: bool = False
+    cancellation: Cancellation = field(default_factory=Cancellation)
+    turn_began: float = math.inf
+    was_slow: bool = False  # in its last turn
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.cancellation.is_cancelled
+
+    @property
+    def is_slow(self) -> bool:
+        return self.was_slow or time.monotonic() - self.turn_began > _SLOW_TURN_SECONDS
 
 
 class Batcher:
@@ -39,7 +53,7 @@ class Batcher:
         decoder: "pyav" or "decord".
         workers: How many jobs decode at a time.
         in_order: Jobs leave in the order they came, and the batches do not depend on timing or `workers`.
-            Otherwise jobs take turns, so that a long one does not hold up a short one.
+            Otherwise jobs take turns, so that neither a long one nor one that hangs holds up a short one.
     """
 
     def __init__(self, config: MoonViT3DConfig, capacity: int, *, decoder: str, workers: int, in_order: bool) -> None:
@@ -48,7 +62,7 @@ class Batcher:
         self._resizing = ThreadPoolExecutor(workers, "moonvit3d-resize") if workers > 1 else None
         self._changed = threading.Condition()  # guards everything below
         self._lanes: list[_Lane] = []
-        self._turns: list[_Lane] = []  # the first `workers` of these are decoding an event, and the others wait
+        self._turns: list[_Lane] = []  # decoding an event, or waiting to
         self._threads: list[threading.Thread] = []
         self._batch: Batch = []
         self._filled, self._deadline = 0, 0.0
@@ -65,7 +79,7 @@ class Batcher:
         with self._changed:
             if self._is_stopped:
                 return None
-            lane, run = _Lane(job), copy_context().run  # with the caller's limit on pixels
+            lane, run = _Lane(job), copy_context().run  # with the caller's isolation and limit on pixels
             thread = threading.Thread(target=run, args=(self._decode, lane), name="moonvit3d-decode", daemon=True)
             thread.start()  # first, since a lane whose thread could not start would never finish
             self._lanes.append(lane)
@@ -75,13 +89,14 @@ class Batcher:
     def submit_all(self, jobs: Iterable[Job]) -> None:
         """Submit each job once there is room for it, and then close. It returns at once."""
         self._more_is_certain = isinstance(jobs, Sized)
-        threading.Thread(target=self._feed, args=(jobs,), name="moonvit3d-feed", daemon=True).start()
+        threading.Thread(target=copy_context().run, args=(self._feed, jobs), name="moonvit3d-feed", daemon=True).start()
 
     def cancel(self, job: Job) -> None:
         """Stop decoding a job, and drop those of its events that have not left."""
         with self._changed:
             for lane in self._lanes:
-                lane.is_cancelled |= lane.job is job
+                if lane.job is job:
+                    lane.cancellation.cancel()
             self._lanes = [lane for lane in self._lanes if not lane.is_cancelled]
             self._batch = [entry for entry in self._batch if entry[0] is not job]
             self._filled = self._filled if self._batch else 0
@@ -175,13 +190,21 @@ class Batcher:
         """False if the job is cancelled. First come, first served: a semaphore goes back to whoever released it."""
         with self._changed:
             self._turns.append(lane)
-            self._changed.wait_for(lambda: lane.is_cancelled or lane in self._turns[: self._workers])
+            while not (lane.is_cancelled or self._has_turn(lane)):
+                self._changed.wait(_SLOW_TURN_SECONDS / 2)
+            lane.turn_began = time.monotonic()
             if lane.is_cancelled:
                 self._turns.remove(lane)
                 self._changed.notify_all()
             return not lane.is_cancelled
 
+    def _has_turn(self, lane: _Lane) -> bool:
+        """Where jobs take turns, a quick one does not count the slow ones, which may be hanging."""
+        counted = (each for each in self._turns if self._in_order or lane.was_slow or not each.is_slow)
+        return lane in islice(counted, self._workers)
+
     def _decode(self, lane: _Lane) -> None:
+        lane.cancellation.watch()
         at_once = lane.job.at_once
         with closing(decode(lane.job, self._config, self._decoder, self._resizing)) as events:
             while lane.is_decoding and self._wait_for_turn(lane):
@@ -190,6 +213,7 @@ class Batcher:
                 room = self._capacity if at_once and patch_count(event) else batch_room(lane.job, event)
                 with self._changed:
                     self._turns.remove(lane)
+                    lane.was_slow, lane.turn_began = time.monotonic() - lane.turn_began > _SLOW_TURN_SECONDS, math.inf
                     lane.events.append((event, room))
                     lane.buffered += self._memory_share(room)
                     lane.is_decoding = not isinstance(event, Finished)

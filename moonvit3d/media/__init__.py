@@ -6,10 +6,12 @@ from moonvit3d.media.opening import DECODERS, Media, can_reopen, open_media
 from moonvit3d.media.reading import Frame, read_frames, sample_frames
 from moonvit3d.media.schedule import Schedule, make_schedule
 from moonvit3d.media.source import Pixels, Source, Strip, over_white
+from moonvit3d.media.workers import Cancellation, isolated_decoding
 
 __all__ = [
     "DECODERS",
     "READABLE_SUFFIXES",
+    "Cancellation",
     "Clip",
     "Frame",
     "Media",
@@ -18,6 +20,7 @@ __all__ = [
     "Source",
     "Strip",
     "can_reopen",
+    "isolated_decoding",
     "make_schedule",
     "open_media",
     "over_white",

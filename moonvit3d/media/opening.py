@@ -6,7 +6,8 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ from moonvit3d.media.files import open_path, translating_os_errors
 from moonvit3d.media.headers.jpeg import JoinedJpegs
 from moonvit3d.media.images import ImageSource, open_image
 from moonvit3d.media.source import Source
+from moonvit3d.media.workers import IsolatedSource, is_isolated
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,7 +62,11 @@ def open_media(media: Media, decoder: str = "pyav") -> Iterator[Source]:
         else:
             name, file = _as_file(media, stack)
             with translating_os_errors(name):
-                source = _open_content(name, file, decoder)
+                opener = partial(_open_content, decoder=decoder)
+                if is_isolated.get():
+                    source: Source = stack.enter_context(closing(IsolatedSource(name, file, opener)))
+                else:
+                    source = opener(name, file)
             yield source
 
 

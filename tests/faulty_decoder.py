@@ -1,0 +1,54 @@
+"""An opener for child processes, whose files really crash, spin and fill memory. It imports no torch."""
+
+import ctypes
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+from moonvit3d.media import opening
+
+_open_content = opening._open_content
+
+
+def misbehave(fault, file):
+    match fault:
+        case "crash":
+            ctypes.string_at(0)
+        case "exit":
+            os._exit(7)
+        case "raise":
+            raise ZeroDivisionError
+        case "spin":  # in C, holding the GIL
+            re.match(r"(a*)*b", "a" * 100)
+        case "circle":
+            while True:
+                file.seek(0)
+                file.read(2**16)
+        case "swell":
+            held = b"x" * 2**28
+            time.sleep(len(held))
+        case "scan":
+            for _ in range(20):
+                time.sleep(0.05)
+                file.read(1)
+        case "torch":
+            assert "torch" not in sys.modules
+
+
+def open_content(name, file, decoder):
+    """A file named FAULT.SUFFIX has that fault as it is opened, and late-FAULT.SUFFIX after its first frame."""
+    fault = Path(name).stem
+    misbehave(fault, file)
+    source = _open_content(name, file, decoder)
+    frames_at = source.frames_at
+
+    def late_frames_at(*arguments):
+        for pixels in frames_at(*arguments):
+            yield pixels
+            misbehave(fault.removeprefix("late-"), file)
+
+    if fault.startswith("late-"):
+        source.frames_at = late_frames_at
+    return source

@@ -1,0 +1,200 @@
+"""Decoding in child processes that really crash, hang and fill memory."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from contextlib import ExitStack, closing
+from contextvars import copy_context
+
+import numpy as np
+import psutil
+import pytest
+
+import faulty_decoder
+from helpers import DATA, MEDIA, ROOT
+from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
+from moonvit3d.inference import pipeline
+from moonvit3d.inference.jobs import Finished, Job
+from moonvit3d.inference.runner import Runner
+from moonvit3d.media import isolated_decoding, open_media, opening, workers
+from moonvit3d.media.source import pixel_limit
+
+GOOD = MEDIA / "vfr.mp4"
+
+
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    """Gives a video that has the named fault, and isolates all decoding."""
+    monkeypatch.setattr(opening, "_open_content", faulty_decoder.open_content)
+    with isolated_decoding():
+        yield lambda fault: shutil.copy(GOOD, tmp_path / f"{fault}.mp4")
+
+
+def pixels_of(media, sampling=None):
+    return [frame.pixels.tobytes() for frame in read_frames(media, sampling)]
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+
+
+def busy_children():
+    return [child._usage for child in list(workers._pool.children) if child._is_in_call and child.source]
+
+
+@pytest.mark.parametrize("name", ["rotate_90.mp4", "hevc_pq.mp4", "animated.gif", "alpha.png", "exif_6.jpg"])
+def test_embeddings_are_the_same(tiny, name):
+    expected = tiny.encode(MEDIA / name, sampling := Sampling(num_frames=5))
+    with isolated_decoding():
+        for media in (MEDIA / name, (MEDIA / name).read_bytes()):
+            assert np.array_equal(tiny.encode(media, sampling).tokens, expected.tokens)
+
+
+def test_files_keep_their_position_and_an_archive_gives_its_member(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(GOOD, "a.mp4")
+    expected = pixels_of(GOOD)
+    with isolated_decoding(), GOOD.open("rb", buffering=0) as file, zipfile.ZipFile(tmp_path / "a.zip") as archive:
+        assert pixels_of(file) == pixels_of(archive.open("a.mp4")) == expected
+        assert file.tell() == 0
+
+
+def test_warnings_errors_and_the_pixel_limit_cross_over():
+    with isolated_decoding():
+        with pytest.warns(MediaWarning) as caught, open_media(DATA / "media-reports" / "damaged_packet.mp4") as source:
+            list(source.frames_at([0, 3.9], 0))
+        assert source.warnings == tuple(str(each.message) for each in caught)
+        assert "damaged from 1.5" in source.warnings[0]
+
+        with pytest.raises(MediaError, match=r"no_moov\.mp4: .*moov"):
+            pixels_of(MEDIA / "no_moov.mp4")
+        (limited := copy_context()).run(pixel_limit.set, 1000)
+        with pytest.raises(MediaError, match="limit of 1,000 pixels"):
+            limited.run(pixels_of, GOOD)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("crash", r"crashed the decoder \(Segmentation fault"),
+        ("late-crash", "crashed the decoder"),
+        ("exit", "exit status 7"),
+        ("raise", "ZeroDivisionError"),
+        ("late-spin", r"no progress for 0\.5 s"),
+        ("circle", "no progress"),
+        ("swell", r"more memory than the limit of 0\.25 GiB"),
+    ],
+)
+def test_a_fault_costs_only_its_file(tiny, faulty, monkeypatch, fault, cause):
+    monkeypatch.setattr(workers, "MAX_CHILD_BYTES", 2**28)
+    jobs = [Job(path, Sampling(max_patches=4)) for path in (faulty("torch"), faulty(fault), GOOD)]
+    if "progress" in cause:
+        impatient_with(monkeypatch, fault)
+    before, failed, after = pipeline.embed_each(tiny.model, jobs, workers=2)
+    with pytest.raises(MediaError, match=f"{fault}.mp4: .*{cause}"):
+        raise failed.error
+    np.testing.assert_allclose(before.embedding.vectors, after.embedding.vectors, atol=1e-6)
+
+
+def impatient_with(monkeypatch, fault):
+    """Lowers the limit for that file alone, so that a busy machine does not fail the others."""
+    monkeypatch.setattr(
+        workers._Child,
+        "stall_seconds",
+        property(lambda child: 0.5 if child.source and fault in child.source.name else 60),
+    )
+
+
+def test_neither_a_long_scan_nor_a_slow_reader_is_a_hang(faulty, monkeypatch):
+    pixels_of(GOOD)  # so that the child has imported av
+    impatient_with(monkeypatch, "scan")
+    frames = read_frames(faulty("scan"))
+    next(frames)
+    time.sleep(0.7)
+    assert len(list(frames)) == 11
+
+
+def test_a_child_that_died_while_idle_fails_no_file(faulty):
+    expected = pixels_of(GOOD)
+    for child in workers._pool.children:
+        child._process.kill()
+    assert pixels_of(GOOD) == expected
+
+
+def test_more_streams_than_children_take_turns(monkeypatch):
+    samplings = [Sampling(start_seconds=k / 4, end_seconds=k / 4 + 2) for k in range(8)]
+    expected = [pixels_of(GOOD, sampling) for sampling in samplings]
+    workers._pool.end()
+    monkeypatch.setattr(workers, "_MAX_IDLE", 2)
+    with isolated_decoding(), ExitStack() as stack:
+        streams = [stack.enter_context(closing(read_frames(GOOD, sampling))) for sampling in samplings]
+        turns = [[frame.pixels.tobytes() for frame in frames] for frames in zip(*streams, strict=True)]
+        assert len(workers._pool.children) == 2
+    assert [list(frames) for frames in zip(*turns, strict=True)] == expected
+
+
+def test_cancelling_ends_a_spin_while_opening(faulty):
+    with isolated_decoding() as decoding:
+        threading.Thread(target=lambda: (wait_until(busy_children), decoding.cancel())).start()
+        with pytest.raises(MediaError, match=r"spin\.mp4: .*cancelled"):
+            pixels_of(faulty("spin"))
+    assert not busy_children()
+    assert len(pixels_of(GOOD)) == 12
+
+
+def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty):
+    batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False)
+    with open_media(faulty("late-spin")) as source, closing(pipeline.run(batcher, Runner(tiny.model))) as events:
+        spinning = [Job(source, Sampling()), Job(faulty("spin"), Sampling())]
+        threads = [batcher.submit(job) for job in spinning]
+        batcher.submit(good := Job(GOOD, Sampling(max_patches=4)))
+        assert next((job, event.error) for job, event in events if isinstance(event, Finished)) == (good, None)
+
+        wait_until(lambda: len(busy_children()) == 2)
+        children = busy_children()
+        for job, thread in zip(spinning, threads, strict=True):
+            batcher.cancel(job)
+            thread.join(30)
+        assert not any(child.is_running() for child in children)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_no_child_outlives_a_script_without_a_main_guard(tmp_path, faulty, ending):
+    (script := tmp_path / "script.py").write_text(f"""
+import signal, sys, threading
+sys.path[:0] = {[str(ROOT), str(ROOT / "tests")]}
+import faulty_decoder
+from moonvit3d.media import isolated_decoding, opening, read_frames
+
+def read(path):
+    with isolated_decoding():
+        for frame in read_frames(path):
+            print(frame.seconds, flush=True)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+opening._open_content = faulty_decoder.open_content
+thread = threading.Thread(target=read, args=[{str(MEDIA / "grey.jpg")!r}])  # its children must outlive it
+thread.start()
+thread.join()
+try:
+    read({str(faulty("late-spin"))!r})
+except KeyboardInterrupt:
+    pass
+""")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-W", "error", script], process_group=0, **pipes) as parent:
+        assert [parent.stdout.readline() for _ in range(2)] == ["0.0\n"] * 2
+        children = psutil.Process(parent.pid).children()
+        used = sum(child.cpu_times().user for child in children)
+        wait_until(lambda: sum(child.cpu_times().user for child in children) > used + 0.2)
+        os.killpg(parent.pid, ending)
+        assert parent.communicate(timeout=30) == ("", "")  # the children hold its stderr for as long as they live
+    assert len(children) == 2
