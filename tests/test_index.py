@@ -15,7 +15,7 @@ from PIL import Image
 from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, noise, run_cli
 from material import footage, slide, write_video
 from moonvit3d import Encoder, Sampling
-from moonvit3d._utils.locking import exclusive_folder
+from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index import Index, build_index, work
 

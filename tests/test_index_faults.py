@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 from helpers import K25, MEDIA, ROOT, SAMPLE, assert_same_rows, downgrade_index, noise, run_python
-from moonvit3d._utils.locking import exclusive_folder
+from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d.index import Index, build_index, embedding, search
 from moonvit3d.index.storage import store
 
@@ -206,7 +206,7 @@ def test_the_next_run_names_the_files_that_crash_their_decoder(library, tmp_path
 
 HOLD_A_LOCK_AND_FORK = """
 import os, pathlib, sys
-from moonvit3d._utils.locking import exclusive_folder
+from moonvit3d._utils.atomic import exclusive_folder
 with exclusive_folder(pathlib.Path(sys.argv[1])):
     if os.fork() == 0:
         print(flush=True)

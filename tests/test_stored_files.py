@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 from helpers import DATA, K25, MEDIA, noise, run_cli, run_python, tiny_siglip, training_command
 from moonvit3d import CheckpointError, Embedding, Encoder
+from moonvit3d._utils.atomic import atomic_file, exclusive_folder
 from moonvit3d.vlm import VideoLM
 
 VLM = DATA / "formats" / "pair-v1"
@@ -94,8 +96,6 @@ def test_the_same_command_finishes_half_a_save(tmp_path, capsys, absent):
         whole = contents(folder)
         for path in folder.glob(absent):
             path.unlink()
-        (leftover := folder / f".{'a' * 32}.moonvit3d-partial").mkdir()
-        (leftover / "config.json").touch()
 
         assert run_cli(capsys, *command)[0] == 0
         assert contents(folder) == whole
@@ -127,7 +127,7 @@ def test_a_rerun_clears_what_a_kill_left(tmp_path, tiny):
     model, embedding = DATA / "formats" / "model-v1", DATA / "formats" / "embedding-v1.safetensors"
     tiny.save_pretrained(tmp_path / "old")
     statuses = run_python("-c", KILLED_WHILE_SAVING, model, embedding, cwd=tmp_path).stdout.split()
-    assert (statuses, len(list(tmp_path.rglob(".*")))) == ([str(-signal.SIGKILL)] * 3, 3)
+    assert (statuses, len(list(tmp_path.rglob(".*-partial")))) == ([str(-signal.SIGKILL)] * 3, 3)
     with pytest.raises(CheckpointError, match="checksum"):  # a new config beside old weights
         Encoder.from_pretrained(tmp_path / "old")
 
@@ -136,6 +136,26 @@ def test_a_rerun_clears_what_a_kill_left(tmp_path, tiny):
     Embedding.load(embedding).save(tmp_path / "e.safetensors")
     assert contents(tmp_path / "old") == contents(tmp_path / "new")
     assert not list(tmp_path.rglob(".*"))
+
+
+def test_locking_a_folder_spares_the_saves_of_other_runs(tmp_path):
+    (killed := tmp_path / ".01234567.moonvit3d-partial").mkdir()
+    (killed / "half").touch()
+    with atomic_file(tmp_path / "child" / "a") as below, atomic_file(tmp_path / "b") as beside:
+        below.write_text("a"), beside.write_text("b")
+        with exclusive_folder(tmp_path):
+            assert [path.is_file() for path in tmp_path.glob(".*-lock")] == [True]
+    assert contents(tmp_path) == {Path("child/a"): b"a", Path("b"): b"b"}
+
+
+def test_saves_to_one_path_take_turns(tmp_path):
+    def save(number):
+        with atomic_file(tmp_path / "file") as staged:
+            staged.write_text(str(number) * 1000)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, [1, 2, 3, 4] * 20))
+    assert [len(set(path.read_text())) for path in tmp_path.iterdir()] == [1]
 
 
 @contextmanager

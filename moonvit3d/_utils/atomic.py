@@ -1,19 +1,22 @@
-"""Writing files so that they appear whole or not at all."""
+"""Writing files so that they appear whole or not at all, and by one run at a time."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from moonvit3d._utils.files import StrPath, expand_home, utf8_path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP)  # some network file systems have none
+_LOCK, _STAGING = ".moonvit3d-lock", ".moonvit3d-partial"
 
 
 @contextmanager
@@ -31,38 +34,72 @@ def naming_write_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _lock_folder(folder: Path) -> int:
-    """Creates the folder and waits for its lock, which lasts until the descriptor is closed or the process dies."""
-    while True:
-        folder.mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat()):
-                return descriptor
-            os.close(descriptor)  # the writer before us removed it
+@contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    """Creates the folder and locks a file in it, since a lock on the folder itself does not hold between NFS hosts."""
+    lock = filelock.FileLock(folder / _LOCK, blocking=wait)
+    while not lock.is_locked:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # the holder before us removed the folder
+            lock.acquire()
+    try:
+        yield
+    finally:
+        if lock.is_locked:  # it is not, in a forked child
+            with suppress(OSError):
+                (folder / _LOCK).unlink()  # filelock makes whoever waits for this file start again
+        lock.release()
+
+
+@contextmanager
+def _staging_folder(folder: Path, *, wait: bool) -> Iterator[None]:
+    """Holds a folder that is emptied before the block, and removed after it."""
+
+    def clear() -> None:
+        for leftover in set(folder.iterdir()) - {folder / _LOCK}:
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_locked(folder, wait=wait))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        clear()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                clear()
+            stack.close()
+            with suppress(OSError):  # the next writer has taken it
+                folder.rmdir()
+
+
+@contextmanager
+def exclusive_folder(folder: Path) -> Iterator[None]:
+    """Creates `folder`, keeps other runs out of it, and clears what a killed run left half written.
+
+    The lock is the kernel's, so it ends with the process, however that ends.
+    """
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_locked(folder, wait=False))
+        except filelock.Timeout:
+            raise ValueError(f"{folder}: another run is writing here. Wait for it, or use another folder.") from None
+        for leftover in folder.glob(f".{'?' * 8}{_STAGING}"):
+            with suppress(OSError), _staging_folder(leftover, wait=False):  # one that is in use stays
+                pass
+        yield
 
 
 @contextmanager
 def _staging_path(target: Path, parent: Path) -> Iterator[Path]:
-    """Yields an unused path in a hidden folder of `parent`.
-
-    That folder is named after the target, so the next write finds and clears what a killed one left.
-    """
+    """Yields an unused path in a hidden folder named after the target, where the next write finds what a kill left."""
     key = zlib.crc32(os.fsencode(f"{os.getuid()}/{target.name}"))
-    folder = parent / f".{key:08x}.moonvit3d-partial"
-    with naming_write_errors(target):
-        parent.mkdir(parents=True, exist_ok=True)
-        descriptor = _lock_folder(folder)
-        try:
-            for leftover in folder.iterdir():
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-            with utf8_path(folder) as alias:
-                yield alias / uuid.uuid4().hex
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(descriptor)
+    folder = parent / f".{key:08x}{_STAGING}"
+    with naming_write_errors(target), _staging_folder(folder, wait=True), utf8_path(folder) as alias:
+        yield alias / uuid.uuid4().hex
 
 
 def _flush(path: Path) -> None:
@@ -104,8 +141,6 @@ def atomic_folder(folder: StrPath) -> Iterator[Path]:
             staged.rename(folder)
             return
 
-        for leftover in folder.glob(f".{'?' * 32}.moonvit3d-partial"):  # release 0.1.0 named them at random
-            shutil.rmtree(leftover, ignore_errors=True)
         files.sort(key=lambda file: (file.parent != staged, file.suffix != ".json", file))
         try:
             _move(files, staged, folder)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d._utils.checks import require_extra, require_int
 from moonvit3d._utils.files import StrPath
-from moonvit3d._utils.locking import exclusive_folder
 from moonvit3d.index.changes import Changes, find_changes, is_available, is_deleted
 from moonvit3d.index.crashes import clear_journal
 from moonvit3d.index.discovery import absolute, check_globs, check_paths, discover, lies_under

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import expand_home
-from moonvit3d._utils.locking import exclusive_folder
 from moonvit3d.checkpoints import check_save_folder
 from moonvit3d.training.answers import AnswerObjective
 from moonvit3d.training.data import batch_for, read_samples
