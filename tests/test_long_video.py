@@ -88,6 +88,23 @@ def test_a_small_mark_in_one_frame_is_kept(tmp_path, tiny, corner):
     assert tiny.encode(video, SKIP).start_seconds.tolist() == [0, 6, 8]
 
 
+@pytest.mark.parametrize("size", [(1920, 1080), (3840, 2160), (1001, 563)])
+def test_a_small_mark_is_kept_however_far_its_frame_is_shrunk(tiny, size):
+    plain, rng = np.asarray(photo("coffee.png").resize(size)), random.Random(0)
+    marked = [plain.copy() for _ in range(3)]
+    for frame in marked:
+        mark = frame[rng.randrange(size[1] - 16) :, rng.randrange(size[0] - 16) :][:16, :16]
+        mark[:] = np.where(mark.mean((0, 1)) < 128, np.minimum(mark, 215) + 40, np.maximum(mark, 40) - 40)
+    video = tiny.encode(Clip([plain, plain, *marked], fps=2), replace(SKIP, frames_per_group=1))
+    assert video.start_seconds.tolist() == [0, 1, 1.5, 2]
+
+
+def test_camera_noise_is_no_change(tiny):
+    plain, rng = np.asarray(photo("coffee.png").resize((640, 360))), np.random.default_rng(0)
+    frames = [(plain + rng.normal(0, 20, plain.shape)).clip(0, 255).astype(np.uint8) for _ in range(4)]
+    assert tiny.encode(Clip(frames, fps=2), replace(SKIP, frames_per_group=1)).end_seconds.tolist() == [2]
+
+
 def test_slow_drift_is_caught(tiny):
     dawn = [np.full((56, 56, 3), level // 2, np.uint8) for level in range(200)]
     assert len(tiny.encode(Clip(dawn, fps=2), SKIP).vectors) == 8  # 2 levels a group; every seventh passes 12

@@ -1,7 +1,9 @@
 """Decides on pixels, before the model runs, whether anything changed or moved, and whether there was a cut."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from einops import rearrange, reduce
@@ -13,9 +15,18 @@ from moonvit3d.media import Pixels, over_white
 
 Cells = NDArray[np.int16]  # (rows, columns, 3): the mean colour of each small square of a frame
 
-_CELL_PIXELS = 8  # a 16x16 mark always covers a whole cell, and compression noise mostly averages out inside one
-_SMALL_FRAME_PIXELS = 320  # below this, cells are half the size
-_CHANGE_LEVELS = 12  # of 255, in any channel of any cell
+
+class Signature(NamedTuple):
+    """A frame at three scales. Camera noise averages out in a cell, and the more so the larger the cell is."""
+
+    marks: Cells  # 8x8 pixels as recorded, so that a 16x16 mark covers a whole cell however far the frame is shrunk
+    details: Cells  # 4x4 pixels at the model's resolution
+    lighting: Cells  # 32x32 pixels at the model's resolution
+
+
+_CHANGE_LEVELS = (24, 24, 12)  # of 255, in any channel of any cell, for each scale
+_SMALL_FRAME_PIXELS = 320  # below this, the cells for marks are half the size
+_MOTION_LEVELS = 12
 _MOTION_SHARE = 0.02  # of the cells
 
 _THUMBNAIL = (32, 24)
@@ -26,20 +37,35 @@ _BLANK_LEVELS = 4
 _BLACK_LEVEL = 16
 
 
-def cell_means(pixels: Pixels) -> Cells:
-    cell = _CELL_PIXELS if max(pixels.shape) >= _SMALL_FRAME_PIXELS else _CELL_PIXELS // 2
-    return np.asarray(Image.fromarray(over_white(pixels)).reduce(cell), dtype=np.int16)
+def mark_grid(width: int, height: int) -> tuple[int, int]:
+    """Columns and rows of `Signature.marks`, which is the least that a frame may be scaled to before it is measured."""
+    cell = 8 if max(width, height) >= _SMALL_FRAME_PIXELS else 4
+    return math.ceil(width / cell), math.ceil(height / cell)
 
 
-def is_unchanged(group: Sequence[Cells], reference: Sequence[Cells]) -> bool:
+def frame_signature(
+    pixels: Pixels, model_size: tuple[int, int], recorded_size: tuple[int, int] | None = None
+) -> Signature:
+    """Sizes are (width, height). `recorded_size` is for a frame that the decoder has scaled already."""
+    frame = Image.fromarray(over_white(pixels))
+    grids = mark_grid(*recorded_size or frame.size), (math.ceil(model_size[0] / 4), math.ceil(model_size[1] / 4))
+    marks, details = (frame.resize(grid, Image.Resampling.BOX, reducing_gap=1) for grid in grids)
+    return Signature(*(np.asarray(cells, np.int16) for cells in (marks, details, details.reduce(8))))
+
+
+def is_unchanged(group: Sequence[Signature], reference: Sequence[Signature]) -> bool:
     """Frame by frame. Groups of different lengths match only if both are still."""
     pairs = zip(group, reference, strict=True) if len(group) == len(reference) else product(group, reference)
-    return all(np.abs(ours - theirs).max() <= _CHANGE_LEVELS for ours, theirs in pairs)
+    return all(
+        ours.shape == theirs.shape and np.abs(ours - theirs).max() <= levels
+        for pair in pairs
+        for ours, theirs, levels in zip(*pair, _CHANGE_LEVELS, strict=True)
+    )
 
 
 def has_moved(first: Cells, later: Cells) -> bool:
     """True if so much has changed in place that the mean of the two frames would blur it."""
-    return bool((np.abs(first - later).max(2) > _CHANGE_LEVELS).mean() > _MOTION_SHARE)
+    return first.shape != later.shape or bool((np.abs(first - later).max(2) > _MOTION_LEVELS).mean() > _MOTION_SHARE)
 
 
 def is_cut(before: Cells, after: Cells) -> bool:
@@ -47,6 +73,8 @@ def is_cut(before: Cells, after: Cells) -> bool:
 
     Samples are far apart in time, so within a shot much can move. Plain differences would take that for a cut.
     """
+    if before.shape != after.shape:
+        return True
     lit = np.maximum(before, after).max(2) > _BLACK_LEVEL
     if not lit.any():
         return False

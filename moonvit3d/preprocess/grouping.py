@@ -10,12 +10,10 @@ from torch import Tensor
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.media import Pixels, Source, sample_frames
-from moonvit3d.preprocess.changes import Cells, cell_means, has_moved, is_cut, is_unchanged
+from moonvit3d.preprocess.changes import Signature, frame_signature, has_moved, is_cut, is_unchanged
 from moonvit3d.preprocess.input_plan import InputPlan
 from moonvit3d.preprocess.patches import cut_patches, resize_frame, resize_strips
 from moonvit3d.sampling import Sampling
-
-CutTest = Callable[[Cells, Cells], bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +24,10 @@ class Group:
     end_seconds: float
 
 
-class Sample(NamedTuple):
-    number: int
+class _Frame(NamedTuple):
+    number: int  # in the schedule
     pixels: Pixels
-    cells: Cells | None
+    signature: Signature | None  # where the groups depend on the pixels
 
 
 def read_groups(
@@ -50,9 +48,7 @@ def read_groups(
         yield Group(cut_patches([resized], geometry, config), (1, geometry.rows, geometry.columns), 0.0, 0.0)
         return
     resize = partial(resize_frame, geometry=geometry, config=config)
-    frames = sample_frames(source, schedule, schedule.indices() if samples is None else samples)
-    measured = (Sample(k, pixels, cell_means(pixels) if sampling.content_aware else None) for k, pixels in frames)
-    for members, unchanged in select_groups(measured, input_plan.frames_per_group, sampling):
+    for members, unchanged in _select_groups(source, input_plan, sampling, samples):
         patches = None
         if not unchanged:
             pixels = [member.pixels for member in members]
@@ -63,46 +59,47 @@ def read_groups(
 
 def group_starts(source: Source, input_plan: InputPlan, sampling: Sampling) -> Iterator[float]:
     """The start, in seconds, of each group of a video that would be encoded. Frames are decoded, but not resized."""
-    schedule = input_plan.schedule
-    measured = (
-        Sample(k, pixels, cell_means(pixels)) for k, pixels in sample_frames(source, schedule, schedule.indices())
-    )
-    for members, unchanged in select_groups(measured, input_plan.frames_per_group, sampling):
+    for members, unchanged in _select_groups(source, input_plan, sampling):
         if not unchanged:
-            yield schedule.seconds(members[0].number)
+            yield input_plan.schedule.seconds(members[0].number)
 
 
-def select_groups(
-    samples: Iterable[Sample], size: int, sampling: Sampling, cut_between: CutTest = is_cut
-) -> Iterator[tuple[list[Sample], bool]]:
+def _select_groups(
+    source: Source, input_plan: InputPlan, sampling: Sampling, samples: range | None = None
+) -> Iterator[tuple[list[_Frame], bool]]:
     """Each group, and whether it can be skipped."""
+    schedule, model_size = input_plan.schedule, input_plan.geometry[:2]
+    frames = (
+        _Frame(number, pixels, frame_signature(pixels, model_size) if sampling.content_aware else None)
+        for number, pixels in sample_frames(source, schedule, schedule.indices() if samples is None else samples)
+    )
 
-    def starts_group(members: list[Sample], sample: Sample) -> bool:
-        first, last = members[0].cells, members[-1].cells
-        if first is None or last is None or sample.cells is None:
+    def starts_group(members: list[_Frame], frame: _Frame) -> bool:
+        first, last, new = members[0].signature, members[-1].signature, frame.signature
+        if first is None or last is None or new is None:
             return False
-        moved = sampling.split_at_motion and has_moved(first, sample.cells)  # since the first, or drift would add up
-        return moved or (sampling.split_at_cuts and cut_between(last, sample.cells))
+        moved = sampling.split_at_motion and has_moved(first.marks, new.marks)  # since the first, or drift adds up
+        return moved or (sampling.split_at_cuts and is_cut(last.marks, new.marks))
 
-    last_encoded: list[Cells] = []  # not the last seen, or a slow drift would never be noticed
-    for members in _gather(samples, size, starts_group):
-        cells = [member.cells for member in members if member.cells is not None]
-        unchanged = sampling.skip_unchanged and bool(last_encoded) and is_unchanged(cells, last_encoded)
+    last_encoded: list[Signature] = []  # not the last seen, or a slow drift would never be noticed
+    for members in _gather(frames, input_plan.frames_per_group, starts_group):
+        signatures = [member.signature for member in members if member.signature is not None]
+        unchanged = sampling.skip_unchanged and bool(last_encoded) and is_unchanged(signatures, last_encoded)
         if not unchanged:
-            last_encoded = cells
+            last_encoded = signatures
         yield members, unchanged
 
 
 def _gather(
-    samples: Iterable[Sample], size: int, starts_group: Callable[[list[Sample], Sample], bool]
-) -> Iterator[list[Sample]]:
+    frames: Iterable[_Frame], size: int, starts_group: Callable[[list[_Frame], _Frame], bool]
+) -> Iterator[list[_Frame]]:
     """A full group leaves without waiting for the next frame. A short tail stays short."""
-    members: list[Sample] = []
-    for sample in samples:
-        if members and starts_group(members, sample):
+    members: list[_Frame] = []
+    for frame in frames:
+        if members and starts_group(members, frame):
             yield members
             members = []
-        members.append(sample)
+        members.append(frame)
         if len(members) == size:
             yield members
             members = []
