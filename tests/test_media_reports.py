@@ -14,7 +14,7 @@ from PIL import Image
 
 from helpers import DATA, MEDIA, noise
 from moonvit3d import Clip, MediaError, MediaWarning, Sampling, read_frames
-from moonvit3d.media import READABLE_SUFFIXES, colour, images, open_media
+from moonvit3d.media import READABLE_SUFFIXES, colour, image, open_media
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -87,7 +87,7 @@ def test_changed_bytes_give_frames_or_a_media_error(path):
 
 
 def test_a_bug_of_ours_is_not_blamed_on_the_file(monkeypatch):
-    monkeypatch.setattr(images, "read_orientation", lambda *arguments: {}["bug"])
+    monkeypatch.setattr(image, "read_exif", lambda *arguments: {}["bug"])
     monkeypatch.setattr(colour, "_tone_curve", lambda *arguments: {}["bug"])
     for name in ("lossy.webp", "hevc_pq.mp4"):
         with pytest.raises(KeyError):

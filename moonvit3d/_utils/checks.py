@@ -20,6 +20,7 @@ _PACKAGES = {
     "plot": ("matplotlib",),
     "onnx": ("onnx", "onnxscript"),
     "heif": ("pillow_heif",),
+    "raw": ("rawpy",),
     "decord": ("decord",),
 }
 

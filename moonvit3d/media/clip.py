@@ -14,8 +14,8 @@ from PIL import Image
 from moonvit3d._utils.checks import require_number
 from moonvit3d.errors import MediaError
 from moonvit3d.media.files import open_path, translating_os_errors
-from moonvit3d.media.headers.jpeg import JoinedJpegs
-from moonvit3d.media.images import ImageSource, open_image
+from moonvit3d.media.headers.images import JoinedJpegs
+from moonvit3d.media.image import ImageSource, open_image
 from moonvit3d.media.source import Pixels, Source, check_size, scale_to
 
 

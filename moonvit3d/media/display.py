@@ -9,7 +9,7 @@ from av.video.reformatter import Colorspace, VideoReformatter
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags, to_srgb
-from moonvit3d.media.headers.metadata import Margins
+from moonvit3d.media.headers.boxes import Margins
 from moonvit3d.media.source import Pixels, check_size
 
 # H.273 matrix coefficients.

@@ -20,8 +20,8 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media.clip import Clip, ClipSource, array_pixels
 from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord
 from moonvit3d.media.files import open_path, translating_os_errors
-from moonvit3d.media.headers.jpeg import JoinedJpegs
-from moonvit3d.media.images import ImageSource, open_image
+from moonvit3d.media.headers.images import JoinedJpegs
+from moonvit3d.media.image import ImageSource, open_image
 from moonvit3d.media.source import Source
 from moonvit3d.media.workers import IsolatedSource, is_isolated
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image, ImageCms
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import to_srgb
-from moonvit3d.media.headers.metadata import Metadata
+from moonvit3d.media.headers.images import Header
 from moonvit3d.media.source import Pixels, Strip
 
 _STRIP_PIXELS = 2**19  # 2 MB in Pillow, which stays in the cache while it is converted and resized
@@ -27,35 +28,53 @@ _UPRIGHT = {
 }
 
 
-def shown_size(size: tuple[int, int], metadata: Metadata) -> tuple[int, int]:
+@contextmanager
+def translating_errors(
+    name: str,
+    problem: str = "the image is truncated or damaged",
+    remedy: str = "Get a whole copy, or save it again as PNG.",
+) -> Iterator[None]:
+    """For calls into decoders only: around our own code, it would report a bug as a damaged file."""
+    try:
+        yield
+    except MediaError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise MediaError(f"{name}: is over the decoder's limit on pixels ({error}). Scale it down.") from error
+    except MemoryError as error:
+        raise MediaError(f"{name}: decoding it passes the limit on memory. Scale it down.") from error
+    except Exception as error:
+        raise MediaError(f"{name}: {problem} ({error}). {remedy}") from error
+
+
+def shown_size(size: tuple[int, int], header: Header) -> tuple[int, int]:
     """The width and height on screen of an image that is stored at `size`."""
-    left, top, right, bottom = metadata.margins.box(*size)
-    return _upright((right - left, bottom - top), metadata.orientation)
+    left, top, right, bottom = header.margins.box(*size)
+    return upright((right - left, bottom - top), header)
 
 
-def _upright(size: tuple[int, int], orientation: int | None) -> tuple[int, int]:
-    return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
-
-
-def check_mode(name: str, image: Image.Image) -> None:
-    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow widens 16-bit PGM
-        raise MediaError(f"{name}: has 32-bit pixels, whose range is unknown. Convert it to 8 or 16 bits.")
+def upright(size: tuple[int, int], header: Header) -> tuple[int, int]:
+    return (size[1], size[0]) if header.exif.orientation in (5, 6, 7, 8) else size
 
 
 class Picture:
-    def __init__(self, image: Image.Image, metadata: Metadata) -> None:
-        self._image, self._orientation = image, metadata.orientation or 1
-        self._origin = metadata.margins.box(*image.size)[:2]
-        self.width, self.height = shown_size(image.size, metadata)
+    def __init__(self, name: str, image: Image.Image, header: Header) -> None:
+        self._name, self._image, self._header = name, image, header
+        self.width, self.height = shown_size(image.size, header)
 
         # A profile comes before colour tags, except in HDR, which a profile can only approximate.
-        tags, self._profile = metadata.colour_tags, metadata.icc_profile
-        self._tags = tags if tags and tags.needs_conversion and (tags.is_hdr or not self._profile) else None
+        tags, profile = header.colour_tags, header.icc_profile
+        self._tags = tags if tags and tags.needs_conversion and (tags.is_hdr or not profile) else None
+        self._profile = None if self._tags else profile
 
     def strips(self) -> Iterator[Strip]:
         rows = max(1, _STRIP_PIXELS // self.width)
         for top in range(0, self.height, rows):
-            yield Strip(self._to_srgb(self._upright_rows(top, min(top + rows, self.height))), top, self.height)
+            with translating_errors(self._name):
+                strip = self._to_rgb(self._upright_rows(top, min(top + rows, self.height)))
+            if self._tags:
+                strip = Image.fromarray(to_srgb(np.asarray(strip), self._tags))
+            yield Strip(strip, top, self.height)
 
     def to_array(self) -> Pixels:
         pixels = np.empty((self.height, self.width, 4 if self._image.has_transparency_data else 3), np.uint8)
@@ -64,17 +83,17 @@ class Picture:
         return pixels
 
     def _upright_rows(self, top: int, bottom: int) -> Image.Image:
-        transposition, from_far_end = _UPRIGHT.get(self._orientation, (None, False))
+        transposition, from_far_end = _UPRIGHT.get(self._header.exif.orientation or 1, (None, False))
         if from_far_end:
             top, bottom = self.height - bottom, self.height - top
-        left, upper = _upright((0, top), self._orientation)
-        right, lower = _upright((self.width, bottom), self._orientation)
+        left, upper = upright((0, top), self._header)
+        right, lower = upright((self.width, bottom), self._header)
 
-        x, y = self._origin
+        x, y, _, _ = self._header.margins.box(*self._image.size)
         strip = self._image.crop((x + left, y + upper, x + right, y + lower))
         return strip if transposition is None else strip.transpose(transposition)
 
-    def _to_srgb(self, strip: Image.Image) -> Image.Image:
+    def _to_rgb(self, strip: Image.Image) -> Image.Image:
         rgba = strip.convert("RGBA") if strip.has_transparency_data else None
         if strip.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
             colour = Image.fromarray((np.asarray(strip) / 257).round().astype(np.uint8))
@@ -83,9 +102,7 @@ class Picture:
         else:
             colour = strip if strip.mode in ("L", "CMYK", "RGB") else (rgba or strip).convert("RGB")
 
-        if self._tags:
-            colour = Image.fromarray(to_srgb(np.asarray(colour.convert("RGB")), self._tags))
-        elif self._profile and (transform := _transform_to_srgb(self._profile, colour.mode)):
+        if self._profile and (transform := _transform_to_srgb(self._profile, colour.mode)):
             colour = transform.apply(colour)
 
         rgb = colour if colour.mode == "RGB" else colour.convert("RGB")

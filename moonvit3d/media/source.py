@@ -16,6 +16,7 @@ from moonvit3d.errors import MediaError, MediaWarning
 Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has been blended away
 
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
+MAX_SIDE = 1_000_000  # resizing takes memory for each row and column
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
 pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it for its requests
 
@@ -68,6 +69,8 @@ def check_size(name: str, width: int, height: int) -> None:
         raise MediaError(f"{name}: the picture is empty ({width}x{height} pixels). Check what produced it.")
     if width * height > (limit := pixel_limit.get()):
         raise MediaError(f"{name}: {width}x{height} is over the limit of {limit:,} pixels. Scale it down first.")
+    if max(width, height) > MAX_SIDE:
+        raise MediaError(f"{name}: {width}x{height} is over the limit of {MAX_SIDE:,} pixels a side. Cut it up first.")
 
 
 def decoder_options() -> dict[str, str]:

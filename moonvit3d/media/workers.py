@@ -317,7 +317,7 @@ def _serve(descriptor: int) -> None:
     requests, session = connection.makefile("rb"), _Session(connection.makefile("wb"))
     issued: list[Warning] = []
     warnings.simplefilter("always", append=True)
-    warnings.showwarning = lambda message, *_: issued.append(message)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: issued.append(message)
 
     with suppress(ConnectionError):
         while (received := socket.recv_fds(connection, 1, 1))[0]:

@@ -1,15 +1,38 @@
-"""The boxes of MP4, MOV, HEIC and AVIF files."""
+"""Bounded reads, and the boxes of MP4, MOV, HEIC and AVIF files."""
 
 import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Self
 
-from moonvit3d.media.headers.metadata import Margins, read_at
+MAX_METADATA_BYTES = 2**24  # of one profile, EXIF block or header box
 
 # The bytes between a box's header and its first child.
 _PREAMBLES = {b"meta": 4, b"iref": 4, b"stsd": 8}
+
+
+class Margins(NamedTuple):
+    """Stored pixels that are not shown."""
+
+    left: int = 0
+    top: int = 0
+    right: int = 0
+    bottom: int = 0
+
+    def box(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """What is shown of a picture of that size. Margins that do not fit it are ignored."""
+        if min(self) < 0 or self.left + self.right >= width or self.top + self.bottom >= height:
+            return 0, 0, width, height
+        return self.left, self.top, width - self.right, height - self.bottom
+
+
+def read_at(file: BinaryIO, start: int, size: int) -> bytes:
+    """Up to `size` bytes. Both numbers may come from a damaged header."""
+    if not 0 <= start < file.seek(0, io.SEEK_END):
+        return b""
+    file.seek(start)
+    return file.read(max(0, min(size, MAX_METADATA_BYTES)))
 
 
 @dataclass(frozen=True)
@@ -23,8 +46,8 @@ class Box:
     def root(cls, file: BinaryIO) -> Self:
         return cls(file, b"", 0, file.seek(0, io.SEEK_END))
 
-    def read(self) -> bytes:
-        return read_at(self.file, self.start, self.stop - self.start)
+    def read(self, limit: int = MAX_METADATA_BYTES) -> bytes:
+        return read_at(self.file, self.start, min(limit, self.stop - self.start))
 
     def children(self, preamble: int | None = None) -> Iterator["Box"]:
         position = self.start + (_PREAMBLES.get(self.kind, 0) if preamble is None else preamble)

@@ -3,7 +3,7 @@
 import re
 from typing import BinaryIO
 
-from moonvit3d.media.headers.metadata import read_at
+from moonvit3d.media.headers.boxes import read_at
 
 _UNIT_START = re.compile(rb"\x47(?=([\x40-\x5f].)([\x10-\x1f\x30-\x3f])(.))", re.DOTALL)
 _VIDEO_PES = re.compile(rb"\0\0\x01[\xe0-\xef]")

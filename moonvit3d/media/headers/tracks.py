@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
-from moonvit3d.media.headers.boxes import Box, clean_aperture
-from moonvit3d.media.headers.metadata import Margins, read_at
+from moonvit3d.media.headers.boxes import Box, Margins, clean_aperture, read_at
 
 _DOLBY_BOXES = (b"dvcC", b"dvvC", b"dvwC")
 _VISUAL_SAMPLE_ENTRY_BYTES = 78
