@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 
 from moonvit3d._utils.checks import check_format_version, require_extra
-from moonvit3d._utils.data_urls import is_data_url, read_data_url
 from moonvit3d._utils.files import StrPath
+from moonvit3d._utils.text import is_data_url, read_data_url
 from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import READABLE_SUFFIXES, Clip

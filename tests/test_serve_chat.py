@@ -17,7 +17,7 @@ from fastapi.responses import JSONResponse
 from helpers import CHECKPOINTS, DATA, MEDIA, SAMPLE, SMOLVLM2, relative_error, run_cli
 from moonvit3d import CheckpointError, Encoder, Sampling
 from moonvit3d.inference.cache import EmbeddingCache
-from moonvit3d.serve import running
+from moonvit3d.serve import app
 from moonvit3d.vlm import VideoLM, to_prompt_embeds
 from servers import StandInEngine, data_url, link, read_embeds, serving, user, wait_until
 
@@ -282,7 +282,7 @@ def test_with_an_engine_the_command_loads_only_the_tower(smolvlm, capsys, monkey
         raise ValueError("Enough.")
 
     loaded = []
-    monkeypatch.setattr(running, "make_server", keep)
+    monkeypatch.setattr(app, "make_server", keep)
     for options in ((), ("--engine", "http://127.0.0.1:1")):  # which is never contacted
         run_cli(capsys, "serve", "--model", smolvlm, "--port", 0, *options)
     assert loaded == [VideoLM, Encoder]

@@ -18,7 +18,7 @@ from moonvit3d import Encoder, Sampling
 from moonvit3d.index import build_index
 from moonvit3d.media.video import VideoSource
 from moonvit3d.model import placement
-from moonvit3d.serve import running
+from moonvit3d.serve import app
 from servers import connected, held, serving, user, wait_until
 
 IMAGE = MEDIA / "grey.jpg"
@@ -182,7 +182,7 @@ def test_the_command_binds_loopback_and_finishes_its_work_on_sigterm(tiny):
 
 def test_the_command_takes_bfloat16_and_a_key_from_the_environment(capsys, monkeypatch):
     calls = []
-    monkeypatch.setattr(running, "serve", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(app, "serve", lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(placement, "has_bfloat16", lambda: True)
     monkeypatch.setenv("MOONVIT3D_API_KEY", "secret")
     assert run_cli(capsys, "serve", "--host", "0.0.0.0", "--device", "cpu")[0] == 0

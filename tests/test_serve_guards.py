@@ -10,7 +10,7 @@ import pytest
 
 from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, noise, run_cli
 from material import write_video
-from moonvit3d.serve import gate, running
+from moonvit3d.serve import app, gate
 from servers import data_url, link, serving, user
 
 IMAGE = MEDIA / "grey.jpg"
@@ -203,7 +203,7 @@ def test_a_body_that_never_comes(served, monkeypatch, length, status):
 )
 def test_options_are_checked_before_loading(capsys, monkeypatch, options, cause):
     monkeypatch.delenv("MOONVIT3D_API_KEY", raising=False)
-    monkeypatch.setattr(running, "make_server", None)  # a missed check must fail, not serve for ever
+    monkeypatch.setattr(app, "make_server", None)  # a missed check must fail, not serve for ever
     status, _, err = run_cli(capsys, "serve", "--model", K25, "--port", 0, *options)
     assert (status, err.count("\n"), cause in err) == (1, 1, True), err
 

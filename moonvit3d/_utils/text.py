@@ -1,5 +1,6 @@
-"""The texts that users give."""
+"""The texts that users give, and the `data:` URLs among them."""
 
+import base64
 import re
 from collections.abc import Iterable
 
@@ -21,3 +22,18 @@ def fill_template(template: str, texts: Iterable[str]) -> list[str]:
 def require_unicode(text: str) -> None:
     if not is_unicode(text):
         raise ValueError(f"The text {text[:40]!r} is not valid Unicode. Pass it as UTF-8.")
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def read_data_url(url: str, name: str) -> bytes:
+    """The content. Its declared type is ignored, since media are told apart by content."""
+    header, _, payload = url.partition(",")
+    try:
+        if not header.lower().endswith(";base64"):
+            raise ValueError("it does not say ';base64,'")
+        return base64.b64decode("".join(payload.split()), validate=True)  # the `base64` command wraps its lines
+    except ValueError as error:
+        raise ValueError(f"{name}: the data: URL is not base64 ({error}). Send data:video/mp4;base64,...") from error

@@ -60,6 +60,6 @@ def serve(
         engine_api_key=engine_api_key,
         sampling=sampling,
     )
-    from moonvit3d.serve import running
+    from moonvit3d.serve import app
 
-    running.serve(loading.model, loading.fastest_options, settings)
+    app.serve(loading.model, loading.fastest_options, settings)

@@ -12,8 +12,7 @@ from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
 from moonvit3d.media import Source
 from moonvit3d.sampling import Sampling, search_sampling
-from moonvit3d.serve.inputs import open_inputs
-from moonvit3d.serve.limits import check_frames, check_tokens
+from moonvit3d.serve.inputs import check_frames, check_tokens, open_inputs
 from moonvit3d.serve.schemas import EmbeddingRequest
 from moonvit3d.serve.settings import Settings
 from moonvit3d.serve.worker import Worker

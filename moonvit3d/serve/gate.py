@@ -9,8 +9,7 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from moonvit3d.serve.metrics import Metrics
-from moonvit3d.serve.responses import ApiError, event
+from moonvit3d.serve.responses import ApiError, Metrics, event
 from moonvit3d.serve.settings import Settings
 
 WORK_ROUTES = ("/v1/embeddings", "/v1/chat/completions")

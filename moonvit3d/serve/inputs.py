@@ -1,10 +1,10 @@
-"""A request's media: from URLs to open inputs. Nothing is fetched."""
+"""A request's media: from URLs to open inputs that are within the limits. Nothing is fetched."""
 
 import asyncio
 import hashlib
 import io
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,14 +13,17 @@ from urllib.parse import unquote, urlsplit
 import anyio
 from anyio import to_thread
 
-from moonvit3d._utils.data_urls import is_data_url, read_data_url
+from moonvit3d._utils.text import is_data_url, read_data_url
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.inference.planning import plan
 from moonvit3d.media import Source, open_media
 from moonvit3d.media.source import MAX_PIXELS, pixel_limit
-from moonvit3d.serve.limits import check_pixels
+from moonvit3d.sampling import Sampling
 from moonvit3d.serve.responses import ApiError
 from moonvit3d.serve.settings import Settings
 
 T = TypeVar("T")
+_LEAST_GROUP_PATCHES = 16384
 
 
 class _Interruptible:
@@ -108,3 +111,43 @@ def _open_url(name: str, url: str, root: Path | None) -> _Upload | _LocalFile:
         file.close()
         raise refusal
     return file
+
+
+def check_pixels(sources: Sequence[Source], settings: Settings) -> None:
+    """They count together, since all of a request's inputs can be decoded at once."""
+    pixels = sum(source.width * source.height for source in sources)
+    _check(sources[-1], pixels, settings.limits.pixels, "pixels", "Scale the inputs down, or send fewer.")
+
+
+def check_frames(sources: Sequence[Source], sampling: Sampling, config: MoonViT3DConfig, settings: Settings) -> None:
+    frames, remedy = 0, "In its sampling, set fps, num_frames or end_seconds."
+    for source in sources:
+        frames += plan(source, config, sampling).frames
+        _check(source, frames, settings.limits.frames, "sampled frames", remedy)
+
+
+def check_tokens(
+    sources: Sequence[Source], samplings: Sequence[Sampling], config: MoonViT3DConfig, settings: Settings
+) -> None:
+    """The request's visual tokens, and the patches of its largest group."""
+    tokens, group_limit = 0, settings.limits.group_patches or _usual_group_patches(config, settings.sampling)
+    for source, sampling in zip(sources, samplings, strict=True):
+        planned = plan(source, config, sampling)
+        tokens += planned.tokens
+        _check(source, tokens, settings.limits.tokens, "visual tokens", "In its sampling, set max_tokens.")
+
+        frames = min(planned.frames, sampling.frames_per_group or config.frames_per_group)
+        patches = frames * planned.grid_hw[0] * planned.grid_hw[1]
+        _check(source, patches, group_limit, "patches in a group", "In its sampling, lower max_patches.")
+
+
+def _check(source: Source, count: int, limit: int, unit: str, remedy: str) -> None:
+    if count > limit:
+        raise ValueError(f"{source.name}: takes the request to {count:,} {unit}, over the limit of {limit:,}. {remedy}")
+
+
+def _usual_group_patches(config: MoonViT3DConfig, sampling: Sampling) -> int:
+    """With a quarter to spare, since `max_patches` is a ceiling before each side is rounded up."""
+    frame = sampling.max_patches or config.max_frame_patches
+    usual = max(config.max_image_patches, frame * (sampling.frames_per_group or config.frames_per_group))
+    return max(_LEAST_GROUP_PATCHES, usual + usual // 4)

@@ -1,4 +1,4 @@
-"""JSON, server-sent events, and errors in OpenAI's form."""
+"""What the server sends: JSON, server-sent events, errors in OpenAI's form, and metrics."""
 
 import json
 import logging
@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from jinja2 import TemplateError
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +15,7 @@ from moonvit3d.errors import NotFiniteError
 logger = logging.getLogger(__name__)
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class ApiError(Exception):
@@ -65,3 +67,20 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 def event(value: Any) -> bytes:
     return f"data: {json.dumps(value)}\n\n".encode()
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "moonvit3d_requests", "Requests that ended. 499: the client left.", ["route", "status"], registry=registry
+        )
+        self.seconds = Histogram(
+            "moonvit3d_request_seconds", "Time of successful requests.", ["route"], buckets=_SECONDS, registry=registry
+        )
+        self.active = Gauge("moonvit3d_active_requests", "Requests running or waiting.", registry=registry)
+        self.groups = Counter("moonvit3d_groups", "Groups encoded.", registry=registry)
+        self.batches = Counter("moonvit3d_batches", "Batches that the tower ran.", registry=registry)
+        self.cache_hits = Counter("moonvit3d_cache_hits", "Chat media found in the cache.", registry=registry)
+        self.cache_bytes = Gauge("moonvit3d_cache_bytes", "The size of that cache.", registry=registry)

@@ -15,8 +15,7 @@ from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started
 from moonvit3d.inference.runner import Launched, Runner
 from moonvit3d.model import MoonViT3D
-from moonvit3d.serve.metrics import Metrics
-from moonvit3d.serve.responses import ApiError
+from moonvit3d.serve.responses import ApiError, Metrics
 
 logger = logging.getLogger(__name__)
 

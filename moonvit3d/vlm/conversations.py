@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from moonvit3d._utils.data_urls import is_data_url, read_data_url
+from moonvit3d._utils.text import is_data_url, read_data_url
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Media
 from moonvit3d.vlm.prompts import Message

@@ -1,0 +1,217 @@
+"""POST /v1/chat/completions, answered by a VLM in this process or by a vLLM server that is sent the visual tokens."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+import anyio
+import httpx
+from anyio import from_thread, to_thread
+from starlette.responses import Response
+from starlette.types import Send
+
+from moonvit3d.inference.cache import EmbeddingCache, cache_key
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.jobs import Job
+from moonvit3d.sampling import Sampling
+from moonvit3d.serve.inputs import Inputs, check_frames, check_tokens, open_inputs
+from moonvit3d.serve.responses import ApiError, Metrics, Streamed, event, json_response
+from moonvit3d.serve.schemas import ChatRequest, GenerationOptions
+from moonvit3d.serve.settings import Settings
+from moonvit3d.serve.worker import Worker
+from moonvit3d.vlm import ChatFormat, Completer, Decoding, VideoLM
+
+_ANSWER_TOKENS = 128  # left for an answer of no stated length, as `ask` leaves
+_ANSWERS_AT_ONCE = 4  # each on its own thread, so that a long one does not hold up a short one
+_DEFAULT_ANSWER_TOKENS = 1024
+# What only an engine does, and the value of each that asks for nothing.
+_ENGINE_ONLY = {
+    "n": 1,
+    "response_format": {"type": "text"},
+    **dict.fromkeys(("tools", "functions", "logprobs", "logit_bias", "frequency_penalty", "presence_penalty")),
+}
+_PASSED_HEADERS = (b"content-type", b"cache-control", b"retry-after", b"x-request-id")
+_CONNECT_SECONDS = 10  # an answer itself may take any time
+_BYTES_PER_TOKEN = 3
+
+
+class ChatMedia:
+    """Encodes the media of a chat request as `VideoLM.ask` would, but on shared batches and through a cache."""
+
+    def __init__(self, model: Encoder | VideoLM, worker: Worker, settings: Settings, metrics: Metrics) -> None:
+        self.format = ChatFormat(model)
+        self._encoder = model.encoder if isinstance(model, VideoLM) else model
+        self._worker, self._settings, self._metrics = worker, settings, metrics
+        self._cache = EmbeddingCache(settings.cache_bytes)
+        metrics.cache_bytes.set_function(lambda: self._cache.bytes)
+
+    async def encode(self, request: ChatRequest, context_length: int | None) -> list[dict[str, Any]]:
+        """The request's messages, with an `Embedding` for each image and video."""
+        async with open_inputs(request.media_urls(), self._settings, self._encoder.decoder) as inputs:
+            planned = await inputs.run(self._plan, request, inputs, context_length)
+            known = {key: embedding for key, _ in planned if (embedding := self._cache.get(key))}
+            missing = {key: job for key, job in planned if key not in known}
+            self._metrics.cache_hits.inc(len(planned) - len(missing))
+            for key, embedding in zip(missing, await self._worker.embed(list(missing.values())), strict=True):
+                self._cache.put(key, known.setdefault(key, embedding))
+        return request.messages_with([known[key] for key, _ in planned])
+
+    def _plan(self, request: ChatRequest, inputs: Inputs, context_length: int | None) -> list[tuple[Hashable, Job]]:
+        model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling)
+        if not (sources := inputs.sources):
+            return []
+        # First, and without a token budget: to see which frames move, the choice below may decode them all.
+        check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
+        samplings = self.format.choose_samplings(
+            request.messages_with(sources),
+            sampling,
+            context_length=context_length,
+            answer_tokens=request.answer_tokens or _ANSWER_TOKENS,
+        )
+        check_tokens(sources, samplings, model.config, self._settings)
+        return [
+            (cache_key(digest, source, model, own), Job(source, own, keep_tokens=True))
+            for digest, source, own in zip(inputs.digests(), sources, samplings, strict=True)
+        ]
+
+
+class LocalChat:
+    def __init__(self, vlm: VideoLM, name: str, media: ChatMedia, token_limit: int) -> None:
+        self._vlm, self._name, self._media, self._token_limit = vlm, name, media, token_limit
+        self._turns = anyio.CapacityLimiter(_ANSWERS_AT_ONCE)
+
+    async def answer(self, request: ChatRequest) -> Response:
+        options = GenerationOptions.model_validate(request.model_extra)
+        decoding = self._decoding(request, options)
+        messages = await self._media.encode(request, self._vlm.context_length)
+        completer = await to_thread.run_sync(Completer, self._vlm, messages)
+        header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._name}
+
+        if not request.stream:
+            text, reason, usage = await self._generate(completer, decoding, None)
+            choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}
+            return json_response(header | {"object": "chat.completion", "choices": [choice], "usage": usage})
+
+        async def stream(send: Send) -> None:
+            async def write(data: bytes, is_last: bool = False) -> None:
+                await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+            def chunk(delta: dict[str, str], reason: str | None = None, **others: Any) -> bytes:
+                choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
+                return event(header | {"object": "chat.completion.chunk", "choices": choices} | others)
+
+            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await write(chunk({"role": "assistant", "content": ""}))
+            _, reason, usage = await self._generate(completer, decoding, lambda text: write(chunk({"content": text})))
+            await write(chunk({}, reason))
+            if options.stream_options and options.stream_options.include_usage:
+                await write(chunk({}, choices=[], usage=usage))
+            await write(b"data: [DONE]\n\n", is_last=True)
+
+        return Streamed(stream)
+
+    def _decoding(self, request: ChatRequest, options: GenerationOptions) -> Decoding:
+        for name, neutral in _ENGINE_ONLY.items():
+            if (value := (request.model_extra or {}).get(name)) and value != neutral:
+                raise ValueError(f"{name} needs a server with --engine. Leave it out.")
+        if (request.answer_tokens or 0) > self._token_limit:
+            raise ValueError(f"max_tokens is over the limit of {self._token_limit:,}. Ask for fewer.")
+        if request.messages[-1].role == "assistant":
+            raise ValueError("The last message is the assistant's, so there is nothing to answer. Add a user's.")
+        return Decoding(
+            max_new_tokens=request.answer_tokens or min(_DEFAULT_ANSWER_TOKENS, self._token_limit),
+            temperature=options.temperature or 0.0,
+            top_p=options.top_p or 1.0,
+            seed=options.seed,
+            stop=options.stop or (),
+        )
+
+    async def _generate(
+        self, completer: Completer, decoding: Decoding, write: Callable[[str], Coroutine[Any, Any, None]] | None
+    ) -> tuple[str, str, dict[str, int]]:
+        """The answer, why it ended, and its usage."""
+
+        def on_text(text: str) -> None:
+            from_thread.check_cancelled()  # raises once the client has left
+            if text and write:
+                from_thread.run(write, text)
+
+        done = await to_thread.run_sync(completer.complete, decoding, on_text, limiter=self._turns)
+        usage = {"prompt_tokens": done.prompt_tokens, "completion_tokens": done.completion_tokens}
+        return done.text, done.finish_reason, usage | {"total_tokens": sum(usage.values())}
+
+
+class EngineError(ApiError):
+    """The engine's own refusal, which reaches the client as it is."""
+
+    def __init__(self, reply: httpx.Response) -> None:
+        super().__init__(reply.status_code, reply.text)
+        self._reply = reply
+
+    def response(self) -> Response:
+        return Response(self._reply.content, self.status, media_type=self._reply.headers.get("content-type"))
+
+
+class Engine:
+    def __init__(self, url: str, api_key: str | None, media: ChatMedia) -> None:
+        self._media = media
+        self._client = httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # vLLM hangs up after 5 idle seconds
+            trust_env=False,  # a proxy in the environment must not get the prompts
+        )
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def models(self) -> list[dict[str, Any]]:
+        async with self._request("GET", "/v1/models") as reply:
+            await reply.aread()
+        if reply.is_error:
+            raise EngineError(reply)
+        try:
+            return [dict(model) for model in reply.json()["data"]]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ApiError(502, "The engine does not list its models as vLLM does. Check --engine.") from error
+
+    async def answer(self, request: ChatRequest) -> Response:
+        context_length = await self._context_length(request) if request.media_urls() else None
+        messages = await self._media.encode(request, context_length)
+        body = await to_thread.run_sync(self._write_body, request, messages)
+
+        async def relay(send: Send) -> None:
+            async with self._request("POST", "/v1/chat/completions", body) as reply:
+                headers = [(key.lower(), value) for key, value in reply.headers.raw if key.lower() in _PASSED_HEADERS]
+                await send({"type": "http.response.start", "status": reply.status_code, "headers": headers})
+                async for chunk in reply.aiter_bytes():
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+
+        return Streamed(relay)
+
+    async def _context_length(self, request: ChatRequest) -> int | None:
+        """Less about what the tools take. Asking each time also finds a dead engine before a video is encoded."""
+        lengths = {model.get("id"): model.get("max_model_len") for model in await self.models()}
+        length: int | None = lengths.get(request.model) or next(filter(None, lengths.values()), None)
+        tools = (request.model_extra or {}).get("tools")
+        return length and length - (len(json.dumps(tools)) // _BYTES_PER_TOKEN if tools else 0)
+
+    def _write_body(self, request: ChatRequest, messages: list[dict[str, Any]]) -> bytes:
+        others = request.model_dump(exclude_unset=True, exclude={"messages", "sampling"})
+        return json.dumps(others | {"messages": self._media.format.convert(messages, Sampling())}).encode()
+
+    @asynccontextmanager
+    async def _request(self, method: str, path: str, body: bytes | None = None) -> AsyncIterator[httpx.Response]:
+        """Leaving the block early closes the connection, which is how vLLM is told to stop."""
+        try:
+            async with self._client.stream(method, path, content=body) as reply:
+                yield reply
+        except httpx.RequestError as error:
+            raise ApiError(502, f"The engine cannot be reached, or broke off ({type(error).__name__}).") from error
