@@ -1,21 +1,33 @@
 """One transformer block. The MLP's layers have timm's names, fc1 and fc2, where Moonshot has fc0 and fc1."""
 
 from collections.abc import Callable
-from functools import partial
 
-from timm.layers.drop import drop_path
-from timm.layers.mlp import Mlp
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.model.layout import upload
 
 Norm = nn.LayerNorm | nn.RMSNorm
 Attend = Callable[[Tensor], Tensor]  # RoPE and attention: (..., 3, heads, d) -> (..., heads, d)
-TanhGelu = partial(nn.GELU, approximate="tanh")
 
 
 def make_norm(config: MoonViT3DConfig) -> Norm:
     return (nn.RMSNorm if config.norm == "rmsnorm" else nn.LayerNorm)(config.hidden_size, eps=config.norm_eps)
+
+
+class Mlp(nn.Module):
+    """As timm's, whose import takes seconds, since it brings torchvision and the compiler."""
+
+    def __init__(self, width: int, hidden: int, output: int, *, bias: bool = True, approximate: str = "tanh") -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden, bias=bias)
+        self.act = nn.GELU(approximate)
+        self.fc2 = nn.Linear(hidden, output, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.fc2(self.act(self.fc1(x)))
+        return output
 
 
 class Block(nn.Module):
@@ -28,7 +40,7 @@ class Block(nn.Module):
         self.wqkv = nn.Linear(width, 3 * inner, bias=config.bias)
         self.wo = nn.Linear(inner, width, bias=config.bias)
         self.norm1 = make_norm(config)
-        self.mlp = Mlp(width, config.intermediate_size, act_layer=TanhGelu, bias=config.bias)  # type: ignore[arg-type]
+        self.mlp = Mlp(width, config.intermediate_size, width, bias=config.bias)
 
     @property
     def drops_paths(self) -> bool:
@@ -45,6 +57,6 @@ class Block(nn.Module):
         """Stochastic depth. Rows are patches, so a branch is dropped for a whole sequence, not for a row."""
         if cu_seqlens is None:
             return update
-        lengths = cu_seqlens.diff().to(update.device, non_blocking=True)
-        scales: Tensor = drop_path(update.new_ones(len(lengths), 1), self.drop_path_rate, self.training)
+        lengths = upload(cu_seqlens.diff(), update.device)
+        scales = F.dropout(update.new_ones(len(lengths), 1), self.drop_path_rate, self.training)
         return update * scales.repeat_interleave(lengths, dim=0, output_size=update.shape[0])

@@ -1,17 +1,15 @@
 """What follows the tower: the projector, which gives tokens, and the pooling that gives one vector per group."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from timm.layers.attention_pool import AttentionPoolLatent
-from timm.layers.mlp import Mlp
+from einops import rearrange
 from torch import Tensor, nn
 
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
-from moonvit3d.model.block import TanhGelu
+from moonvit3d.model.block import Mlp
 from moonvit3d.model.layout import frame_sizes, offsets_of, upload
 
 
@@ -53,7 +51,7 @@ class Projector(nn.Module):
         elif kind == "linear":
             self.proj = nn.Linear(merged, width, bias=False)
         else:  # exact GELU here, unlike the blocks
-            self.proj = Mlp(merged, merged, width, act_layer=nn.GELU, bias=kind == "prenorm_mlp")
+            self.proj = Mlp(merged, merged, width, bias=kind == "prenorm_mlp", approximate="none")
         self.post_norm = nn.RMSNorm(width, eps=eps) if kind == "mlp_postnorm" else nn.Identity()
 
     def forward(self, pooled: Tensor) -> Tensor:
@@ -62,20 +60,34 @@ class Projector(nn.Module):
         return tokens
 
 
+class AttentionPool(nn.Module):
+    """SigLIP's pool: one learned query attends to the patches. The names are those of timm's `AttentionPoolLatent`."""
+
+    def __init__(self, config: MoonViT3DConfig) -> None:
+        super().__init__()
+        width, self.heads = config.hidden_size, config.num_attention_heads
+        self.latent = nn.Parameter(nn.init.uniform_(torch.empty(1, 1, width), -(width**-0.5), width**-0.5))
+        self.q = nn.Linear(width, width)
+        self.kv = nn.Linear(width, 2 * width)
+        self.proj = nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width, eps=config.norm_eps)
+        self.mlp = Mlp(width, config.intermediate_size, width)
+
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None) -> Tensor:
+        """(batch, patches, D) -> (batch, D). The mask, (batch, 1, 1, patches), is False for padding."""
+        q = rearrange(self.q(self.latent.expand(x.shape[0], -1, -1)), "b n (h d) -> b h n d", h=self.heads)
+        k, v = rearrange(self.kv(x), "b n (two h d) -> two b h n d", two=2, h=self.heads).unbind()
+        x = self.proj(F.scaled_dot_product_attention(q, k, v, attn_mask).flatten(1))
+        pooled: Tensor = x + self.mlp(self.norm(x))
+        return pooled
+
+
 class VectorHead(nn.Module):
     """Pools a group into one vector. Once trained for retrieval, it also reads how the group's frames change."""
 
     def __init__(self, config: MoonViT3DConfig) -> None:
         super().__init__()
-        self.attention = None
-        if config.vector_pooling == "attention":
-            self.attention = AttentionPoolLatent(
-                config.hidden_size,
-                num_heads=config.num_attention_heads,
-                mlp_ratio=(config.intermediate_size + 0.5) / config.hidden_size,  # timm rounds the product down
-                norm_layer=partial(nn.LayerNorm, eps=config.norm_eps),  # type: ignore[arg-type]
-                act_layer=TanhGelu,  # type: ignore[arg-type]
-            )
+        self.attention = AttentionPool(config) if config.vector_pooling == "attention" else None
         self.projection: nn.Module | None = None
         if config.vector_head_size:
             self.projection = nn.Linear(2 * config.hidden_size, config.vector_head_size, bias=False)

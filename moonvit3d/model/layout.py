@@ -1,6 +1,8 @@
 """Where each patch of a packed batch belongs, as tensors. It is built once per batch, outside the blocks."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import wraps
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,9 @@ from torch import Tensor
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 from moonvit3d.model.backends import Keys
 from moonvit3d.model.positions import rotary_table
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Sequences(NamedTuple):
@@ -27,6 +32,17 @@ class PackedLayout(NamedTuple):
     grids: Tensor  # (patches, 3): the grid of the patch's group
     pool_index: Tensor  # (patches,): the patches in the order of the output, with the frames of one place together
     pool_offsets: Tensor  # (places + 1,): where each place begins in `pool_index`
+
+
+def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without importing the compiler for a program that does not compile."""
+    disabled = torch._disable_dynamo(function)  # imports it when first called
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -40,7 +40,9 @@ class Positions(nn.Module):
     def __init__(self, config: MoonViT3DConfig) -> None:
         super().__init__()
         self.config = config
-        self.space = nn.Parameter(torch.randn(*config.position_table_size, config.hidden_size) * 0.02)
+        self.space = nn.Parameter(torch.empty(*config.position_table_size, config.hidden_size))
+        if not self.space.is_meta:  # where it would import the compiler
+            nn.init.normal_(self.space, std=0.02)
         learned = config.time_embedding == "learned"
         self.time = nn.Parameter(torch.zeros(MAX_GROUP_FRAMES, config.hidden_size)) if learned else None
 

@@ -21,7 +21,7 @@ from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.backends.selection import choose_backend
 from moonvit3d.model.block import Block, make_norm
-from moonvit3d.model.layout import PackedLayout, Sequences, check_packed, packed_layout
+from moonvit3d.model.layout import PackedLayout, Sequences, check_packed, never_compiled, packed_layout
 from moonvit3d.model.positions import Positions
 from moonvit3d.model.reuse import Survivors, min_cosine
 
@@ -97,13 +97,13 @@ class Tower(nn.Module):
                 features[layer] = x.to(dtype)
         return [features[layer] for layer in wanted]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def resolve_backend(self) -> Backend:
         """The back end for one batch, given where the weights are now."""
         weight = self.patch_embed.weight
         return choose_backend(self.backend, weight.device, weight.dtype, self.config.head_size)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _layout(self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool = False) -> PackedLayout:
         grid_thw, device = torch.as_tensor(grid_thw).cpu(), self.patch_embed.weight.device
         check_packed(pixel_values, grid_thw, self.config)

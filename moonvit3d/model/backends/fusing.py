@@ -3,13 +3,12 @@
 from typing import TypeGuard
 
 import torch
-from timm.layers.mlp import Mlp
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as global_hooks
 
 from moonvit3d.model.backends.int8 import Int8Linear
-from moonvit3d.model.block import Block, Norm
+from moonvit3d.model.block import Block, Mlp, Norm
 
 _NORM, _LINEAR, _NOTHING = (nn.LayerNorm, nn.RMSNorm), (nn.Linear, Int8Linear), (nn.Identity, nn.Dropout)
 _STOCK_TYPES: dict[str, tuple[type[nn.Module], ...]] = {

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from moonvit3d.model.backends.cpu_kernels import cpu_kernels
 from moonvit3d.model.backends.onednn import passes_probe
+from moonvit3d.model.layout import never_compiled
 from moonvit3d_kernels.cpu import library
 from moonvit3d_kernels.cpu.reference import ZERO_LEVEL, Rows, rotate
 
@@ -75,7 +76,7 @@ class Int8Linear(nn.Module):
             _multiply(rows.values, self._packed, self._scales, self._zero_correction, dtype), rows.scales, self._bias
         )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad:
             raise ValueError("An int8 model has no gradients. Use torch.no_grad(), or load it without quantize.")
