@@ -1,15 +1,14 @@
-"""Three closed questions about the first scene of the sample video, answered without generating."""
+"""Two closed questions about the first scene of the sample video, answered without generating."""
 
 from pathlib import Path
 
 from moonvit3d import Sampling
-from moonvit3d.vlm import Choice, Score, VideoLM, YesNo
+from moonvit3d.vlm import Choice, VideoLM, YesNo
 
 vlm = VideoLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
 questions = [
     YesNo("Is there an animal?"),
     Choice("What does the video show?", ["coffee", "cat", "rocket"]),
-    Score("How blurry is it, from 1 (sharp) to 5 (very blurry)?", 5),
 ]
 decisions = vlm.decide(Path(__file__).with_name("sample.mp4"), questions, sampling=Sampling(end_seconds=2))
 for question, decision in zip(questions, decisions, strict=True):

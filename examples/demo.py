@@ -1,4 +1,4 @@
-"""Embeds the sample video with SmolVLM2's released weights, and has its language model describe it."""
+"""The architecture on released weights: joint groups of 4 frames, pooled over time, and read by a language model."""
 
 from pathlib import Path
 
@@ -6,13 +6,17 @@ from moonvit3d import Sampling
 from moonvit3d.vlm import VideoLM
 
 vlm = VideoLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+config = vlm.encoder.config
 print(vlm.encoder)
 
-# What `ask` chooses for a file on a CPU: these weights never learned groups, so only frames that agree are pooled.
-sampling = Sampling(max_patches=448, split_at_motion=True, frames_apart=True, reuse_patches=True)
-video = vlm.encoder.encode(Path(__file__).with_name("sample.mp4"), sampling, progress=True)
-groups = video.tokens.split(video.tokens_per_group.tolist())
-for start, end, tokens in zip(video.start_seconds, video.end_seconds, groups, strict=True):
-    print(f"{start:.1f} to {end:.1f} s: tokens {tuple(tokens.shape)}")
-
-print(vlm.ask(video, "Describe this video in one sentence.", max_new_tokens=64))
+# These weights never learned from groups, so joint attention has to be asked for. Kimi's have it by default.
+joint = Sampling(frames_apart=False)
+for group in vlm.encoder.stream(Path(__file__).with_name("sample.mp4"), joint):
+    frames, rows, columns = group.grid_thw[0].tolist()
+    print(f"\n{group.start_seconds.item():g} to {group.end_seconds.item():g} s: {frames} frames attend to each other")
+    print(f"  tower      {(frames, rows, columns, config.hidden_size)}  frames, patch rows, patch columns, width")
+    print(f"  pool       {(rows, columns, config.hidden_size)}     the mean over time")
+    print(
+        f"  projector  {tuple(group.tokens.shape)}         {config.merge_size}x{config.merge_size} patches make a token"
+    )
+    print(" ", vlm.ask(group, "Describe this video in one sentence.", sampling=joint, max_new_tokens=48))

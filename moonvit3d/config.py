@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 from moonvit3d._utils.checks import require_choice, require_int, require_number, require_template
 
+DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 MAX_GROUP_FRAMES = 4
 VIDEO_LIMITS = ("max_video_patches", "max_video_frames")
 # These are filled in for models whose fingerprints are stored already, so they can be no part of a fingerprint.

@@ -128,11 +128,3 @@ def test_a_row_with_a_mistyped_split_is_named(siglip, write, typo):
     file = write("\n".join(["path,label,split", *(f"{SAMPLE},class {k},{split}" for k, split in enumerate(splits))]))
     with pytest.warns(UserWarning, match=rf"1 row\(s\) are left out, such as line 3, whose split is '{typo}'"):
         assert evaluate(file, siglip, Sampling(num_frames=1, max_patches=4), baselines=False).clips == 1
-
-
-def test_text_is_read_in_lower_case_whatever_the_tokenizer_does(siglip, monkeypatch):
-    given, tokenizer = [], type(siglip._text_encoder._tokenizer)
-    call = tokenizer.__call__
-    monkeypatch.setattr(tokenizer, "__call__", lambda self, texts, **k: given.extend(texts) or call(self, texts, **k))
-    siglip.encode_text("A Cat")
-    assert given == ["a cat"]

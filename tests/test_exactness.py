@@ -1,5 +1,7 @@
 """The arithmetic, against Moonshot's expected outputs and against transformers."""
 
+import unicodedata
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from helpers import (
     SAMPLE,
     SIGLIP,
     SMOLVLM2,
+    edit_json,
     needs_triton,
     noise,
     random_patches,
@@ -148,9 +151,43 @@ def test_each_scene_of_the_sample_gets_its_caption(siglip):
     assert scores.argmax(1).tolist() == [0, 1, 2]
 
 
+TEXTS = [
+    "A Cat",
+    "",
+    " two  spaces\tand/or <b>tags</b>, no?",
+    "고양이",
+    "naïve café 🚀",
+    "a </s> <eos> b",
+    "long " * 99,
+]
+
+
+@pytest.mark.filterwarnings("ignore:The text encoder reads only")
+@pytest.mark.parametrize("name", ["google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"])
+def test_the_text_tower_is_transformers(name):
+    encoder = Encoder.from_pretrained(name, device="cpu")
+    options = {"padding": "max_length", "truncation": True, "max_length": 64, "split_special_tokens": True}
+    ids = transformers.AutoTokenizer.from_pretrained(name)([text.lower() for text in TEXTS], **options)["input_ids"]
+    assert encoder._text_encoder.token_ids(TEXTS) == ids
+    with torch.no_grad():
+        expected = transformers.SiglipTextModel.from_pretrained(name)(torch.tensor(ids)).pooler_output
+    assert relative_error(encoder.encode_text(TEXTS), F.normalize(expected)) < 1e-5
+
+    decomposed = [unicodedata.normalize("NFD", text) for text in ("고양이", "커피", "로켓")]
+    if "siglip2" in name:
+        assert (encoder.encode_text(decomposed) @ encoder.encode(SAMPLE).vectors.T).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_a_text_encoder_with_a_sentencepiece_model_alone(siglip, tmp_path):
+    siglip.save_pretrained(tmp_path)
+    (tmp_path / "text" / "tokenizer.json").unlink()
+    edit_json(tmp_path / "config.json", lambda values: values.pop("checksums"))
+    assert torch.equal(Encoder.from_pretrained(tmp_path).encode_text(TEXTS[:3]), siglip.encode_text(TEXTS[:3]))
+
+
 def test_special_tokens_in_a_caption_stay_text(siglip):
-    tokenizer = siglip._text_encoder._tokenizer
-    assert tokenizer.eos_token_id not in tokenizer("a </s> cat", split_special_tokens=True)["input_ids"][:-1]
+    ids = siglip._text_encoder.token_ids(["a </s> cat", "a cat"])
+    assert ids[0].index(1) > ids[1].index(1)  # 1 is the end token
     assert relative_error(siglip.encode_text("a cat</s>"), siglip.encode_text("a cat")) > 1e-3
     with pytest.warns(UserWarning, match="first 64 tokens"):
         siglip.encode_text("a cat and " * 40)

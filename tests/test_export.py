@@ -11,10 +11,10 @@ from PIL import Image
 
 import moonvit3d.timm_models  # noqa: F401
 from helpers import CHECKPOINTS, K25, ROOT, copy_checkpoint, noise, relative_error, run_cli, small_config
-from moonvit3d import Clip, Encoder, MoonViT3D, Sampling
+from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, export
 from moonvit3d._utils import checks
 from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
-from moonvit3d.export import describe_preprocessing, export_onnx, export_program, graphs
+from moonvit3d.export import describe_preprocessing, export_onnx, export_program
 from moonvit3d.model.dense import DenseMoonViT3D
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import
@@ -39,13 +39,14 @@ def inflated(**changes):
     return model
 
 
-def assert_matches_encode(run, model, shapes=SHAPES):
+def assert_matches_encode(run, model, shapes=SHAPES, **method):
     config, encoder = model.config, Encoder(model)
     for groups, frames, *windows in shapes:
         frames = min(frames, config.frames_per_group)
         rows, columns = (count * config.merge_size for count in windows)
         video = noise(groups * frames, rows * config.patch_size, columns * config.patch_size)
-        expected = encoder.encode(Clip(video, 2), Sampling(frames_per_group=frames, max_patches=rows * columns))
+        sampling = Sampling(frames_per_group=frames, max_patches=rows * columns, **method)
+        expected = encoder.encode(Clip(video, 2), sampling)
         assert expected.grid_thw.tolist() == [[frames, rows, columns]] * groups
 
         tokens, vectors = run(torch.tensor(video).movedim(-1, 1).unflatten(0, (groups, frames)) / 127.5 - 1)
@@ -69,7 +70,7 @@ def test_the_command_and_the_manuals_example(tmp_path, capsys, monkeypatch, tiny
     assert about.description == describe_preprocessing(tiny.config)
     assert about.description in out
     assert json.loads(about.custom_metadata_map["model"])["fingerprint"] == tiny.model.identity.fingerprint
-    assert b"dense.py" not in path.read_bytes()
+    assert not any(local.encode() in path.read_bytes() for local in ("dense.py", str(K25.parent)))
 
     monkeypatch.chdir(tmp_path)
     Image.fromarray(noise(50, 100)).save("photo.jpg")
@@ -99,14 +100,23 @@ def test_a_model_that_was_trained_for_retrieval(tmp_path):
         assert_matches_encode(DenseMoonViT3D(model), model)
 
 
+@pytest.mark.parametrize("frames_apart", [None, True, False])
+def test_the_graph_attends_as_encode_does(frames_apart):
+    untrained = inflated(merge_size=1, vector_pooling="attention")
+    untrained.tower.positions.time_table().data.zero_()
+    dense = DenseMoonViT3D(untrained, frames_apart)
+    assert dense.frames_apart == (frames_apart is not False)
+    assert_matches_encode(dense, untrained, frames_apart=frames_apart)
+
+
 def test_a_large_model_replaces_both_of_its_files_or_neither(tmp_path, monkeypatch):
     model, path = inflated(merge_size=4, projector="linear", patch_size=4), tmp_path / "tower.onnx"  # as SmolVLM
     program = export_program(model)
     assert_matches_encode(program.module(), model, [shape for shape in SHAPES if min(shape[2:]) > 1])
     converted = torch.onnx.export(program, verbose=False)
-    monkeypatch.setattr(graphs, "export_program", lambda model: program)
+    monkeypatch.setattr(export, "export_program", lambda model, **_: program)
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: converted)  # both are slow, and are tested above
-    monkeypatch.setattr(graphs, "_SINGLE_FILE_BYTES", 0)
+    monkeypatch.setattr(export, "_SINGLE_FILE_BYTES", 0)
     files = [path, tmp_path / "tower.onnx.data"]
     for file in files:
         file.write_text("earlier")

@@ -1,5 +1,6 @@
 """Fetching through huggingface_hub, from a small hub on 127.0.0.1 that records what it is asked for."""
 
+import errno
 import hashlib
 import json
 import shutil
@@ -23,6 +24,7 @@ CONFIGS = {"config.json", "processor_config.json", "preprocessor_config.json"}
 REPOSITORIES = {
     "lab/whole": WHOLE,
     "lab/extract": {"config.json": WHOLE["config.json"]} | {f"part-{name}": WHOLE[name] for name in VISION_SHARDS},
+    "lab/sized": WHOLE | {"preprocessor_config.json": b'{"media_proc_cfg": {"in_patch_limit": 4}}'},
     "lab/pickle": {"config.json": WHOLE["config.json"], "pytorch_model.bin": b"never fetched"},
 }
 
@@ -38,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(*refusal)
         elif files is None:
             self.answer(404, error="RepoNotFound")
-        elif revision not in ("main", COMMIT):
+        elif revision not in self.server.revisions or (listing and self.server.is_bare_mirror):
             self.answer(404, error="RevisionNotFound")
         elif listing:
             entries = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in files.items()]
@@ -52,7 +54,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", error=""):
         self.send_response(status)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "X-Error-Code": error}
+        headers = {"X-Repo-Commit": self.server.commit, "ETag": hashlib.sha1(body).hexdigest(), "X-Error-Code": error}
+        headers = {name: value for name, value in headers.items() if name not in self.server.omitted}
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
         self.end_headers()
@@ -82,14 +85,20 @@ def refusals(monkeypatch):
 
 
 @pytest.fixture
-def asked(monkeypatch, tmp_path, refusals):
+def hub(monkeypatch, tmp_path, refusals):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.refusals = [], refusals
+        server.asked, server.refusals, server.omitted = [], refusals, ()
+        server.commit, server.revisions, server.is_bare_mirror = COMMIT, ["main", COMMIT], False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         use_hub(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        yield server.asked
+        yield server
         server.shutdown()
+
+
+@pytest.fixture
+def asked(hub):
+    return hub.asked
 
 
 def test_only_the_vision_shards_are_asked_for(asked, tiny):
@@ -178,3 +187,44 @@ def test_a_complete_cache_without_a_preprocessor_config(asked, refusals, monkeyp
     for offline in (True, False):
         with pytest.warns(UserWarning, match="default preprocessing"):
             assert Encoder.from_pretrained("lab/extract", local_files_only=offline).model.identity == online
+
+
+@pytest.mark.parametrize("is_bare_mirror", [False, True])
+@pytest.mark.parametrize("repository", ["lab/whole", "lab/sized"])
+def test_a_mirrors_plain_404_is_an_absent_file(hub, tmp_path, repository, is_bare_mirror):
+    expected = Encoder.from_pretrained(repository, cache_dir=tmp_path / "from the hub")
+    hub.omitted, hub.is_bare_mirror = ["X-Error-Code"], is_bare_mirror
+    for _ in ("empty cache", "full cache"):
+        encoder = Encoder.from_pretrained(repository)
+        assert (encoder.config, encoder.model.identity) == (expected.config, expected.model.identity)
+    assert (encoder.config.max_image_patches == 4) == (repository == "lab/sized")
+
+
+def test_a_404_never_replaces_the_models_own_preprocessing(hub, refusals):
+    hub.omitted, refusals["preprocessor_config.json"] = ["X-Error-Code"], (404,)
+    with pytest.raises(CheckpointError, match=r"does not serve preprocessor_config\.json"):
+        plan(noise(61, 100), "lab/sized")
+    refusals.clear()
+    hub.revisions = ["main"]  # a mirror that knows branches only
+    with pytest.raises(CheckpointError, match="does not serve"):
+        plan(noise(61, 100), "lab/sized")
+
+
+def test_a_mirror_without_commit_headers_is_named(hub):
+    hub.omitted = ["X-Repo-Commit"]
+    with pytest.raises(CheckpointError, match=r"X-Repo-Commit.*HF_ENDPOINT"):
+        Encoder.from_pretrained("lab/whole")
+
+
+def test_a_read_only_cache_serves_its_own_commit(hub, monkeypatch):
+    cached = Encoder.from_pretrained("lab/whole").model.identity
+    hub.commit = "2" * 40
+    hub.revisions.append(hub.commit)
+
+    def refuse(path, *_, **__):  # permissions do not stop root
+        raise OSError(errno.EROFS, "Read-only file system", path)
+
+    monkeypatch.setattr("os.makedirs", refuse)
+    assert Encoder.from_pretrained("lab/whole").model.identity == cached
+    with pytest.raises(CheckpointError, match="Read-only file system"):
+        Encoder.from_pretrained("lab/extract")

@@ -50,8 +50,9 @@ def test_a_text_encoder_does_not_depend_on_its_file(tmp_path, resaved):
 
     zero_in_place(folder.rglob("*.safetensors"))
     assert torch.equal(used.encode_text("a cat"), expected)
-    with pytest.raises(CheckpointError, match=r"model\.safetensors: .*(has changed|checksum)"):
-        unused.encode_text("a cat")
+    for encoder in (unused, used):  # the rows of new tokens are still in the file
+        with pytest.raises(CheckpointError, match=r"model\.safetensors: .*(has changed|checksum)"):
+            encoder.encode_text("a dog")
 
 
 def test_a_language_model_does_not_depend_on_its_file(tmp_path):

@@ -230,9 +230,10 @@ def test_ask_on_the_command_line_names_the_car(capsys):
 def test_deciding_on_the_command_line(vlm, tmp_path, capsys):
     vlm.save_pretrained(tmp_path / "vlm")
     vlm.encoder.encode(SAMPLE).save(tmp_path / "video.safetensors")
+    exact = "--device", "cpu", "--dtype", "float32"  # the default follows the instruction set
 
     def ask(media, *options):
-        return run_cli(capsys, "ask", media, "Which?", "--model", tmp_path / "vlm", "--device", "cpu", *options)
+        return run_cli(capsys, "ask", media, "Which?", "--model", tmp_path / "vlm", *exact, *options)
 
     decided = json.loads(ask(tmp_path / "video.safetensors", "--choices", "cat, hot dog,猫", "--json")[1])
     assert decided["probabilities"] == vlm.decide(SAMPLE, [Choice("Which?", ["cat", "hot dog", "猫"])])[0].probabilities
@@ -245,13 +246,15 @@ def test_deciding_on_the_command_line(vlm, tmp_path, capsys):
 
 
 def test_the_demo(capsys):
-    lines = run_example("demo.py", capsys).splitlines()
-    assert lines[1:13] == [f"{frame / 2} to {(frame + 1) / 2} s: tokens (28, 576)" for frame in range(12)]
-    assert any(thing in lines[13].lower() for thing in ("cat", "coffee", "rocket"))
+    groups = [text.splitlines() for text in run_example("demo.py", capsys).split("\n\n")[1:]]
+    assert [lines[0] for lines in groups] == [f"{k} to {k + 2} s: 4 frames attend to each other" for k in (0, 2, 4)]
+    for lines, thing in zip(groups, ("cat", "coffee", "rocket"), strict=True):
+        assert [line.split()[0] for line in lines[1:4]] == ["tower", "pool", "projector"]
+        assert thing in lines[4].lower()
 
 
 def test_the_decide_example(capsys):
-    animal, shown, _ = run_example("decide.py", capsys).splitlines()
+    animal, shown = run_example("decide.py", capsys).splitlines()
     assert "answer='yes'" in animal
     assert "answer='cat'" in shown
 

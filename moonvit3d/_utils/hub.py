@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from huggingface_hub.errors import FileMetadataError
+
 from moonvit3d._utils.files import StrPath, expand_home, utf8_path
 from moonvit3d.errors import CheckpointError
 
@@ -26,6 +28,11 @@ def is_not_found(error: BaseException) -> bool:
 
 def explain_refusal(error: BaseException) -> str | None:
     """The cause and the remedy, to follow the model's name. None if no HTTP answer led to the error."""
+    if isinstance(cause := error.__cause__ or error, FileMetadataError):
+        return (
+            "the hub or its mirror answers without the X-Repo-Commit and ETag headers, which say what version a file "
+            f"is ({str(cause).partition(', so')[0].rstrip('.')}). Check HF_ENDPOINT and any proxy, {USE_A_FOLDER}."
+        )
     if (response := _find_response(error)) is None:
         return None
     status, code = response.status_code, response.headers.get("X-Error-Code")

@@ -1,11 +1,14 @@
 """The files of a checkpoint, in a folder or on the hub. Hub files are fetched one by one, as they are asked for."""
 
+import errno
 import json
 import os
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
 from moonvit3d._utils.files import StrPath, expand_home, file_checksum
 from moonvit3d._utils.hub import USE_A_FOLDER, explain_refusal, is_not_found
@@ -31,7 +34,7 @@ class CheckpointFiles:
         self._cache_dir = None if cache_dir is None else Path(cache_dir)
         self._token, self._local_files_only = token, local_files_only
         self.checksums: dict[str, tuple[str, str]] = {}  # by file name: its checksum, and the JSON file that gave it
-        self.stamps: dict[Path, tuple[int, int]] = {}  # size and modification time of the weight files that were read
+        self._read: dict[Path, os.stat_result] = {}  # the weight files, as they were when first read
         self._absent: set[str] = set()
 
         path = expand_home(source)
@@ -84,6 +87,24 @@ class CheckpointFiles:
             f'save the model again. To keep a change made on purpose, remove "checksums" from {manifest}.'
         )
 
+    def note_read(self, path: Path, *, may_be_new: bool = False) -> None:
+        """A text encoder is read on first use, when a local file may hold another model than the tower came from."""
+        if may_be_new or path not in self._read:
+            self._read[path] = path.stat()
+        self._require_unchanged(path)
+
+    def check_not_overwritten(self) -> None:
+        """Mapped tensors outlive a file that is replaced or deleted, but change with one that is written to."""
+        for path, before in self._read.items():
+            with suppress(FileNotFoundError):
+                if os.path.samestat(path.stat(), before):
+                    self._require_unchanged(path)
+
+    def _require_unchanged(self, path: Path) -> None:
+        now, before = path.stat(), self._read[path]
+        if not self.on_hub and (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise CheckpointError(f"{path}: has changed since the model was loaded from it. Load the model again.")
+
     def is_known_absent(self, name: str) -> bool:
         """Whether a file is surely not part of the checkpoint, without asking the hub."""
         if not self.on_hub:
@@ -110,21 +131,55 @@ class CheckpointFiles:
     def top_level_names(self) -> list[str]:
         """Without the hub's own list, these are the files in the cache."""
         if self.on_hub and not self._local_files_only:
-            try:
-                names = HfApi(token=self._token).list_repo_files(self.source, revision=self.revision)
-                return sorted(name for name in names if "/" not in name and not name.startswith("."))
-            except Exception:
-                self.find("model.safetensors", unknown_is_absent=True)
+            if self._listing is not None:
+                return sorted(name for name in self._listing if "/" not in name and not name.startswith("."))
+            self.find("model.safetensors", unknown_is_absent=True)
         return sorted(path.name for path in self.folder.iterdir() if not path.name.startswith("."))
 
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        try:
+            return HfApi(token=self._token).list_repo_files(self.source, revision=self.revision)
+        except Exception:  # a mirror may serve files only
+            return None
+
+    def _download(self, name: str, local_files_only: bool) -> Path:
+        options: Json = {"revision": self.revision, "cache_dir": self._cache_dir, "token": self._token}
+        try:
+            return Path(hf_hub_download(self.source, name, local_files_only=local_files_only, **options))
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            with suppress(errors.LocalEntryNotFoundError):  # a cache that cannot take a newer commit serves its own
+                return Path(hf_hub_download(self.source, name, local_files_only=True, **options))
+            raise
+
+    def _believe_not_found(self, name: str) -> None:
+        """A mirror answers a plain 404 for a file that the model lacks, and for one that the mirror lacks."""
+        if name != "config.json":
+            if self._listing is not None:
+                is_absent = name not in self._listing
+            else:  # at least it must know the commit
+                url = hf_hub_url(self.source, "config.json", revision=self.revision)
+                is_absent = False
+                with suppress(errors.HfHubHTTPError):
+                    is_absent = bool(get_hf_file_metadata(url, token=self._token))
+            if not is_absent:
+                raise CheckpointError(
+                    f"{self.source}: the mirror does not serve {name} (HTTP 404), which the model may need. "
+                    f"Unset HF_ENDPOINT, {USE_A_FOLDER}."
+                )
+        self._absent.add(name)
+
     def _fetch(self, name: str, unknown_is_absent: bool) -> Path | None:
+        if name in self._absent:
+            return None
         try:
             local_only = self._local_files_only or (unknown_is_absent and not self._is_worth_asking(name))
-            options: Json = {"revision": self.revision, "cache_dir": self._cache_dir, "token": self._token}
-            return Path(hf_hub_download(self.source, name, local_files_only=local_only, **options))
+            return self._download(name, local_only)
         except errors.LocalEntryNotFoundError as error:
             if is_not_found(error):
-                self._absent.add(name)
+                self._believe_not_found(name)
             if unknown_is_absent or self.is_known_absent(name):
                 return None
             cause = explain_refusal(error) or (

@@ -51,14 +51,6 @@ def read_shard(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         ) from error
 
 
-def _check_unchanged(files: CheckpointFiles, path: Path) -> None:
-    """A text encoder is read on first use, when a local file may hold another model than the tower came from."""
-    status = path.stat()
-    stamp = status.st_size, status.st_mtime_ns
-    if not files.on_hub and files.stamps.setdefault(path, stamp) != stamp:
-        raise CheckpointError(f"{path}: has changed since the model was loaded from it. Load the model again.")
-
-
 def read_tensors(files: CheckpointFiles, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     """Read some of a checkpoint's tensors, fetching only the shards that hold them.
 
@@ -74,7 +66,7 @@ def read_tensors(files: CheckpointFiles, wanted: Callable[[str], bool]) -> dict[
     """
     tensors: dict[str, Tensor] = {}
     for path in [files.require(name) for name in _shard_names(files, wanted)]:
-        _check_unchanged(files, path)
+        files.note_read(path)
         shard = read_shard(path, wanted)
         if twice := shard.keys() & tensors.keys():
             raise CheckpointError(f"{path}: holds {min(twice)}, and so does another file. Remove the stale one.")

@@ -4,16 +4,21 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from moonvit3d._utils.tensor_files import save_tensors
 from moonvit3d.checkpoints.families.family import Tensors
+from moonvit3d.checkpoints.families.inflated import convert_text_tower
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.shards import read_shard, read_tensors
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
 SUBFOLDER = "text"
 _PREFIX = "text_model."
 _CALIBRATION = ("logit_scale", "logit_bias")
-_CALIBRATION_FILE = "calibration.safetensors"  # a file of its own, so that earlier releases still open the folder
+_CALIBRATION_FILE = "calibration.safetensors"
+_SETTINGS_FILE = "tokenizer_config.json"
 _OPTIONAL_TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "special_tokens_map.json")
 
 
@@ -25,14 +30,30 @@ class TextEncoderFiles:
 
     def tensors(self) -> Tensors:
         if self.in_subfolder:
-            return read_shard(self.files.require(f"{SUBFOLDER}/model.safetensors"), lambda name: True)
+            path = self.files.require(f"{SUBFOLDER}/model.safetensors")
+            self.files.note_read(path, may_be_new=True)  # its checksum has just been checked
+            return read_shard(path, lambda name: True)
         return read_tensors(self.files, lambda name: name.startswith(_PREFIX))
+
+    def read(self) -> tuple[MoonViT3DConfig, Tensor, Tensors]:
+        """The blocks' config, the table of token embeddings, and the other tensors under our names. All are mapped."""
+        theirs = self.tensors()
+        try:
+            return convert_text_tower(self.config, theirs)
+        except (ValueError, KeyError, TypeError) as error:
+            raise self.mismatch(error) from error
+
+    def mismatch(self, error: Exception) -> CheckpointError:
+        cause = " ".join(str(error).split())[:200]
+        return CheckpointError(
+            f"{self.files.source}: its text tensors are missing or do not fit its config ({cause}). Download it again."
+        )
 
     def calibration(self) -> Tensors:
         """`logit_scale` and `logit_bias`. Empty for a folder that was saved without them."""
         if not self.in_subfolder:
             return read_tensors(self.files, lambda name: name in _CALIBRATION)
-        path = self.files.find(f"{SUBFOLDER}/{_CALIBRATION_FILE}", unknown_is_absent=True)
+        path = self.find(_CALIBRATION_FILE)
         return read_shard(path, lambda name: name in _CALIBRATION) if path else {}
 
     def scale_and_bias(self) -> tuple[float, float]:
@@ -49,11 +70,15 @@ class TextEncoderFiles:
             )
         return tensors["logit_scale"].double().exp().item(), tensors["logit_bias"].item()
 
+    def find(self, name: str) -> Path | None:
+        return self.files.find(f"{SUBFOLDER}/{name}" if self.in_subfolder else name, unknown_is_absent=True)
+
+    def tokenizer_settings(self) -> Path:
+        return self.files.require(f"{SUBFOLDER}/{_SETTINGS_FILE}" if self.in_subfolder else _SETTINGS_FILE)
+
     def tokenizer_files(self) -> list[Path]:
         """Local paths, all in one folder."""
-        prefix = f"{SUBFOLDER}/" if self.in_subfolder else ""
-        optional = [self.files.find(prefix + name, unknown_is_absent=True) for name in _OPTIONAL_TOKENIZER_FILES]
-        return [self.files.require(prefix + "tokenizer_config.json"), *filter(None, optional)]
+        return [self.tokenizer_settings(), *filter(None, map(self.find, _OPTIONAL_TOKENIZER_FILES))]
 
     def save(self, checkpoint_folder: Path) -> None:
         folder = checkpoint_folder / SUBFOLDER

@@ -4,44 +4,59 @@ import io
 import re
 import sys
 import warnings
+from dataclasses import fields
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from moonvit3d import __version__
 from moonvit3d._utils.console import printable
 from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, serving, timeline, training
 from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
+from moonvit3d.cli.options import Loading
+from moonvit3d.sampling import Sampling
+
+_COMMANDS = {
+    "Embed": (encoding.embed, encoding.plan),
+    "Search": (collection.index, collection.search, collection.info, timeline.timeline),
+    "Ask and serve": (language.ask, serving.serve),
+    "Train and measure": (training.train, evaluating.evaluate, benchmarking.benchmark),
+    "Convert": (encoding.extract, encoding.export),
+}
+_OPTIONS = {
+    "Model and hardware": {field.name for field in fields(Loading)},
+    "Frames and method": {field.name for field in fields(Sampling)},
+}
+
+
+class _Group(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, functions in _COMMANDS.items():
+            commands = [self.commands[function.__name__] for function in functions]
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:<9}", each.get_short_help_str(formatter.width)) for each in commands])
 
 
 class _Command(TyperCommand):
-    def get_help(self, ctx: Any) -> str:
-        """Typer shows the Python type of a repeated argument, such as <list[Path]>."""
-        return re.sub(r" <list\[\w+\]>", lambda match: "...".ljust(len(match[0])), super().get_help(ctx))
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_OPTIONS)}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                title = next((title for title, names in _OPTIONS.items() if parameter.name in names), "Options")
+                usage = re.sub(r" <list\[\w+\]>", "...", record[0])  # Typer shows a repeated argument's Python type
+                sections["Arguments" if parameter.param_type_name == "argument" else title].append((usage, record[1]))
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
 
 app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (
-    encoding.embed,
-    encoding.plan,
-    encoding.extract,
-    encoding.export,
-    collection.index,
-    collection.search,
-    collection.info,
-    timeline.timeline,
-    evaluating.evaluate,
-    language.ask,
-    training.train,
-    serving.serve,
-    benchmarking.benchmark,
-):
+for command in chain(*_COMMANDS.values()):
     app.command(cls=_Command)(with_verbose(command))
 
 

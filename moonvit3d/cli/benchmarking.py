@@ -12,7 +12,8 @@ from moonvit3d._utils.checks import require_extra, require_number
 from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import available_bytes
-from moonvit3d.cli.options import DEFAULT_MODEL, Backend, Device, Dtype, Quantize
+from moonvit3d.cli.options import Backend, Device, Dtype, Quantize
+from moonvit3d.config import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from moonvit3d.benchmark.scaling import Workload

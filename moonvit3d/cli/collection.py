@@ -9,7 +9,8 @@ from typer import Argument, BadParameter, Exit, Option
 
 from moonvit3d._utils.console import printable, printable_json
 from moonvit3d._utils.files import check_output_file
-from moonvit3d.cli.options import DEFAULT_MODEL, SOME_FILES_FAILED, Device, Dtype, Json, Loading, with_option_groups
+from moonvit3d.cli.options import SOME_FILES_FAILED, Device, Dtype, Json, Loading, with_option_groups
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
 _LISTED = 20  # of each kind of problem, by `info`

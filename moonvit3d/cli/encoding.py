@@ -10,7 +10,8 @@ from typer import Argument, Option
 import moonvit3d
 from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import require_room_for_tokens
-from moonvit3d.cli.options import DEFAULT_MODEL, Json, Loading, Model, with_option_groups
+from moonvit3d.cli.options import FramesApart, Json, Loading, Model, with_option_groups
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
 Input = Annotated[str, Argument(metavar="INPUT", help="An image or video file.")]
@@ -86,6 +87,7 @@ def extract(source: Source, folder: Annotated[Path, Argument(metavar="FOLDER", h
 def export(
     source: Source,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
+    frames_apart: FramesApart = None,
 ) -> None:
     """Write a model's vision encoder as an ONNX graph.
 
@@ -93,13 +95,13 @@ def export(
 
     \b
     Example:
-      moonvit3d export google/siglip-base-patch16-224 -o tower.onnx
+      moonvit3d export google/siglip2-base-patch16-224 -o tower.onnx
     """
-    from moonvit3d.export import describe_preprocessing, graphs
+    from moonvit3d.export import check_onnx_output, describe_preprocessing, export_onnx
 
-    graphs.check_onnx_output(output, inputs=(source,))
+    check_onnx_output(output, inputs=(source,))
     model = moonvit3d.MoonViT3D.from_pretrained(source, device="cpu", backend="torch")
-    files, config = graphs.export_onnx(model, output), model.config
+    files, config = export_onnx(model, output, frames_apart=frames_apart), model.config
     print(f"Wrote {' and '.join(map(str, files))}")
     print("input   pixel_values  (groups, frames, 3, height, width)")
     print(f"output  tokens        (groups, tokens, {config.token_size})")

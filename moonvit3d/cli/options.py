@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
 if TYPE_CHECKING:
     from moonvit3d.inference.embedding import Embedding
     from moonvit3d.inference.encoder import Encoder
 
-DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 SOME_FILES_FAILED = 3  # an exit status
 
 Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
@@ -22,10 +22,13 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
 Dtype = Annotated[
     str | None,
-    Option(help="Default: bfloat16 where the hardware has it. On a CPU, embed and benchmark use float32."),
+    Option(help="Such as float32 or bfloat16. Default: the fastest precision that keeps the results; embed is exact."),
 ]
 Backend = Annotated[str, Option(help="auto, cpu, triton or torch.")]
 Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
+FramesApart = Annotated[
+    bool | None, Option(help="Per-frame attention instead of joint attention. Default: as the model was trained.")
+]
 
 
 def _sampling(
@@ -38,19 +41,14 @@ def _sampling(
     max_tokens: Annotated[int | None, Option(help="Fit each input into this many tokens.")] = None,
     skip_unchanged: Annotated[bool, Option("--skip-unchanged", help="Skip groups that show nothing new.")] = False,
     split_at_cuts: Annotated[bool, Option("--split-at-cuts", help="Start a new group at each hard cut.")] = False,
-    split_at_motion: Annotated[bool, Option("--split-at-motion", help="Pool only frames that agree.")] = False,
-    ignore_video_limits: Annotated[
-        bool, Option("--ignore-video-limits", help="Disregard the model's limits on a whole video.")
-    ] = False,
-    frames_apart: Annotated[
-        bool | None, Option(help="Let each frame attend only to itself. Default: only to search with a 2D tower.")
-    ] = None,
+    split_at_motion: Annotated[bool, Option("--split-at-motion", help="Pool only near-identical frames.")] = False,
+    frames_apart: FramesApart = None,
     reuse_patches: Annotated[
-        bool | None, Option(help="Compute once what repeats in a group; approximate. Default: as for --frames-apart.")
+        bool | None,
+        Option(help="Compute once what repeats in a group; approximate. Default: as the model was trained."),
     ] = None,
-    pool_time_first: Annotated[
-        bool, Option("--pool-time-first", help="Average over time before an attention pool, as version 1 files did.")
-    ] = False,
+    ignore_video_limits: Annotated[bool, Option("--ignore-video-limits", hidden=True)] = False,
+    pool_time_first: Annotated[bool, Option("--pool-time-first", hidden=True)] = False,
 ) -> Sampling:
     return Sampling(**locals())
 

@@ -9,7 +9,8 @@ from typer import Argument, Option
 from moonvit3d._utils.checks import require_extra
 from moonvit3d._utils.console import printable, printable_json
 from moonvit3d._utils.files import check_output_file
-from moonvit3d.cli.options import DEFAULT_MODEL, Json, Loading, media_or_embedding, with_option_groups
+from moonvit3d.cli.options import Json, Loading, media_or_embedding, with_option_groups
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
 

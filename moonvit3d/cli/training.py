@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from moonvit3d.cli.options import DEFAULT_MODEL, Device, sampling_flags, with_option_groups
+from moonvit3d.cli.options import Device, sampling_flags, with_option_groups
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
 

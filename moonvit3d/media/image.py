@@ -68,7 +68,7 @@ def _open_webp(file: BinaryIO) -> Image.Image:
 def _open_heic(file: BinaryIO) -> Image.Image:
     from pillow_heif import HeifImageFile
 
-    return HeifImageFile(file)
+    return HeifImageFile(file)  # type: ignore[no-untyped-call]
 
 
 class _Format(NamedTuple):
@@ -140,10 +140,10 @@ def _open_raw(name: str, file: BinaryIO) -> Source:
         check_size(name, sizes.raw_width, sizes.raw_height)
         with suppress(rawpy.LibRawNonFatalError, MediaError):
             preview = raw.extract_thumb().data
-            is_jpeg = isinstance(preview, bytes)
-            image, header = (
-                _open_as("JPEG", name, io.BytesIO(preview)) if is_jpeg else (Image.fromarray(preview), header)
-            )
+            if isinstance(preview, bytes):
+                image, header = _open_as("JPEG", name, io.BytesIO(preview))
+            else:
+                image = Image.fromarray(preview)
 
         captured = header.exif.captured
         if image is None or max(image.size) < min(_PREVIEW_SIDE, max(sizes.width, sizes.height) // 2):

@@ -17,6 +17,7 @@ from moonvit3d.model.heads import motion_weights
 from moonvit3d.model.moonvit import MoonViT3D
 from moonvit3d.model.positions import rotary_table
 from moonvit3d.model.tower import Tower
+from moonvit3d.sampling import Sampling, resolve_sampling
 
 
 class DenseMoonViT3D(nn.Module):
@@ -24,11 +25,13 @@ class DenseMoonViT3D(nn.Module):
 
     Args:
         model: Its weights are shared, not copied.
+        frames_apart: As in `Sampling`.
     """
 
-    def __init__(self, model: MoonViT3D) -> None:
+    def __init__(self, model: MoonViT3D, frames_apart: bool | None = None) -> None:
         super().__init__()
         self.model = model
+        self.frames_apart = resolve_sampling(Sampling(frames_apart=frames_apart), model).method.frames_apart
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """Encode groups of one size.
@@ -41,7 +44,7 @@ class DenseMoonViT3D(nn.Module):
             Tokens, (groups, tokens, width), and unit vectors, (groups, width), as `Encoder.encode` gives them.
         """
         tower, head, merge = self.model.tower, self.model.vector_head, self.model.config.merge_size
-        (x,) = group_features(tower, pixel_values, [len(tower.blocks) - 1])
+        (x,) = group_features(tower, pixel_values, [len(tower.blocks) - 1], self.frames_apart)
         x = tower.final_norm(x)
         groups, frames, rows, columns, width = x.shape
 
@@ -70,10 +73,10 @@ def is_being_exported() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def group_features(tower: Tower, groups: Tensor, layers: Sequence[int]) -> list[Tensor]:
+def group_features(tower: Tower, groups: Tensor, layers: Sequence[int], frames_apart: bool) -> list[Tensor]:
     """The output of each of these blocks, (groups, frames, rows, columns, D), before the final norm."""
     config = tower.config
-    x = _embed(tower, groups.flatten(0, 1)[:, None] if config.trained_apart else groups)  # apart, a frame is an image
+    x = _embed(tower, groups.flatten(0, 1)[:, None] if frames_apart else groups)
     shape, rotary = x.shape, None
     if config.rope_theta is not None:
         axes = torch.meshgrid(*(torch.arange(size, device=x.device) for size in shape[1:4]), indexing="ij")
@@ -92,7 +95,8 @@ def clip_features(tower: Tower, clips: Tensor, layers: Sequence[int]) -> list[Te
     whole, parts = frames // size * size, []
     for first, end, length in ((0, whole, size), (whole, frames, frames - whole)):
         if end > first:
-            features = group_features(tower, clips[:, first:end].reshape(-1, length, *clips.shape[2:]), layers)
+            groups = clips[:, first:end].reshape(-1, length, *clips.shape[2:])
+            features = group_features(tower, groups, layers, tower.config.trained_apart)
             parts.append([x.reshape(-1, end - first, *x.shape[2:]) for x in features])
     return [torch.cat(pieces, dim=1) for pieces in zip(*parts, strict=True)]
 

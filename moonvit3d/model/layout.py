@@ -36,7 +36,7 @@ class PackedLayout(NamedTuple):
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`torch.compiler.disable`, without importing the compiler for a program that does not compile."""
-    disabled = torch._disable_dynamo(function)  # imports it when first called
+    disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]  # imports it when first called
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -52,7 +52,7 @@ def fuse_qkv(tensors: Tensors, their_name: Callable[[str], str]) -> Tensors:
             continue
         parts = [f"{match[1]}.{part}.{match[2]}" for part in "qkv"]
         if absent := [part for part in parts if part not in tensors]:
-            raise ValueError(f"the vision tensor {their_name(absent[0])} is missing")
+            raise ValueError(f"the tensor {their_name(absent[0])} is missing")
         if len({tensors[part].shape for part in parts}) > 1:
             shapes = ", ".join(f"{their_name(part)} {tuple(tensors[part].shape)}" for part in parts)
             raise ValueError(f"q, k and v differ in shape: {shapes}")

@@ -26,20 +26,30 @@ _SIGLIP_DEFAULTS = {
 _SMOLVLM_DEFAULTS = _SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32, "resample": 1}
 
 
+def _block_names(theirs: str, ours: str) -> list[tuple[str, str]]:
+    return [
+        (f"{theirs}.*.layer_norm1", f"{ours}.*.norm0"),
+        (f"{theirs}.*.layer_norm2", f"{ours}.*.norm1"),
+        *((f"{theirs}.*.self_attn.{part}_proj", f"{ours}.*.wqkv.{part}") for part in "qkv"),
+        (f"{theirs}.*.self_attn.out_proj", f"{ours}.*.wo"),
+        (theirs, ours),
+    ]
+
+
 def _tower_names(prefix: str) -> list[tuple[str, str]]:
-    layer = f"{prefix}.encoder.layers"
     return [
         (f"{prefix}.embeddings.patch_embedding", "tower.patch_embed"),
         (f"{prefix}.embeddings.position_embedding.weight", "tower.positions.space"),
-        (f"{layer}.*.layer_norm1", "tower.blocks.*.norm0"),
-        (f"{layer}.*.layer_norm2", "tower.blocks.*.norm1"),
-        *((f"{layer}.*.self_attn.{part}_proj", f"tower.blocks.*.wqkv.{part}") for part in "qkv"),
-        (f"{layer}.*.self_attn.out_proj", "tower.blocks.*.wo"),
-        (layer, "tower.blocks"),
+        *_block_names(f"{prefix}.encoder.layers", "tower.blocks"),
         (f"{prefix}.post_layernorm", "tower.final_norm"),
     ]
 
 
+_TEXT_NAMES = Renaming(
+    ("embeddings.position_embedding.weight", "positions"),
+    *_block_names("encoder.layers", "blocks"),
+    ("final_layer_norm", "final_norm"),
+)
 _SIGLIP_NAMES = Renaming(
     *_tower_names("vision_model"),
     ("vision_model.head.probe", "vector_head.attention.latent"),
@@ -102,6 +112,14 @@ def _convert(names: Renaming, config: MoonViT3DConfig, tensors: Tensors) -> tupl
         if query in ours:
             ours[query], ours[keys_values] = ours[query].tensor_split([config.hidden_size])
     return config, ours
+
+
+def convert_text_tower(raw: Json, tensors: Tensors) -> tuple[MoonViT3DConfig, torch.Tensor, Tensors]:
+    """SigLIP's text config and tensors -> the blocks' config, the token embeddings, and the other tensors."""
+    config = _read_tower({"vision_config": raw}, {}, _SIGLIP_DEFAULTS)  # the two towers have the same defaults
+    ours = {_TEXT_NAMES.to_ours(name.removeprefix("text_model.")): tensor for name, tensor in tensors.items()}
+    ours.pop("embeddings.position_ids", None)
+    return config, ours.pop("embeddings.token_embedding.weight"), fuse_qkv(ours, _TEXT_NAMES.to_theirs)
 
 
 SIGLIP = Family(

@@ -1,7 +1,8 @@
-"""Records the dense model with `torch.export`, and writes that as ONNX."""
+"""The encoder as one graph, for runtimes other than PyTorch: a `torch.export` program, or ONNX."""
 
 import json
-from dataclasses import asdict
+import math
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx.experimental import _config as shape_config
 from moonvit3d._utils.atomic import atomic_folder
 from moonvit3d._utils.checks import require_extra
 from moonvit3d._utils.files import StrPath, check_output_file, expand_home
-from moonvit3d.export.instructions import describe_preprocessing
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.dense import DenseMoonViT3D
 
@@ -21,7 +22,7 @@ _DYNAMIC_AXES = {0: "groups", 1: "frames", 3: "height", 4: "width"}
 _SINGLE_FILE_BYTES = 1_500_000_000  # of weights; protobuf stops at 2 GiB
 
 
-def export_program(model: MoonViT3D) -> ExportedProgram:
+def export_program(model: MoonViT3D, *, frames_apart: bool | None = None) -> ExportedProgram:
     """Record the model as one graph of standard torch ops.
 
     The graph takes normalised `pixel_values`, (groups, frames, 3, height, width), with all but the 3 dynamic.
@@ -29,6 +30,7 @@ def export_program(model: MoonViT3D) -> ExportedProgram:
 
     Args:
         model: In float32 on the CPU.
+        frames_apart: As in `Sampling`: by default the checkpoint decides. A graph never reuses patches.
 
     Returns:
         The program, which shares the model's weights. Its input needs at least two merge windows a side.
@@ -50,18 +52,21 @@ def export_program(model: MoonViT3D) -> ExportedProgram:
         # Without this setting, which torch's ONNX exporter uses too, the program would refuse a single frame.
         with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             dynamic = dict.fromkeys(_DYNAMIC_AXES, Dim.DYNAMIC)
-            return torch.export.export(DenseMoonViT3D(model).eval(), (example,), dynamic_shapes=(dynamic,))
+            return torch.export.export(
+                DenseMoonViT3D(model, frames_apart).eval(), (example,), dynamic_shapes=(dynamic,)
+            )
     finally:
         for module, training in modes.items():
             module.training = training
 
 
-def export_onnx(model: MoonViT3D, path: StrPath) -> list[Path]:
+def export_onnx(model: MoonViT3D, path: StrPath, *, frames_apart: bool | None = None) -> list[Path]:
     """Write the graph of `export_program` as an ONNX file. A failed export leaves an earlier one as it was.
 
     Args:
         model: In float32 on the CPU.
         path: The file to write. Weights of more than 1.5 GB go beside it, under its name with ".data" added.
+        frames_apart: As for `export_program`.
 
     Returns:
         The files written, `path` first.
@@ -72,14 +77,14 @@ def export_onnx(model: MoonViT3D, path: StrPath) -> list[Path]:
     """
     check_onnx_output(path)
     exported = torch.onnx.export(
-        export_program(model),
+        export_program(model, frames_apart=frames_apart),
         output_names=["tokens", "vectors"],
         dynamic_shapes=(_DYNAMIC_AXES,),  # gives the axes their names
         opset_version=OPSET,
         verbose=False,
     )
     assert exported is not None
-    _annotate(exported, model)
+    _annotate(exported, model, DenseMoonViT3D(model, frames_apart).frames_apart)
 
     path = expand_home(path).resolve()
     is_large = sum(parameter.nbytes for parameter in model.parameters()) > _SINGLE_FILE_BYTES
@@ -99,17 +104,57 @@ def check_onnx_output(path: StrPath, inputs: tuple[StrPath, ...] = ()) -> None:
         check_output_file(file, inputs)
 
 
-def _annotate(exported: torch.onnx.ONNXProgram, model: MoonViT3D) -> None:
-    """Says what the file is. The exporter's stack traces go, since they hold the paths of whoever exported it."""
+def _annotate(exported: torch.onnx.ONNXProgram, model: MoonViT3D, frames_apart: bool) -> None:
+    """Says what the file is. It holds no path of whoever exported it, so the exporter's stack traces go."""
     tokens = exported.model.graph.outputs[0]
     assert tokens.shape is not None
     tokens.shape = type(tokens.shape)(["groups", "tokens_per_group", model.config.token_size])
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()
+    identity = model.identity
+    if identity.source and Path(identity.source).is_absolute():
+        identity = replace(identity, source=Path(identity.source).name)
     exported.model.doc_string = describe_preprocessing(model.config)
     exported.model.metadata_props.update(
         format="moonvit3d.onnx",
         format_version=str(FORMAT_VERSION),
-        model=json.dumps(asdict(model.identity)),
+        model=json.dumps(asdict(identity)),
+        attention="per-frame" if frames_apart else "joint",
         config=json.dumps(model.config.to_dict()),
     )
+
+
+def describe_preprocessing(config: MoonViT3DConfig) -> str:
+    """Say how to turn frames into the graph's `pixel_values`.
+
+    Args:
+        config: The exported model's.
+
+    Returns:
+        Numbered steps, one a line.
+    """
+    size, window = config.patch_size, config.patch_size * config.merge_size
+    if config.resize == "pad":
+        resize = (
+            f"Keeping the aspect ratio, shrink a frame to at most {config.max_frame_patches:,} patches of {size}x{size}"
+            f" pixels, and an image to {config.max_image_patches:,}, with Pillow's {config.resample} filter. "
+            f"Pad the right and bottom with black to multiples of {window}."
+        )
+    else:
+        trained = min(math.prod(config.position_table_size), config.max_frame_patches)
+        resize = (
+            f"Resize with Pillow's {config.resample} filter, so that the sides are multiples of {window}, near the "
+            f"original aspect ratio, and hold about {trained:,} patches of {size}x{size} pixels."
+        )
+    if config.crop_pixels:
+        resize += f" Make each side {config.crop_pixels} pixels longer than that; the graph ignores them."
+
+    frames = "1 frame" if config.frames_per_group == 1 else f"up to {config.frames_per_group} consecutive frames"
+    steps = [
+        f"Sample video at {config.fps:g} frames per second, as RGB. A group is {frames}, or one image.",
+        resize,
+        f"Divide by 255, subtract {config.image_mean} and divide by {config.image_std}.",
+        "Stack groups of one size and length as float32 (groups, frames, 3, height, width). Never repeat a frame to "
+        "fill a group: run a shorter group separately.",
+    ]
+    return "\n".join(f"{number}. {step}" for number, step in enumerate(steps, 1))
