@@ -3,6 +3,7 @@
 Usage: python benchmarks/collection.py [search] [rerun]
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,10 +21,8 @@ from moonvit3d import Encoder, MoonViT3D, MoonViT3DConfig, Sampling
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index, build_index
-from moonvit3d.index.settings import Settings
-from moonvit3d.index.storage.entries import Entry, Record, Rows, Stamp
-from moonvit3d.index.storage.header import Header
-from moonvit3d.index.storage.store import Store
+from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.store import Header, Store
 
 WIDTH, FILES = 768, 20_000
 
@@ -41,10 +40,14 @@ def _search_in_this_process(folder: Path) -> dict[str, Any]:
 
     before = psutil.Process().memory_info().rss
     reset_peak_memory()
-    first, extra = seconds_of(ours), peak_memory_bytes() - before
+    first, first_extra = seconds_of(ours), peak_memory_bytes() - before
+    reset_peak_memory()
+    ours()
+    extra = peak_memory_bytes() - before
     seconds = interleave({"search": ours, "pyarrow": plain_pyarrow}, 3)
     return {
         "first_seconds": first,
+        "first_extra_memory_bytes": first_extra,
         "seconds": spread(seconds["search"]),
         "extra_memory_bytes": extra,
         "speedup_over_pyarrow": ratio(seconds["pyarrow"], seconds["search"]),
@@ -52,11 +55,12 @@ def _search_in_this_process(folder: Path) -> dict[str, Any]:
 
 
 def search() -> dict[str, Any]:
-    """A million vectors of 768, just written and so in the page cache. The peer only scores, and checks nothing."""
+    """A million vectors of 768, in the page cache. The first search fills ours. The peer only scores, and checks nothing."""
     vectors = np.random.default_rng(0).standard_normal((5000, WIDTH), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    header, starts = Header(Settings(ModelIdentity("random vectors"), Sampling(), WIDTH)), 2.0 * np.arange(1000)
-    with tempfile.TemporaryDirectory() as folder:
+    header, starts = Header(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH)), 2.0 * np.arange(1000)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache
         store = Store(Path(folder), header)
         for video in range(1000):
             rows = Rows(starts, starts + 2, vectors[4 * video :][:1000])

@@ -112,7 +112,7 @@ def downgrade_index(folder, output):
     import pyarrow.parquet as pq
 
     output.mkdir()
-    for part in folder.iterdir():
+    for part in folder.glob("part-??????.parquet"):
         table = pq.read_table(part)
         metadata = {key: table.schema.metadata[key] for key in (b"format", b"model", b"sampling")}
         table = table.replace_schema_metadata(metadata | {b"format_version": b"1"})

@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import traceback
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
@@ -20,16 +21,16 @@ from PIL import Image
 from helpers import K25, assert_same_rows, noise
 from material import write_video
 from moonvit3d import Encoder
-from moonvit3d.index import Index, build_index
-from moonvit3d.index.storage import store
+from moonvit3d.index import Index, build, build_index, store
+from moonvit3d.index.changes import sha256_of
 
 CLOCK = count(10**18, 10**9)  # modification times, which are then different however fast the edits come
 
 
-def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL):
+def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL, **options):
     """Gives the number of files that were embedded, or None if the signal came before or after write `kill_at`."""
     reading, writing = os.pipe()
-    if os.fork() == 0:
+    if (child := os.fork()) == 0:
         moments, replace = count(), Path.replace
 
         def maybe_die():
@@ -38,7 +39,7 @@ def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL):
 
         Path.replace = lambda *paths: (maybe_die(), replace(*paths), maybe_die())
         try:
-            os.write(writing, str(build_index(library, index, ENCODER).indexed).encode())
+            os.write(writing, str(build_index(library, index, ENCODER, **options).indexed).encode())
         except Exception:
             traceback.print_exc()
             os._exit(1)
@@ -46,7 +47,7 @@ def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL):
             os._exit(0)
 
     os.close(writing)
-    assert os.waitstatus_to_exitcode(os.wait()[1]) in (0, -signal_number)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal_number)
     with os.fdopen(reading) as pipe:
         return json.loads(pipe.read() or "null")
 
@@ -81,10 +82,14 @@ def write_file(path, rng):
     os.utime(path, ns=(next(CLOCK),) * 2)
 
 
-def edit(library, rng):
+def edit(library, rng, unplugged):
     files = sorted(library.glob("*/*.png"))
+    if len(files) < 2:
+        return
     first, second = rng.sample(files, 2)
-    other = library / rng.choice("abc") / f"{rng.randrange(8)}.png"  # new, or one that is there
+    other = (
+        library / rng.choice([name for name in "abc" if name != unplugged]) / f"{rng.randrange(8)}.png"
+    )  # new, or one that is there
     other.parent.mkdir(exist_ok=True)
     match rng.choice(["write", "touch", "copy", "swap", *(["delete", "rename"] if len(files) > 4 else [])]):
         case "write":
@@ -118,24 +123,58 @@ def damage(index, rng):
             shutil.copy(part, part.with_stem(f"{part.stem} (copy)"))
 
 
+def contents(library):
+    """The hash of the content that each file's rows were made from, by its name inside the library."""
+    opened = store.Store(library / "index", store.require_header(library / "index"))
+    return {os.path.relpath(path, library): record.sha256 for path, record in opened.records.items()}
+
+
+def check_the_rule(library, before, unplugged, excluded):
+    """Rows go only when their file is gone or excluded, or has changed and its new rows are there."""
+    after = contents(library)
+    for name, sha256 in before.items():
+        if excluded and name.startswith(f"{excluded}/"):
+            continue
+        if unplugged and name.startswith(f"{unplugged}/"):
+            assert after.get(name) == sha256 or sha256 in after.values(), name  # a copy may pass for a move
+        elif (library / name).exists():
+            assert after.get(name, "none") in (sha256, sha256_of(str(library / name))), name
+
+
 def random_history(folder, seed):
-    """Edits, moves, damage, kills and Ctrl-C, then a run to the end. Gives the number of runs that were stopped."""
-    rng, library, stopped = random.Random(seed), folder / "library", 0
-    for number in range(7):
-        write_file(library / rng.choice("abc") / f"{number}.png", rng)
+    """Edits, moves, unplugging, damage, exclusions, kills and Ctrl-C. Gives the number of runs that were stopped."""
+    rng, library, stopped, unplugged, excluded = random.Random(seed), folder / "library", 0, None, None
+    for number in range(9):
+        write_file(library / "abc"[number % 3] / f"{number}.png", rng)
     run(library, library / "index")
 
-    for step in range(5):
-        for _ in range(rng.randrange(6)):
-            edit(library, rng)
-        if rng.random() < 0.3:
+    for step in range(8):
+        for _ in range(rng.randrange(5)):
+            edit(library, rng, unplugged)
+        if unplugged and rng.random() < 0.5:
+            (folder / "drive").replace(library / unplugged)
+            unplugged = None
+        elif not unplugged and rng.random() < 0.4:
+            (library / (unplugged := rng.choice("abc"))).rename(folder / "drive")
+            (library / unplugged).mkdir()
+        elif not unplugged and rng.random() < 0.3:
             library = library.rename(folder / f"library-{step}")
-        if rng.random() < 0.25:
+            run(library, library / "index", kill_at=rng.randrange(12))
+        if rng.random() < 0.3:
             damage(library / "index", rng)
-        stop = {"kill_at": rng.randrange(12), "signal_number": rng.choice([signal.SIGKILL, signal.SIGINT])}
-        stopped += run(library, library / "index", **stop) is None
+        if not excluded and rng.random() < 0.2:
+            excluded = rng.choice("abc")
+            run(library, library / "index", exclude=excluded)
 
-    run(library, library / "index")
+        before = contents(library)
+        stop = {"kill_at": rng.randrange(16), "signal_number": rng.choice([signal.SIGKILL, signal.SIGINT])}
+        stopped += run(library, library / "index", **stop) is None
+        check_the_rule(library, before, unplugged, excluded)
+        assert not any(name.startswith(f"{excluded}/") for name in contents(library))
+
+    if unplugged:
+        (folder / "drive").replace(library / unplugged)
+    run(library, library / "index", prune=True, include=excluded or ())
     run(library, folder / "clean")
     assert_same_rows(library / "index", folder / "clean")
     actual, expected = (Index(each).info() for each in (library / "index", folder / "clean"))
@@ -168,6 +207,7 @@ def upgrade_under_kills(folder):
 if __name__ == "__main__":
     torch.set_num_threads(1)  # so that it is safe to fork
     ENCODER = Encoder.from_pretrained(K25, device="cpu")
+    build.isolated_decoding = nullcontext  # each of these many runs would start decoders of its own
     store.COMMIT_SECONDS, store.PART_ROWS = 0, 3
     root, histories = Path(sys.argv[1]), int(sys.argv[2])
     build_index(root / "upgrade" / "library", root / "warm-up", ENCODER)  # so that no child has lazy imports to do

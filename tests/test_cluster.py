@@ -17,10 +17,9 @@ from PIL import Image
 from helpers import K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, listening_hosts, noise, small_config
 from material import footage
 from moonvit3d import Encoder, MoonViT3D, Sampling
-from moonvit3d.index import build_index
-from moonvit3d.index.cluster import dispatch, tasks, worker
-from moonvit3d.index.cluster.tasks import make_tasks
-from moonvit3d.index.work import Estimate
+from moonvit3d.index import build_index, cluster
+from moonvit3d.index.cluster import make_tasks
+from moonvit3d.index.encoding import Estimate
 
 SAMPLING = Sampling(fps=7.3, start_seconds=0.4)
 LOCAL_ONLY = {
@@ -60,13 +59,13 @@ def test_the_rows_equal_a_local_runs(client, library, tmp_path, tiny, sampling):
     assert_same_rows(tmp_path / "cluster", tmp_path / "local")
     assert report.failures == local.failures != {}
     assert 0 < report.critical_path_seconds < report.work_seconds
-    assert list(client.run(lambda: worker.load.cache_info().misses).values()) == [1, 1]
+    assert list(client.run(lambda: cluster.load.cache_info().misses).values()) == [1, 1]
 
 
 def test_workers_take_a_gpu_each_and_the_callers_dtype(client, library, tmp_path):
     def device_among_64_gpus():
         with patch.object(torch.cuda, "device_count", return_value=64):
-            return worker.choose_device()
+            return cluster.choose_device()
 
     assert len(set(client.run(device_among_64_gpus).values())) == 2
     encoder = Encoder.from_pretrained(K25, device="cpu", dtype="bfloat16")
@@ -79,8 +78,8 @@ def test_a_worker_is_killed_midway(client, library, tmp_path, tiny):
     victim, pid = next(iter(client.run(os.getpid).items()))
 
     def die_in_the_second_task():
-        encode, tasks = worker.encode_pieces, iter(range(1))
-        worker.encode_pieces = lambda *a: (
+        encode, tasks = cluster.encode_pieces, iter(range(1))
+        cluster.encode_pieces = lambda *a: (
             os.kill(os.getpid(), signal.SIGKILL) if next(tasks, None) is None else encode(*a)
         )
 
@@ -94,10 +93,10 @@ def test_a_worker_is_killed_midway(client, library, tmp_path, tiny):
 def test_a_file_that_kills_its_workers_fails_alone(client, tmp_path, tiny, monkeypatch):
     class CrashOnOneFile(WorkerPlugin):
         def setup(self, **_):
-            from moonvit3d.index.cluster import worker
+            from moonvit3d.index import cluster
 
-            encode = worker.encode_pieces
-            worker.encode_pieces = lambda encoder, pieces, *rest: (
+            encode = cluster.encode_pieces
+            cluster.encode_pieces = lambda encoder, pieces, *rest: (
                 os.kill(os.getpid(), signal.SIGKILL)
                 if any(piece.path.endswith("crash.png") for piece in pieces)
                 else encode(encoder, pieces, *rest)
@@ -106,7 +105,7 @@ def test_a_file_that_kills_its_workers_fails_alone(client, tmp_path, tiny, monke
     names = ["a.png", "crash.png", "z.png"]
     for seed, name in enumerate(names):
         Image.fromarray(noise(28, 28, seed=seed)).save(tmp_path / name)
-    monkeypatch.setattr(tasks, "_TASKS_PER_WORKER", 0.1)  # one bundle
+    monkeypatch.setattr(cluster, "_TASKS_PER_WORKER", 0.1)  # one bundle
     monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 0)  # Dask's 3 would cost 8 restarts
     client.register_plugin(CrashOnOneFile(), name="crash")
     report = build_index(tmp_path, tmp_path / "index", tiny, scheduler=client.scheduler.address)
@@ -116,15 +115,15 @@ def test_a_file_that_kills_its_workers_fails_alone(client, tmp_path, tiny, monke
 
 def test_a_cluster_without_workers_says_so_and_a_lost_scheduler_is_named(library, tmp_path, tiny, monkeypatch):
     for name, seconds in {"_WARN_SECONDS": 0, "_POLL_SECONDS": 0.05, "_GIVE_UP_SECONDS": 0.2}.items():
-        monkeypatch.setattr(dispatch, name, seconds)
+        monkeypatch.setattr(cluster, name, seconds)
     with patch.dict(os.environ), LocalCluster(n_workers=0, **LOCAL_ONLY) as empty:
         address = empty.scheduler_address
         with pytest.warns(UserWarning, match="has no workers"), pytest.raises(TimeoutError, match="Start some"):
             build_index(library, tmp_path, tiny, scheduler=address)
 
-        monkeypatch.setattr(dispatch, "_GIVE_UP_SECONDS", 60)
-        monkeypatch.setattr(dispatch, "_CONNECT_SECONDS", 1)
-        monkeypatch.setattr(dispatch.warnings, "warn", lambda *_, **__: threading.Thread(target=empty.close).start())
+        monkeypatch.setattr(cluster, "_GIVE_UP_SECONDS", 60)
+        monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 1)
+        monkeypatch.setattr(cluster.warnings, "warn", lambda *_, **__: threading.Thread(target=empty.close).start())
         with pytest.raises(ConnectionError, match="scheduler was lost"):
             build_index(library, tmp_path, tiny, scheduler=address)
 
@@ -148,6 +147,6 @@ def test_clusters_that_cannot_work(client, library, tmp_path, tiny, monkeypatch)
         build_index([library], tmp_path / "a", Encoder(MoonViT3D(small_config())), scheduler=client.scheduler.address)
     with socket.create_server(("127.0.0.1", 0)) as closed_again:
         address = f"tcp://127.0.0.1:{closed_again.getsockname()[1]}"
-    monkeypatch.setattr(dispatch, "_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.5)
     with pytest.raises(ValueError, match="no Dask scheduler"):
         build_index([library], tmp_path / "b", tiny, scheduler=address)

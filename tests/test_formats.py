@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -80,6 +81,17 @@ def test_index_2(encoder, tmp_path):
     report = build_index(paths, folder, encoder)
     assert (report.indexed, report.unchanged, report.damaged_parts) == (0, 2, [])
     np.testing.assert_array_equal(np.stack(pd.read_parquet(folder)["embedding"]), stored)
+
+
+@pytest.mark.parametrize("name", ["part-000000.parquet", "part-000001.parquet"])
+def test_index_2_loses_no_row_to_a_flipped_bit_while_its_media_are_offline(tmp_path, name):
+    content, expected = (FORMATS / "index-v2" / name).read_bytes(), pd.read_parquet(FORMATS / "index-v2")
+    for offset in range(0, len(content), 211):
+        folder = shutil.copytree(FORMATS / "index-v2", tmp_path / str(offset))
+        (folder / name).write_bytes(content[:offset] + bytes([content[offset] ^ 4]) + content[offset + 1 :])
+        with warnings.catch_warnings(action="ignore"):
+            build_index(None, folder)
+        np.testing.assert_array_equal(np.stack(pd.read_parquet(folder)["embedding"]), np.stack(expected["embedding"]))
 
 
 def test_vlm_1():

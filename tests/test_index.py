@@ -1,8 +1,12 @@
 """Building an index, and keeping it up to date."""
 
+import errno
 import json
 import os
+import re
 import shutil
+import unicodedata
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -12,12 +16,14 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, noise, run_cli
+from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, noise, run_cli, run_python
 from material import footage, slide, write_video
 from moonvit3d import Encoder, Sampling
 from moonvit3d._utils.atomic import exclusive_folder
+from moonvit3d.config import ModelIdentity
 from moonvit3d.errors import MediaWarning
-from moonvit3d.index import Index, build_index, work
+from moonvit3d.index import Index, build, build_index, encoding, store
+from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
 
 
 def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path, tiny):
@@ -34,7 +40,7 @@ def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path
     assert pl.read_parquet(folder)["embedding"].to_numpy().shape == (10, 144)
     assert duckdb.sql(f"select count(*), max(len(embedding)) from '{folder}/*.parquet'").fetchall() == [(10, 144)]
     metadata = pq.read_schema(folder / "part-000001.parquet").metadata
-    assert (metadata[b"format_version"], json.loads(metadata[b"sampling"])) == (b"2", {"fps": 1})
+    assert (metadata[b"format_version"], json.loads(metadata[b"sampling"])) == (b"3", {"fps": 1})
     assert json.loads(metadata[b"model"])["fingerprint"] == tiny.model.identity.fingerprint
 
 
@@ -46,8 +52,8 @@ def test_small_inputs_share_batches(library, tmp_path, tiny):
 
 
 def test_the_rows_do_not_depend_on_the_decoding_threads(library, tmp_path, capsys, monkeypatch):
-    used, embed_each = [], work.embed_each
-    monkeypatch.setattr(work, "embed_each", lambda *a, **k: used.append(k["workers"]) or embed_each(*a, **k))
+    used, embed_each = [], encoding.embed_each
+    monkeypatch.setattr(encoding, "embed_each", lambda *a, **k: used.append(k["workers"]) or embed_each(*a, **k))
     for workers in (1, 3):
         run_cli(capsys, "index", library, "-o", tmp_path / str(workers), "--model", K25, "--workers", workers)
     assert used == [1, 3]
@@ -65,6 +71,7 @@ def test_ordinary_folders(library, tmp_path, tiny):
     (library / "outside.png").symlink_to(MEDIA / "alpha.png")
     report = build_index([library, library / "a.mp4"], library / "index", tiny, progress=True)
     assert (report.indexed, report.ignored, report.failures) == (10, 2, {})
+    assert "2 of other types (1 .ts, 1 .txt)" in str(report)
     assert str(library / "a.mp4") in set(pd.read_parquet(library / "index")["path"])
 
 
@@ -76,11 +83,26 @@ def test_system_folders_and_exclusions_are_passed_over(tmp_path, tiny, capsys):
         shutil.copy(MEDIA / "grey.jpg", library / name)
     run_cli(capsys, "index", library, "-o", folder, "--model", K25, "--exclude", "drafts", "--exclude", "a/*.jpeg")
     assert indexed_names(folder) == ["kept.jpg"]
-    assert build_index(None, folder).rows == 1  # the same paths, with the same exclusions
-    assert build_index(library, folder).rows == 3
-    assert build_index(library, folder, exclude="drafts").rows == 3
-    report = build_index(library, folder, exclude="drafts", prune=True)
+    assert build_index(None, folder).rows == build_index(library, folder).rows == 1  # exclusions last
+    with pytest.warns(UserWarning, match="is excluded"):
+        assert build_index(library / "a/Drafts/b/no.jpg", folder).rows == 1
+    (library / "shortcut.jpg").symlink_to(library / "a/Drafts/b/no.jpg")
+    assert build_index(library, folder).rows == 1
+    assert build_index(None, folder, include=["Drafts", "a/*.jpeg"]).rows == 3
+    report = build_index(library, folder, exclude="drafts")
     assert (report.removed, report.unchanged, indexed_names(folder)) == (1, 2, ["kept.jpg", "no.JPEG"])
+    assert build_index(library, folder, exclude=tmp_path.name).rows == 2  # a folder above the library
+    assert Index(folder).info().exclusions == ["drafts", tmp_path.name.lower()]
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_folders_match_in_any_normal_form(tmp_path, tiny, stored, typed):
+    (private := tmp_path / unicodedata.normalize(stored, "Privé")).mkdir()
+    shutil.copy(MEDIA / "grey.jpg", private)
+    for number, glob in enumerate(["PRIVÉ", "priv?", "*[é]", f"{tmp_path}/privé"]):
+        build_index(tmp_path, folder := tmp_path / f".index-{number}", tiny)
+        assert Index(folder).search(like=np.ones(144), under=tmp_path / unicodedata.normalize(typed, "Privé"))
+        assert build_index(None, folder, exclude=unicodedata.normalize(typed, glob)).rows == 0
 
 
 def test_camcorder_and_raw_stream_suffixes_are_found(tmp_path, tiny):
@@ -144,6 +166,8 @@ def test_a_rerun_does_only_what_changed(library, tmp_path, tiny):
     shutil.copy(MEDIA / "vp8.webm", library)
     report = build_index([library], folder, tiny)
     assert (report.indexed, report.unchanged, report.removed, len(report.failures)) == (2, 5, 1, 1)
+    assert "B.JPG" in indexed_names(folder)  # nothing replaces its rows
+    report = build_index([library], folder, tiny, prune=True)
     build_index([library], tmp_path / "clean", tiny)
     assert_same_rows(folder, tmp_path / "clean")
     assert build_index([SAMPLE], folder, tiny).rows == report.rows + 3  # other paths add to it
@@ -174,13 +198,92 @@ def test_an_unplugged_drive_keeps_its_rows_until_they_are_pruned(library, tmp_pa
     assert (indexed_names(folder), Index(folder).info().paths) == (["grey.jpg"], [str(MEDIA / "grey.jpg")])
 
 
+@pytest.mark.parametrize("what_is_left", ["nothing", "an empty folder", "a dead link", "a stray file"])
+@pytest.mark.parametrize("mounted", ["", "отпуск 2024"])
+def test_a_folder_that_vanishes_keeps_its_rows(library, tmp_path, tiny, mounted, what_is_left):
+    folder, point = tmp_path / "index", library / mounted
+    build_index(library, folder, tiny)
+    shutil.copytree(folder, tmp_path / "before")
+    point.rename(tmp_path / "unplugged")
+    if what_is_left == "a dead link":
+        point.symlink_to(tmp_path / "nowhere")
+    elif what_is_left != "nothing":
+        point.mkdir()
+    if what_is_left == "a stray file":
+        shutil.copy(MEDIA / "grey.jpg", point)
+    for paths in (None, library if os.path.lexists(library) else None, None):
+        report = build_index(paths, folder)
+        assert (report.removed, len(report.missing)) == (0, 1 if mounted else 8)
+        assert "--prune" in str(report)
+
+    shutil.rmtree(point, ignore_errors=True)
+    point.unlink(missing_ok=True)
+    (tmp_path / "unplugged").rename(point)
+    report = build_index(library, folder)
+    assert (report.indexed, report.missing) == (0, [])
+    assert_same_rows(folder, tmp_path / "before", atol=0)
+
+
+def test_a_touched_file_that_cannot_be_read_keeps_its_rows(library, tmp_path, tiny, monkeypatch):
+    rows, opening = build_index(library, tmp_path / "index", tiny).rows, Path.open
+
+    def refusing(path, *arguments, **options):
+        if path.name == "a.mp4":
+            raise OSError(errno.EIO, "Input/output error")
+        return opening(path, *arguments, **options)
+
+    os.utime(library / "a.mp4", (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", refusing)
+        report = build_index(library, tmp_path / "index", prune=True)
+    assert (report.rows, list(report.failures)) == (rows, [str(library / "a.mp4")])
+    assert (build_index(library, tmp_path / "index").indexed, Index(tmp_path / "index").info().failures) == (0, {})
+
+
+def test_a_read_only_index(library, tmp_path, tiny, monkeypatch):
+    def refuse(folder):
+        raise OSError(errno.EROFS, "Read-only file system")  # permissions do not stop root
+
+    build_index(library, tmp_path / "index", tiny)
+    monkeypatch.setattr(build, "exclusive_folder", refuse)
+    monkeypatch.setattr(store, "write_part", None)
+    assert build_index(library, tmp_path / "index").unchanged == 8
+    with pytest.raises(OSError, match=r"cannot be written \(Read-only file system\), and there is work"):
+        build_index(SAMPLE, tmp_path / "index")
+
+
+def test_reading_an_index_imports_no_torch(library, tmp_path, tiny):
+    build_index(library, tmp_path / "index", tiny)
+    np.save(tmp_path / "query.npy", np.ones(144))
+    for command in (["info", "index"], ["index", library, "-o", "index"], ["search", "index", "--like", "query.npy"]):
+        imported = run_python("-X", "importtime", "-m", "moonvit3d", *command, cwd=tmp_path).stderr
+        assert not re.search(r"\| +(torch|pandas|transformers)$", imported, re.MULTILINE)
+
+
+def test_a_commit_costs_what_it_adds(tmp_path, monkeypatch):
+    written, write_part = [], store.write_part
+
+    def counting(path, settings, entries, **values):
+        written.append(40 * len(entries))
+        write_part(path, settings, entries, **values)
+
+    monkeypatch.setattr(store, "write_part", counting)
+    header = store.Header(IndexSettings(ModelIdentity("test"), Sampling(), 2))
+    entry = Entry(Record(Stamp(0, 0)), Rows(np.zeros(40), np.zeros(40), np.ones((40, 2), np.float32)))
+    for run in range(64):
+        writing = store.Store(tmp_path, header)
+        writing.put(f"/{run}.mp4", entry)
+        writing.commit()
+    assert (max(written), sum(written), len(writing.rows)) == (640, 3 * 64 * 40, 4)
+
+
 def test_info(library, tmp_path, tiny, capsys):
     folder = tmp_path / "index"
     shutil.copy(MEDIA / "text.mp4", library / "bad\x1b[2J.mp4")
     build_index(library, folder, tiny, Sampling(fps=1))
     (library / "0.png").unlink()
     about = json.loads(run_cli(capsys, "info", folder, "--json")[1])
-    assert (about["format_version"], about["files"], about["rows"], about["sampling"]) == (2, 8, 10, {"fps": 1})
+    assert (about["format_version"], about["files"], about["rows"], about["sampling"]) == (3, 8, 10, {"fps": 1})
     assert about["size_bytes"] == sum(path.stat().st_size for path in folder.iterdir())
     assert about["missing"] == [str(library / "0.png")]
     assert list(about["failures"]) == [str(library / "bad\x1b[2J.mp4")]

@@ -4,21 +4,21 @@ import errno
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from helpers import K25, MEDIA, ROOT, SAMPLE, assert_same_rows, downgrade_index, noise, run_python
 from moonvit3d._utils.atomic import exclusive_folder
-from moonvit3d.index import Index, build_index, embedding, search
-from moonvit3d.index.storage import store
+from moonvit3d.index import Index, build_index, cache, encoding, search, store
 
 QUERY = np.ones(144)
 
@@ -41,7 +41,7 @@ def test_kills_at_every_write_and_random_histories_end_with_the_rows_of_a_clean_
     build_index(shutil.copytree(library, upgrade / "library"), upgrade / "clean", tiny)
     downgrade_index(upgrade / "clean", upgrade / "index")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    stopped = json.loads(run_python(ROOT / "tests" / "index_runs.py", tmp_path, 4, env=environment).stdout)
+    stopped = json.loads(run_python(ROOT / "tests" / "index_runs.py", tmp_path, 8, env=environment).stdout)
     assert min(stopped.values()) >= 5
 
 
@@ -53,7 +53,7 @@ def test_old_rows_stay_until_their_replacements_are_committed(index, library, ti
     for number in range(5):
         Image.fromarray(noise(20, 20, seed=number)).save(library / f"{number}.png")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(embedding, "encode_here", interrupted)
+        patch.setattr(encoding, "encode_here", interrupted)
         build_index(SAMPLE, index, tiny)
     assert every_hit(index) == before
     assert build_index(SAMPLE, index, tiny).indexed == 6
@@ -100,35 +100,92 @@ def test_a_search_during_a_build_finds_every_file(index, library, tiny, monkeypa
 
 def test_no_overwritten_bytes_go_unnoticed(index):
     part, before = index / "part-000001.parquet", every_hit(index)
-    content, rng = part.read_bytes(), np.random.default_rng(0)
-    for offset in range(20, len(content), 251):
+    content, rng, stopped = part.read_bytes(), np.random.default_rng(0), 0
+    for offset in range(0, len(content) - 64, 61):
         part.write_bytes(content[:offset] + rng.bytes(64) + content[offset + 64 :])
-        with pytest.raises(ValueError, match=r"part-000001\.parquet: is damaged"):
-            every_hit(index)
-    part.write_bytes(content[:4] + bytes(64) + content[68:])  # only the marker and the checksum: the rows are whole
-    assert every_hit(index) == before
+        assert Index(index).info().damaged_parts == [part.name]
+        try:
+            assert every_hit(index) == before  # the rows are whole
+        except ValueError as error:
+            stopped += "part-000001.parquet: is damaged" in str(error)
+    assert stopped > 50
 
 
-@pytest.mark.parametrize("number", [0, 1])
 @pytest.mark.parametrize("kept", [0, 0.5, 1], ids=["emptied", "cut short", "overwritten"])
-def test_a_damaged_part_is_named_and_only_its_files_are_redone(index, library, tmp_path, number, kept):
-    part = index / f"part-{number:06d}.parquet"
+def test_a_damaged_part_is_named_and_only_its_files_are_redone(index, library, tmp_path, kept):
+    part = index / "part-000001.parquet"
     files, content = pd.read_parquet(part)["path"].nunique(), part.read_bytes()
-    part.write_bytes((content[:900] + b"\xff" * 64 + content[964:])[: int(kept * len(content))])
+    part.write_bytes(content := (content[:900] + b"\xff" * 4 + content[904:])[: int(kept * len(content))])
     with pytest.raises(ValueError, match=part.name):
         every_hit(index)
     assert Index(index).info().damaged_parts == [part.name]
-    assert build_index(SAMPLE if number else library, index).indexed == files + number  # also on other paths
-    build_index(SAMPLE if number else library, tmp_path / "clean")
+    report = build_index(SAMPLE, index)  # also on other paths
+    assert report.indexed == (1 if kept == 1 else files) + 1
+    assert [path.read_bytes() for path in report.set_aside] == [content]
+    build_index(SAMPLE, tmp_path / "clean")
     assert_same_rows(index, tmp_path / "clean")
     assert Index(index).info().damaged_parts == []
+
+
+def test_a_flipped_bit_while_the_media_are_offline_costs_one_file(index, library, tmp_path):
+    part = index / "part-000001.parquet"
+    content, victim = bytearray(part.read_bytes()), pd.read_parquet(part).iloc[1]
+    content[content.index(victim["embedding"].tobytes()[:64]) + 1] ^= 1
+    part.write_bytes(content)
+    library.rename(tmp_path / "unplugged")
+    report = build_index(None, index)
+    assert (list(report.failures), report.set_aside[0].read_bytes()) == ([victim["path"]], content)
+    assert set(pl.read_parquet(index)["path"]) == set(pd.read_parquet(tmp_path / "clean")["path"]) - {victim["path"]}
+    (tmp_path / "unplugged").rename(library)
+    assert build_index(None, index).indexed == 1
+    assert_same_rows(index, tmp_path / "clean")
+
+
+@pytest.mark.parametrize("names", [store.HEADERS[:1], store.HEADERS[1:], store.HEADERS])
+@pytest.mark.parametrize("how", ["deleted", "emptied", "overwritten"])
+def test_a_damaged_header_forgets_no_exclusion(library, tmp_path, tiny, names, how):
+    rows = build_index(library, folder := tmp_path / "index", tiny, exclude="*.png").rows
+    for path in (folder / name for name in names):
+        path.write_bytes(path.read_bytes().replace(b"*.png", b"*.pnf") if how == "overwritten" else b"")
+        if how == "deleted":
+            path.unlink()
+    assert len(Index(folder).search(like=QUERY, per_file=1)) == 3
+    with pytest.warns(UserWarning, match="Give any others again") if len(names) == 2 else nullcontext():
+        assert build_index(library if len(names) == 2 else None, folder).rows == rows
+    about = Index(folder).info()
+    assert (about.paths, about.exclusions, about.damaged_parts) == ([str(library)], ["*.png"], [])
+
+
+def test_the_cache_is_derived_bounded_and_optional(index, library, tmp_path, monkeypatch):
+    expected, folder = every_hit(index), tmp_path / "cache" / "moonvit3d" / "index"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "SMALLEST_PART_BYTES", 0)
+    assert every_hit(index) == expected
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "score", None)  # nothing is decoded again
+        assert every_hit(index) == expected
+
+    entry, rng = max(folder.iterdir(), key=os.path.getsize), np.random.default_rng(0)
+    content = entry.read_bytes()
+    for offset in range(0, len(content), 97):
+        for damaged in (content[:offset], content[:offset] + rng.bytes(8) + content[offset + 8 :]):
+            entry.write_bytes(damaged)
+            assert every_hit(index) == expected
+
+    build_index(None, index, exclude="*.png")
+    assert not any(b".png" in path.read_bytes() for path in folder.iterdir())
+    for limit in (0, 1.5 * len(content)):
+        shutil.rmtree(folder, ignore_errors=True)
+        monkeypatch.setenv(cache.LIMIT_VARIABLE, str(limit / 1e9))
+        assert every_hit(tmp_path / "clean") == expected
+        assert limit / 2 <= sum(path.stat().st_size for path in folder.glob("*")) <= limit
 
 
 def test_a_deleted_part_is_noticed(index, tmp_path):
     (index / "part-000002.parquet").unlink()
     with pytest.raises(ValueError, match=r"part-000002\.parquet: is missing"):
         every_hit(index)
-    assert "Redid the damaged part-000002.parquet" in str(build_index(None, index))
+    assert "Mended the damaged part-000002.parquet" in str(build_index(None, index))
     assert_same_rows(index, tmp_path / "clean")
 
 
@@ -165,29 +222,25 @@ def test_a_part_that_lost_rows_or_metadata_is_redone(index, library, tmp_path, w
 def test_a_later_version_is_refused_and_left_alone(index, library):
     part = index / "part-000001.parquet"
     table = pq.read_table(part)
-    pq.write_table(table.replace_schema_metadata(table.schema.metadata | {b"format_version": b"3"}), part)
+    pq.write_table(table.replace_schema_metadata(table.schema.metadata | {b"format_version": b"4"}), part)
     content = part.read_bytes()
-    with pytest.raises(ValueError, match="version 3"):
+    with pytest.raises(ValueError, match="version 4"):
         build_index(library, index)
     assert part.read_bytes() == content
 
 
 CRASHING_DECODER = """
-import os, pathlib, signal, sys
+import os, signal, sys
 
 def crash_on_open(event, arguments):
-    if event == "open" and "crash" in pathlib.Path(str(arguments[0])).name and str(arguments[0]).endswith(".mp4"):
-        caller = sys._getframe(1)
-        while caller and "/moonvit3d/media/" not in caller.f_code.co_filename:
-            caller = caller.f_back
-        if caller:
-            os.kill(os.getpid(), signal.SIGKILL)
+    if event == "open" and str(arguments[0]).startswith("/dev/fd/") and os.readlink(arguments[0]).endswith("crash.mp4"):
+        os.kill(os.getpid(), signal.SIGSEGV)
 
 sys.addaudithook(crash_on_open)
 """
 
 
-def test_the_next_run_names_the_files_that_crash_their_decoder(library, tmp_path, tiny, monkeypatch):
+def test_files_that_crash_their_decoder_fail_by_name_in_the_same_run(library, tmp_path, tiny, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(CRASHING_DECODER)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
@@ -195,12 +248,11 @@ def test_the_next_run_names_the_files_that_crash_their_decoder(library, tmp_path
     crashing = [str(shutil.copy(SAMPLE, library / "1 crash.mp4")), str(library / "z crash.mp4")]
     shutil.copy(MEDIA / "one_fps.mp4", crashing[1])
 
-    first = run_python("-m", "moonvit3d", "index", library, "-o", tmp_path / "index", "--model", K25, check=False)
-    assert first.returncode == -signal.SIGKILL
-    for _ in range(2):
-        report = build_index(library, tmp_path / "index", tiny)
-        assert sorted(report.failures) == crashing
-        assert all("crashes" in cause for cause in report.failures.values())
+    command = "index", library, "-o", tmp_path / "index", "--model", K25, "--dtype", "float32"
+    run = run_python("-m", "moonvit3d", *command, check=False)
+    failures = Index(tmp_path / "index").info().failures
+    assert (run.returncode, sorted(failures)) == (3, crashing)
+    assert all("crashed the decoder" in cause for cause in failures.values())
     assert_same_rows(tmp_path / "index", tmp_path / "clean")
 
 

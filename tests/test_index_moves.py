@@ -6,10 +6,12 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
-from helpers import K25, MEDIA, SAMPLE, assert_same_rows, downgrade_index, indexed_names, run_cli
+from helpers import K25, MEDIA, SAMPLE, assert_same_rows, downgrade_index, indexed_names, noise, run_cli
 from moonvit3d import Encoder, Sampling
-from moonvit3d.index import Index, build_index, search
+from moonvit3d.index import Index, build_index, search, store
+from moonvit3d.index.parts import Part
 
 QUERY = np.ones(144)
 
@@ -82,6 +84,27 @@ def test_renamed_touched_and_copied_files_are_not_embedded_again(library, tmp_pa
     assert_same_rows(tmp_path / "index", tmp_path / "clean")
 
 
+def test_a_copy_from_an_unplugged_drive_is_no_move(library, tmp_path, tiny):
+    rows = build_index(library, tmp_path / "index", tiny).rows
+    copy = shutil.copy(library / "0.png", tmp_path)
+    library.rename(tmp_path / "unplugged")
+    report = build_index(copy, tmp_path / "index")
+    assert (report.reused, report.rows, len(report.missing)) == (1, rows + 1, 8)
+
+
+def test_a_move_reads_and_writes_each_part_about_once(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(store, "PART_ROWS", 10)
+    (library := tmp_path / "library").mkdir()
+    for parity in range(3):  # so that the files alternate between the parts
+        for number in range(parity, 30, 3):
+            Image.fromarray(noise(14, 14, seed=number)).save(library / f"{number:02d}.png")
+        build_index(library, tmp_path / "index", tiny)
+    reads, read = [], Part.read
+    monkeypatch.setattr(Part, "read", lambda part, settings: reads.append(part.path) or read(part, settings))
+    assert build_index(library.rename(tmp_path / "moved"), tmp_path / "index").reused == 30
+    assert len(reads) == 3
+
+
 def test_a_copy_of_a_bad_file_fails_under_its_own_name(tmp_path, tiny):
     paths = [str(shutil.copy(MEDIA / "text.mp4", tmp_path / name)) for name in ("a.mp4", "b.mp4")]
     failures = build_index(paths, tmp_path / "index", tiny).failures
@@ -102,7 +125,7 @@ def test_version_1_is_searched_as_it_is_and_upgraded_without_embedding(version_1
     assert {path: path.read_bytes() for path in version_1.iterdir()} == before
 
     report = build_index(library, version_1)
-    assert (report.indexed, report.unchanged, Index(version_1).info().format_version) == (0, 8, 2)
+    assert (report.indexed, report.unchanged, Index(version_1).info().format_version) == (0, 8, 3)
     assert_same_rows(version_1, tmp_path / "clean", atol=0)
     as_released = Sampling(
         fps=0.3, frames_apart=False, reuse_patches=False, pool_time_first=True, ignore_video_limits=True

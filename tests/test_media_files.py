@@ -1,9 +1,6 @@
 """Which files of a folder are taken, and what is said of the rest."""
 
 import os
-import unicodedata
-
-import pytest
 
 from moonvit3d.media.files import find_media
 
@@ -18,25 +15,17 @@ def touch(folder, *names):
 def test_other_suffixes_are_counted(tmp_path):
     media = touch(tmp_path, "a.CR2", "b.dav", "c.dng", "d.insp", "e.insv", "f.nef")
     touch(tmp_path, "a.xmp", "b.XMP", "code.ts", "README", ".hidden.txt")
-    found = find_media({str(tmp_path): []})
+    found = find_media([str(tmp_path)])
     assert (found.files, found.passed_over) == (media, {".xmp": 2, ".ts": 1, "": 1})
 
 
-def test_dead_links_and_folders_that_cannot_be_listed_are_unreachable(tmp_path, monkeypatch):
+def test_dead_links_and_folders_that_cannot_be_listed(tmp_path, monkeypatch):
     touch(tmp_path, "locked/a.jpg")
     for name, target in {"nas": "gone", "a.jpg": "gone.jpg", "b.jpg": "gone.jpg", "loop": "loop"}.items():
         (tmp_path / name).symlink_to(target)
     scandir = os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: scandir(path.replace("locked", "absent")))
 
-    found = find_media({str(tmp_path): []})
-    assert found.unreachable == {str(tmp_path / name) for name in ("nas", "a.jpg", "b.jpg", "loop", "locked")}
+    found = find_media([str(tmp_path)])
+    assert found.files == [str(tmp_path / name) for name in ("a.jpg", "b.jpg")]  # to fail by name
     assert (list(found.failures), found.passed_over) == ([str(tmp_path / "locked")], {})
-
-
-@pytest.mark.parametrize(("stored", "typed"), [("NFC", "NFD"), ("NFD", "NFC")])
-@pytest.mark.parametrize("glob", ["PRIVÉ", "priv?", "*[é]"])
-def test_exclusions_match_in_any_normal_form(tmp_path, stored, typed, glob):
-    touch(tmp_path, unicodedata.normalize(stored, "Privé/a.jpg"))
-    found = find_media({str(tmp_path): [unicodedata.normalize(typed, glob)]})
-    assert (found.files, len(found.excluded)) == ([], 1)

@@ -1,8 +1,11 @@
 """Searching an index, and what can be done with a hit."""
 
 import json
+import os
 import shutil
 from collections import Counter
+from datetime import date, datetime
+from pathlib import Path
 
 import av
 import numpy as np
@@ -12,11 +15,10 @@ import torch
 from PIL import Image
 
 from helpers import MEDIA, SAMPLE, noise, run_cli, small_config
-from material import footage, photo, write_video
+from material import footage, photo, slide, write_video
 from moonvit3d import Encoder, MoonViT3D, Sampling, read_frames
 from moonvit3d.errors import MediaWarning
-from moonvit3d.index import Hit, Index, build_index, draw_sheet, search, write_clips
-from moonvit3d.index.storage import store
+from moonvit3d.index import Hit, Index, build_index, draw_sheet, search, store, write_clips
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +37,43 @@ def test_text_search_merges_a_scene_into_one_moment(real_index, siglip):
         assert len(hits) == 3
 
 
-def test_a_new_index_stores_the_method_for_search(real_index):
-    assert Index(real_index).info().sampling.method == (True, True, False)
+def test_a_new_index_has_a_row_for_each_frame_that_changed(tmp_path, siglip, capsys):
+    video = write_video(tmp_path / "a.mp4", [slide(0)] * 5 + [slide(1)] + [slide(0)] * 2, fps=2)
+    build_index(video, tmp_path / "index", siglip)
+    assert Index(tmp_path / "index").info().sampling.method == (True, False, False)
+    assert pd.read_parquet(tmp_path / "index")["end_seconds"].tolist() == [2.5, 3, 4]
+
+
+def test_a_text_search_gives_probabilities_and_loads_no_vision_tower(real_index, siglip, capsys, monkeypatch):
+    (expected,) = search(real_index, text="a photo of a cat", top=1, encoder=siglip)
+    assert expected.probability == pytest.approx(1 / (1 + np.exp(12.93 - 117.33 * expected.score)), rel=0.02)
+    monkeypatch.setattr(Encoder, "from_pretrained", None)
+    out = run_cli(capsys, "search", real_index, "a photo of a cat", "--top", 1)[1]
+    assert out.split()[:2] == [f"{expected.score:.3f}", f"p={expected.probability:.3f}"]
+
+
+def test_an_embedding_by_another_method_is_refused(real_index, siglip):
+    joint = siglip.encode(SAMPLE, Sampling(frames_apart=False, max_patches=4), tokens=False)
+    with pytest.raises(ValueError, match="made with joint attention"):
+        search(real_index, like=joint)
+
+
+def test_dates(tmp_path, tiny, capsys):
+    exif = Image.Exif()
+    exif.get_ifd(0x8769)[0x9003] = "2019:07:01 12:00:00"
+    Image.fromarray(noise(20, 20)).save(tmp_path / "taken.jpg", exif=exif)
+    Image.fromarray(noise(20, 20)).save(tmp_path / "saved.png")
+    os.utime(tmp_path / "saved.png", (datetime(2021, 1, 1, 12).timestamp(),) * 2)
+    build_index(tmp_path, tmp_path / "index", tiny)
+    for options, expected in [
+        ({"after": "2019-07-01", "before": date(2019, 7, 2)}, ["taken.jpg"]),
+        ({"after": datetime(2019, 7, 1, 12, 1)}, ["saved.png"]),
+        ({"before": "2019-07-01T12:00"}, []),
+    ]:
+        assert [Path(hit.path).name for hit in search(tmp_path / "index", like=np.ones(144), **options)] == expected
+    command = "search", tmp_path / "index", "--like", tmp_path / "saved.png"
+    assert run_cli(capsys, *command, "--before", "2020-01-01")[1].count("\n") == 1
+    assert "must be a date" in run_cli(capsys, *command, "--after", "yesterday")[2]
 
 
 def test_search_on_the_command_line(real_index, tmp_path, capsys):
@@ -103,6 +140,7 @@ def test_the_scan_is_exact(index):
 def test_filters_choose_among_the_same_hits(index, library, tmp_path, capsys):
     query = pd.read_parquet(index.folder)["embedding"][0]
     np.save(tmp_path / "query.npy", query)
+    (library / "отпуск").mkdir()
     every = index.search(like=query, top=100)
     assert max(Counter(hit.path for hit in every).values()) > 1
     firsts = {hit.path: hit for hit in reversed(every)}
@@ -136,6 +174,7 @@ def test_bad_queries_are_refused(index):
         ({"like": np.zeros(144)}, "is zero"),
         ({"like": Hit("/no/such.mp4", 0, 1, 1)}, "not in the index"),
         ({"like": Hit(str(SAMPLE), 90, 91, 1)}, "indexed from 0 to 6 s"),
+        ({"like": np.ones(144), "under": "/no/such"}, "no such folder"),
         ({"like": SAMPLE, "kind": "audio"}, "kind"),
         ({"like": SAMPLE, "per_file": 0}, "per_file"),
         ({"like": SAMPLE, "min_score": float("nan")}, "min_score"),

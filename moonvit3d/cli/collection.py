@@ -34,9 +34,10 @@ def index(
         list[Path] | None, Argument(metavar="PATH", help="Files and folders. Default: those of earlier runs.")
     ] = None,
     exclude: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Pass over files and folders that match. Can be repeated.")
+        list[str] | None, Option(metavar="GLOB", help="Leave out what matches, from now on, and remove its rows.")
     ] = None,
-    prune: Annotated[bool, Option("--prune", help="Drop every file that is missing or excluded.")] = False,
+    include: Annotated[list[str] | None, Option(metavar="GLOB", help="Lift an earlier --exclude.")] = None,
+    prune: Annotated[bool, Option("--prune", help="Drop the rows of files whose whole folder is missing.")] = False,
     scheduler: Annotated[str | None, Option(help="The address of a Dask cluster to run on.")] = None,
 ) -> None:
     """Embed a library of images and videos for search.
@@ -48,19 +49,19 @@ def index(
       moonvit3d index ~/Videos -o ~/Videos/index --exclude drafts
     """
     from moonvit3d.index import build_index
-    from moonvit3d.index.models import LoadOptions
 
-    model = LoadOptions(loading.model, DEFAULT_MODEL, loading.options, fastest=True)
     report = build_index(
         paths or None,
         output,
-        model,
+        loading.model,
         sampling,
         exclude=exclude or (),
+        include=include or (),
         prune=prune,
         workers=loading.workers,
         scheduler=scheduler,
         progress=True,
+        load_options=loading.fastest_options,
     )
     for cause in report.failures.values():
         print(f"failed: {printable(cause)}", file=sys.stderr)
@@ -84,6 +85,10 @@ def search(
     kind: Annotated[str | None, Option(metavar="image|video", help="Only files of this kind.")] = None,
     min_score: Annotated[float | None, Option(help="Only hits with at least this cosine.")] = None,
     per_file: Annotated[int | None, Option(help="At most this many hits from one file.")] = None,
+    after: Annotated[
+        str | None, Option(metavar="DATE", help="Only files captured from then on, as 2024-06-30.")
+    ] = None,
+    before: Annotated[str | None, Option(metavar="DATE", help="Only files captured before then.")] = None,
     sheet: Annotated[Path | None, Option(metavar="PNG", help="Also draw the hits, up to 200, into this file.")] = None,
     clips: Annotated[Path | None, Option(metavar="DIR", help="Also write each hit as a clip or a picture.")] = None,
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,
@@ -98,10 +103,9 @@ def search(
       moonvit3d search ~/Videos/index "a dog on a beach" --clips hits
     """
     from moonvit3d.index import Index, draw_sheet, write_clips
-    from moonvit3d.index.clips import check_clips_folder
     from moonvit3d.index.hits import time_range
-    from moonvit3d.index.models import LoadOptions
-    from moonvit3d.index.queries import read_example
+    from moonvit3d.index.outputs import check_clips_folder
+    from moonvit3d.index.searching import read_example
 
     if at is not None and like is None:
         raise BadParameter("it needs --like, the file that the moment is in", param_hint="--at")
@@ -111,13 +115,24 @@ def search(
         check_clips_folder(clips)
 
     example = None if like is None else read_example(like, at)
-    opened = Index(folder, encoder=LoadOptions(model, options={"device": device, "dtype": dtype}, fastest=True))
-    hits = opened.search(text, like=example, top=top, under=under, kind=kind, min_score=min_score, per_file=per_file)
+    opened = Index(folder, encoder=model, load_options={"device": device, "dtype": dtype, "quantize": "auto"})
+    hits = opened.search(
+        text,
+        like=example,
+        top=top,
+        under=under,
+        kind=kind,
+        min_score=min_score,
+        per_file=per_file,
+        after=after,
+        before=before,
+    )
     if as_json:
-        print(printable_json([asdict(hit) for hit in hits]))
+        print(printable_json([{name: value for name, value in vars(hit).items() if value is not None} for hit in hits]))
     else:
         for hit in hits:
-            print(f"{hit.score:6.3f}  {time_range(hit):<27}  {printable(hit.path)}")
+            probability = "" if hit.probability is None else f"p={hit.probability:.3f}  "
+            print(f"{hit.score:6.3f}  {probability}{time_range(hit):<27}  {printable(hit.path)}")
         if not hits:
             print("Nothing was found.", file=sys.stderr)
 
@@ -142,13 +157,14 @@ def info(folder: Folder, as_json: Json = False) -> None:
         return
 
     print(f"format    version {about.format_version}")
-    print(f"model     {printable(str(about.model))}{f' in {about.model.quantize}' if about.model.quantize else ''}")
+    print(f"model     {printable(str(about.model))}")
     options = [f"{name}={value}" for name, value in about.sampling.to_dict().items()]
     print(f"sampling  {', '.join(options) or 'the defaults of the model'}")
     print(f"files     {about.files:,}")
     print(f"rows      {about.rows:,}")
     print(f"size      {about.size_bytes / 1e6:,.1f} MB")
     _print_list("paths", about.paths)
+    _print_list("excluded", about.exclusions)
     _print_list("failed", list(about.failures.values()))
     _print_list("warnings", [f"{path}: {' '.join(messages)}" for path, messages in about.warnings.items()])
     _print_list("missing", about.missing)

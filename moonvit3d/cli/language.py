@@ -88,7 +88,7 @@ def ask(
 def _find_media(folder: str) -> "Found":
     from moonvit3d.media.files import find_media
 
-    found = find_media({str(expand_home(folder)): []})
+    found = find_media([str(expand_home(folder))])
     if not found.files:
         raise ValueError(next(iter(found.failures.values()), f"{folder}: holds no image or video. Check the path."))
     return found

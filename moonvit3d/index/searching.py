@@ -1,14 +1,52 @@
-"""Finds moments in an index."""
+"""An open index: what it holds, and the moments in it that match a text or an example."""
 
-from moonvit3d._utils.files import StrPath
-from moonvit3d.index.discovery import absolute
-from moonvit3d.index.hits import Filters, Hit, select_hits
-from moonvit3d.index.info import Info, read_info
-from moonvit3d.index.models import LazyEncoder, LoadOptions
-from moonvit3d.index.queries import Example, example_query, text_query
-from moonvit3d.index.scan import scan
-from moonvit3d.index.storage.header import require_header
-from moonvit3d.inference.encoder import Encoder
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from moonvit3d._utils.files import StrPath, expand_home
+from moonvit3d._utils.memory import usable_cpus
+from moonvit3d.config import ModelIdentity
+from moonvit3d.index import cache
+from moonvit3d.index.hits import Filters, Hit, When, select_hits, timestamp
+from moonvit3d.index.locations import Relocation, absolute, composed
+from moonvit3d.index.model import IndexModel
+from moonvit3d.index.parts import Floats
+from moonvit3d.index.store import DamagedPartError, Header, Store, list_parts, open_part, require_header
+from moonvit3d.media import Media, open_media
+from moonvit3d.sampling import Sampling
+
+if TYPE_CHECKING:
+    from moonvit3d.inference.embedding import Embedding
+    from moonvit3d.inference.encoder import Encoder
+
+Like: TypeAlias = "Media | Embedding | Hit | Floats | Sequence[float]"
+Result = TypeVar("Result")
+_MAX_THREADS = 3  # each may be decoding a part, which takes about 50 MB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Info:
+    format_version: int
+    model: ModelIdentity
+    sampling: Sampling
+    paths: list[str]  # those that runs were given
+    exclusions: list[str]
+    files: int
+    rows: int
+    parts: int
+    size_bytes: int
+    failures: dict[str, str]  # path -> cause, from all runs
+    warnings: dict[str, tuple[str, ...]]
+    missing: list[str]  # files that have rows, and cannot be found
+    damaged_parts: list[str]
 
 
 class Index:
@@ -18,27 +56,36 @@ class Index:
 
     Args:
         folder: The index.
-        encoder: Its model, if that is loaded already, or has moved.
+        encoder: Its model, if that is loaded already, or its folder, if it has moved.
+        load_options: For `Encoder.from_pretrained`, if the model has to be loaded.
 
     Raises:
         ValueError: The folder holds no index.
     """
 
-    def __init__(self, folder: StrPath, *, encoder: Encoder | LoadOptions | None = None) -> None:
+    def __init__(
+        self,
+        folder: StrPath,
+        *,
+        encoder: "Encoder | StrPath | None" = None,
+        load_options: Mapping[str, Any] | None = None,
+    ) -> None:
         self.folder = absolute(folder)
         self._identity = require_header(self.folder).settings.model
-        self._model = LazyEncoder(self.folder, self._identity, encoder)
+        self._model = IndexModel(self.folder, self._identity, encoder, load_options)
 
     def search(
         self,
         text: str | None = None,
         *,
-        like: "Example | None" = None,
+        like: "Like | None" = None,
         top: int = 10,
         under: StrPath | None = None,
         kind: str | None = None,
         min_score: float | None = None,
         per_file: int | None = None,
+        after: When | None = None,
+        before: When | None = None,
     ) -> list[Hit]:
         """Find the moments that best match a text or an example.
 
@@ -50,6 +97,8 @@ class Index:
             kind: Only "image" or only "video".
             min_score: Only hits whose cosine is at least this.
             per_file: The most hits from any one file.
+            after: Only files from this date or time on, by their capture date or else their modification time.
+            before: Only files from before this date or time.
 
         Returns:
             The hits, best first.
@@ -60,16 +109,53 @@ class Index:
         """
         if (text is None) == (like is None):
             raise ValueError("Search for either a text or an example (like=, --like), one of the two.")
-        filters = Filters(top, None if under is None else str(absolute(under)), kind, min_score, per_file)
-        header = require_header(self.folder)
-        if header.settings.model.fingerprint != self._identity.fingerprint:
-            raise ValueError(f"{self.folder}: has been built anew, by {header.settings.model}. Open it again.")
+        if text is not None and not (isinstance(text, str) and text.strip()):
+            raise ValueError(f"The text to search for is {text!r}. Describe what to find.")
+        dates = {
+            name: timestamp(name, when) for name, when in (("after", after), ("before", before)) if when is not None
+        }
+        filters = Filters(top, None if under is None else str(absolute(under)), kind, min_score, per_file, **dates)
 
-        if text is None:
-            query = example_query(like, self.folder, header, self._model)
-        else:
-            query = text_query(text, self.folder, header, self._model)
-        return select_hits(scan(self.folder, header, query), filters)
+        query, calibration = (self._example_vector(like), None) if text is None else self._model.encode_text(text)
+        hits = select_hits(self.folder, self._read(lambda header: _scan(self.folder, header, query)), filters)
+        if calibration is None:
+            return hits
+        scale, bias = calibration
+        return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
+
+    def _read(self, read: Callable[[Header], Result]) -> Result:
+        """A running build may merge a part away, which is no damage. It says so in the header first."""
+        header = require_header(self.folder)
+        while True:
+            if header.settings.model.fingerprint != self._identity.fingerprint:
+                raise ValueError(f"{self.folder}: has been built anew, by {header.settings.model}. Open it again.")
+            try:
+                return read(header)
+            except FileNotFoundError as error:
+                header = require_header(self.folder)
+                if (path := Path(error.filename)).name in header.parts or os.path.lexists(path):
+                    raise DamagedPartError(path, "is missing") from None
+
+    def _example_vector(self, like: Any) -> Floats:
+        """Only an image or a video needs the model."""
+        settings = self._read(lambda header: header.settings)
+        if isinstance(like, Hit):
+            path = str(absolute(like.path))
+            return self._read(lambda header: _stored_vector(self.folder, header, path, like.best_seconds))
+        if _is_vector(like):
+            return _unit_vector(like, settings.width)
+        if isinstance(like, str | Path):
+            with open_media(like):  # a bad file is refused before the model loads
+                pass
+
+        from moonvit3d.inference.embedding import Embedding
+
+        if isinstance(like, Embedding):
+            self._model.check(like.model)
+            like.require_method(settings.sampling.method, f"the index {self.folder}")
+            return like.vector.numpy()
+        whole = replace(settings.sampling, start_seconds=None, end_seconds=None, **settings.sampling.method._asdict())
+        return self._model.encoder.encode([like], whole, tokens=False)[0].vector.numpy()
 
     def info(self) -> Info:
         """Check every part and look for every file. No model is loaded.
@@ -80,7 +166,22 @@ class Index:
         Raises:
             ValueError: The folder no longer holds an index, or holds a part of another one.
         """
-        return read_info(self.folder)
+        store = Store(self.folder, header := require_header(self.folder))
+        return Info(
+            format_version=store.version,
+            model=header.settings.model,
+            sampling=header.settings.sampling,
+            paths=header.roots,
+            exclusions=list(header.exclusions),
+            files=len(store.records),
+            rows=sum(store.rows.values()),
+            parts=len(store.rows),
+            size_bytes=sum(path.stat().st_size for path in self.folder.glob("part-*.parquet")),
+            failures=header.failures,
+            warnings={path: record.warnings for path, record in store.records.items() if record.warnings},
+            missing=[path for path in store.records if not os.path.exists(path)],  # noqa: PTH110 (never raises)
+            damaged_parts=store.damaged,
+        )
 
     def __repr__(self) -> str:
         return f"Index({str(self.folder)!r})"
@@ -90,33 +191,97 @@ def search(
     folder: StrPath,
     *,
     text: str | None = None,
-    like: "Example | None" = None,
+    like: "Like | None" = None,
     top: int = 10,
-    encoder: Encoder | None = None,
-    under: StrPath | None = None,
-    kind: str | None = None,
-    min_score: float | None = None,
-    per_file: int | None = None,
+    encoder: "Encoder | StrPath | None" = None,
+    **filters: Any,
 ) -> list[Hit]:
     """Open an index for one query. For several, keep an `Index`, which loads its model once.
 
     Args:
         folder: The index.
-        text: What to look for. It needs a model with a text encoder.
-        like: Instead of a text, an image, a video, an `Embedding`, a `Hit` or a vector.
+        text: What to look for.
+        like: Instead of a text, an example.
         top: The most hits to return.
-        encoder: The index's model, if that is loaded already, or has moved.
-        under: Only files in this folder, at any depth.
-        kind: Only "image" or only "video".
-        min_score: Only hits whose cosine is at least this.
-        per_file: The most hits from any one file.
+        encoder: As for `Index`.
+        **filters: The other options of `Index.search`.
 
     Returns:
         The hits, best first.
 
     Raises:
-        ValueError: There is no index, an option is invalid, the model is not the index's own, or a part is damaged.
-        MediaError: The example cannot be read.
+        ValueError: There is no index, or as for `Index.search`.
     """
-    index = Index(folder, encoder=encoder)
-    return index.search(text, like=like, top=top, under=under, kind=kind, min_score=min_score, per_file=per_file)
+    return Index(folder, encoder=encoder).search(text, like=like, top=top, **filters)
+
+
+def _scan(folder: Path, header: Header, query: Floats) -> list[cache.ScoredPart]:
+    paths = [folder / name for name in list_parts(folder, header.parts)]
+    decoded = cache.Cache(paths, header.settings.key)
+
+    def score(path: Path) -> cache.ScoredPart:
+        if (key := decoded.key(path)) and (scored := decoded.score(path, key, query)):
+            return scored
+        part, location = open_part(folder, path.name, header)
+        entries, is_whole = part.read(header.settings)
+        if not is_whole:
+            raise DamagedPartError(path)
+        del part
+        scored, vectors = cache.score(entries, location, query)
+        if key:
+            decoded.add(path, key, scored, vectors)
+        return scored
+
+    with ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS)) as pool:
+        return list(pool.map(score, paths))
+
+
+def _stored_vector(folder: Path, header: Header, path: str, seconds: float) -> Floats:
+    """The vector of the group of this file that is on screen at that time."""
+    for name in list_parts(folder, header.parts):
+        part, location = open_part(folder, name, header)
+        relocation = Relocation(location, folder)
+        for stored in [each for each in part.named_files() if composed(relocation.locate(each)) == composed(path)]:
+            if (entry := part.read(header.settings)[0].get(stored)) is None:
+                raise DamagedPartError(part.path)
+            starts, ends, vectors = entry.rows
+            if not starts[0] <= seconds <= ends[-1]:
+                raise ValueError(f"{path}: is indexed from {starts[0]:g} to {ends[-1]:g} s, not at {seconds:g} s.")
+            vector: Floats = vectors[np.searchsorted(starts, seconds, "right") - 1].copy()
+            return vector
+    raise ValueError(f"{path}: is not in the index {folder}. Index it, or pass the file itself as the example.")
+
+
+def read_example(path: str, at_seconds: float | None = None) -> Like:
+    """A file named on the command line: a moment of an indexed file, an embedding, a NumPy vector, or media."""
+    if at_seconds is not None:
+        return Hit(path, at_seconds, at_seconds, score=1.0)
+    if path.lower().endswith(".safetensors"):
+        from moonvit3d.inference.embedding import Embedding
+
+        return Embedding.load(path)
+    if not path.lower().endswith(".npy"):
+        return path
+    try:
+        vector: Floats = np.load(expand_home(path))
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path}: is not an array of numbers. Write a vector with numpy.save.") from error
+    return vector
+
+
+def _is_vector(like: Any) -> bool:
+    """An image has three dimensions."""
+    if isinstance(like, list | tuple):
+        return all(isinstance(value, Real) for value in like)
+    return hasattr(like, "ndim") and (like.ndim == 1 or (like.ndim == 2 and len(like) == 1))
+
+
+def _unit_vector(values: Any, width: int) -> Floats:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().double()
+    vector = np.asarray(values, np.float64).ravel()
+    if len(vector) != width:
+        raise ValueError(f"The vector has {len(vector)} values, and those of the index have {width}.")
+    if not 0 < (length := np.linalg.norm(vector)) < np.inf:
+        raise ValueError("The vector is zero or is not finite, so it has no direction to search in.")
+    return (vector / length).astype(np.float32)

@@ -3,12 +3,10 @@
 import os
 import re
 import stat
-import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
 from typing import BinaryIO
 
 from moonvit3d._utils.files import expand_home
@@ -67,79 +65,58 @@ def translating_os_errors(name: str) -> Iterator[None]:
 @dataclass
 class Found:
     files: list[str] = field(default_factory=list)  # each begins with its root
-    excluded: set[str] = field(default_factory=set)  # files and folders; not those that are only hidden
-    unreachable: set[str] = field(default_factory=set)  # dead links, and whatever cannot be listed or examined
+    system_folders: set[str] = field(default_factory=set)
     passed_over: Counter[str] = field(default_factory=Counter)  # files of other types, by lower-case suffix
     failures: dict[str, str] = field(default_factory=dict)
 
 
-def find_media(
-    roots: Mapping[str, Sequence[str]],
-    *,
-    is_hidden: Callable[[str], bool] = lambda real_path: False,
-    refusal: Callable[[str], tuple[str, str] | None] = lambda path: None,
-) -> Found:
+def find_media(roots: Collection[str], is_left_out: Callable[[str, str], bool] = lambda path, real: False) -> Found:
     """A file that is named is always tried. In folders, hidden entries and other suffixes are passed over.
 
     Links are followed, last, and whatever is reached twice counts once, so a file is known by its own name.
 
     Args:
-        roots: Files and folders, each with the globs to exclude under it.
-        is_hidden: Whether to pass over an entry without counting it.
-        refusal: For a file that is a failure, its name and the cause.
+        roots: Files and folders.
+        is_left_out: Given a path and its real path, whether to pass over it without counting it.
     """
-    found, seen = Found(), set[str]()
-    waiting = deque((root, os.path.realpath(root), patterns) for root, patterns in roots.items())
+    found, seen, named = Found(), set[str](), set(roots)
+    waiting = deque((root, os.path.realpath(root)) for root in roots)
     while waiting:
-        path, real, patterns = waiting.popleft()
-        if real in seen or is_hidden(real):
+        path, real = waiting.popleft()
+        if real in seen or is_left_out(path, real):
             continue
         try:
-            is_folder = stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116 (pathlib would double an unchanged run)
+            is_folder, is_reachable = stat.S_ISDIR(os.stat(path).st_mode), True  # noqa: PTH116 (pathlib is slow)
         except OSError:
-            found.unreachable.add(path)
-            is_folder = False
+            is_folder = is_reachable = False
 
         if is_folder:
             seen.add(real)
-            entries = _list_folder(path, patterns, found)
-            waiting.extendleft((e.path, f"{real}/{e.name}", patterns) for e in reversed(entries) if not e.is_symlink())
-            waiting.extend((e.path, os.path.realpath(e), patterns) for e in entries if e.is_symlink())
-        elif path not in roots and not _looks_like_media(file := Path(path)):
-            found.passed_over.update([] if path in found.unreachable else [file.suffix.lower()])
-        elif failure := refusal(path):
-            found.failures.update([failure])
-        else:
-            seen.update([] if path in found.unreachable else [real])
+            entries = _list_folder(path, found)
+            waiting.extendleft((e.path, f"{real}/{e.name}") for e in reversed(entries) if not e.is_symlink())
+            waiting.extend((e.path, os.path.realpath(e)) for e in entries if e.is_symlink())
+        elif _looks_like_media(path, suffix := os.path.splitext(path)[1].lower()) or path in named:  # noqa: PTH122
+            seen.update([real] if is_reachable else [])
             found.files.append(path)
+        elif is_reachable:
+            found.passed_over[suffix] += 1
     return found
 
 
-def matches_any(path: str, globs: Sequence[str]) -> bool:
-    """Whether a glob matches the end of this path, in any case and any Unicode normal form."""
-    return any(PurePath(_folded(path)).match(_folded(glob)) for glob in globs)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name.lower())
-
-
-def _list_folder(folder: str, patterns: Sequence[str], found: Found) -> list[os.DirEntry[str]]:
+def _list_folder(folder: str, found: Found) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listing:
             entries = sorted((entry for entry in listing if not entry.name.startswith(".")), key=lambda e: e.name)
     except OSError as error:
-        found.unreachable.add(folder)
         found.failures[folder] = f"{folder}: cannot be listed ({error.strerror}). Check its permissions."
         return []
 
-    found.excluded.update(e.path for e in entries if _SYSTEM_FOLDER.fullmatch(e.name) or matches_any(e.path, patterns))
-    return [entry for entry in entries if entry.path not in found.excluded]
+    found.system_folders.update(entry.path for entry in entries if _SYSTEM_FOLDER.fullmatch(entry.name))
+    return [entry for entry in entries if entry.path not in found.system_folders]
 
 
-def _looks_like_media(path: Path) -> bool:
-    suffix = path.suffix.lower()
+def _looks_like_media(path: str, suffix: str) -> bool:
     if suffix in _SHARED_SUFFIXES:
-        with suppress(MediaError, OSError), open_path(str(path)) as file:  # one that cannot be read fails later
+        with suppress(MediaError, OSError), open_path(path) as file:  # one that cannot be read fails later
             return b"\0" in file.read(1024)
     return suffix in READABLE_SUFFIXES

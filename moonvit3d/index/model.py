@@ -1,0 +1,141 @@
+"""The model of an index. It is loaded when it is first needed, and must be the one that made the rows."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moonvit3d._utils.files import StrPath
+from moonvit3d._utils.text import fill_template
+from moonvit3d.config import DEFAULT_MODEL, ModelIdentity, MoonViT3DConfig
+from moonvit3d.errors import CheckpointError
+from moonvit3d.index.parts import Floats
+from moonvit3d.sampling import Sampling, search_sampling
+
+if TYPE_CHECKING:
+    from moonvit3d.checkpoints import Checkpoint, TextEncoderFiles
+    from moonvit3d.inference.encoder import Encoder
+    from moonvit3d.inference.text_encoder import TextEncoder
+
+
+class IndexModel:
+    """`stored` is None for a new index. `given` is a loaded model, its name, or None for the index's own."""
+
+    def __init__(
+        self,
+        folder: Path,
+        stored: ModelIdentity | None,
+        given: "Encoder | StrPath | None",
+        load_options: Mapping[str, Any] | None,
+    ) -> None:
+        self._folder, self._stored, self._options = folder, stored, load_options or {}
+        self._name: str | None = fspath(given) if isinstance(given, str | PathLike) else None
+        self._given: Encoder | None = None if isinstance(given, str | PathLike) else given
+        if self._given is not None and not hasattr(self._given, "encode_text"):
+            raise ValueError(f"encoder must be an Encoder, a hub id or a folder, not {given!r}.")
+        # A commit on the hub cannot change, so nothing has to be loaded to know that it is still the same model.
+        self._is_pinned = bool(
+            stored and stored.revision and self._given is None and self._name in (None, stored.source)
+        )
+        self.needs_checking = given is not None and not self._is_pinned
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        from moonvit3d.inference.encoder import Encoder
+
+        if (encoder := self._given) is None:
+            source, revision = self._source_and_revision()
+            encoder = Encoder.from_pretrained(source, revision=revision, **self._options)
+        self.check(encoder.model.identity)
+        return encoder
+
+    def check(self, used: ModelIdentity) -> None:
+        if self._stored and used.fingerprint != self._stored.fingerprint:
+            raise ValueError(
+                f"{self._folder}: was built by {self._stored}, not by {used}. "
+                "Use that model, or index again into another folder."
+            )
+
+    def config(self) -> MoonViT3DConfig:
+        """Without reading any weights."""
+        return self._given.config if self._given else self._checkpoint.config
+
+    def encode_text(self, text: str) -> tuple[Floats, tuple[float, float] | None]:
+        """The vector, and SigLIP's scale and bias if the model has them."""
+        files = self._checkpoint.text_encoder_files if self._is_pinned else self.encoder.model.text_encoder_files
+        if files is None:
+            raise ValueError(
+                f"{self._folder}: its model, {self._stored}, has no text encoder. Search by example with --like."
+            )
+        if self._is_pinned:  # the vision tower is not needed
+            vectors = self._text_encoder(files)(fill_template(self.config().text_template or "{}", [text]))
+        else:
+            vectors = self.encoder.encode_text(text)
+        if "_calibration" not in vars(self):  # read once, since the file may be replaced
+            self._calibration = None
+            with suppress(CheckpointError):
+                self._calibration = files.scale_and_bias()
+        return vectors[0].numpy(), self._calibration
+
+    def _text_encoder(self, files: "TextEncoderFiles") -> "TextEncoder":
+        import torch
+
+        from moonvit3d.inference.text_encoder import TextEncoder
+
+        if "_text" not in vars(self):
+            self._text = TextEncoder(files, torch.device("cpu"), torch.float32)
+        return self._text
+
+    @cached_property
+    def _checkpoint(self) -> "Checkpoint":
+        from moonvit3d.checkpoints import open_checkpoint
+
+        source, revision = self._source_and_revision()
+        return open_checkpoint(source, revision=revision)
+
+    def _source_and_revision(self) -> tuple[str, str | None]:
+        stored = self._stored
+        if stored and stored.source and self._name in (None, stored.source):
+            if Path(stored.source).is_absolute() and not Path(stored.source).is_dir():
+                raise CheckpointError(
+                    f"{self._folder}: its model is no longer at {stored.source}. Say where it is (--model, encoder=)."
+                )
+            return stored.source, stored.revision
+        if stored and self._name is None:
+            raise ValueError(f"{self._folder}: was built by a model that is saved nowhere. Pass it as encoder=.")
+        return DEFAULT_MODEL if self._name is None else self._name, None
+
+    def check_sampling(self, given: Sampling, stored: Sampling) -> None:
+        """An index keeps its sampling. An option may be given again, or may spell out a default of the checkpoint."""
+        for name, value in given.to_dict().items():
+            if value != getattr(stored, name) and value != _with_defaults(stored, self.config())[name]:
+                raise ValueError(
+                    f"{self._folder}: was built with {stored}, and this run has {name}={value!r}. "
+                    "Leave that option out, or use another folder."
+                )
+
+    def advice(self, stored: Sampling) -> str | None:
+        """How to rebuild an index that pools frames which a new one would keep."""
+        with suppress(ValueError):
+            if stored.frames_per_group != 1 and search_sampling(None, self.config()).frames_per_group == 1:
+                return (
+                    f"{self._folder}: keeps its method, which pools frames and so misses brief events. For a row per "
+                    f"changed frame, index again into a new folder: moonvit3d index PATH -o {self._folder}-new"
+                )
+        return None
+
+
+def _with_defaults(sampling: Sampling, config: MoonViT3DConfig) -> dict[str, Any]:
+    """An unset option has the value of the config's field of the same name, with these exceptions."""
+    defaults = {
+        **config.to_dict(),
+        **sampling.method._asdict(),
+        "start_seconds": 0,
+        "fps": None if sampling.num_frames else config.fps,
+        "max_patches": config.max_frame_patches if config.max_frame_patches == config.max_image_patches else None,
+    }
+    values = {field.name: getattr(sampling, field.name) for field in fields(sampling)}
+    return {name: defaults.get(name) if value is None else value for name, value in values.items()}
