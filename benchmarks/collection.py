@@ -55,7 +55,7 @@ def _search_in_this_process(folder: Path) -> dict[str, Any]:
 
 
 def search() -> dict[str, Any]:
-    """A million vectors of 768, in the page cache. The first search fills ours. The peer only scores, and checks nothing."""
+    """A million vectors of 768, in the page cache. The first search fills ours. The peer only scores."""
     vectors = np.random.default_rng(0).standard_normal((5000, WIDTH), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     header, starts = Header(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH)), 2.0 * np.arange(1000)

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, Protocol
 from moonvit3d._utils.checks import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 
-_SWITCHES = ("skip_unchanged", "split_at_cuts", "split_at_motion", "pool_time_first", "ignore_video_limits")
+_SWITCHES = (
+    "keyframes_only",
+    "skip_unchanged",
+    "split_at_cuts",
+    "split_at_motion",
+    "pool_time_first",
+    "ignore_video_limits",
+)
 
 
 class Method(NamedTuple):
@@ -30,6 +37,8 @@ class Sampling:
         num_frames: Instead of `fps`, this many frames, evenly spaced from the first to the last.
         start_seconds: Where to begin, measured from the video's first frame.
         end_seconds: Where to stop.
+        keyframes_only: Take only key frames, at their true times and at most `fps` of them a second. Far faster to
+            decode, and misses whatever happens between them.
         max_patches: A soft ceiling on patches per frame or image.
         frames_per_group: How many frames attend to each other and are pooled, 1 to 4.
         max_tokens: A hard ceiling on tokens per input. Lowers the resolution, then the frame rate.
@@ -38,8 +47,8 @@ class Sampling:
         split_at_motion: Start a new group at each frame that differs visibly from its group's first.
         frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is on for a
             tower that never learned from groups. False asks for joint attention.
-        reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. Approximate. Unset,
-            it is on only for a model that was trained with it.
+        reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. It can move a frame's
+            vector as far as cosine 0.81. Unset, it is on only for a model that was trained with it.
         pool_time_first: Average a group's features over time before an attention pool, instead of pooling each
             frame. It gives worse vectors, and is how those in version 1 files were made.
         ignore_video_limits: Disregard the checkpoint's limits on a whole video, which only Kimi K3 sets.
@@ -49,6 +58,7 @@ class Sampling:
     num_frames: int | None = None
     start_seconds: float | None = None
     end_seconds: float | None = None
+    keyframes_only: bool = False
     max_patches: int | None = None
     frames_per_group: int | None = None
     max_tokens: int | None = None

@@ -7,6 +7,7 @@ import platform
 import struct
 import threading
 import zlib
+from dataclasses import replace
 from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -77,6 +78,9 @@ def mean_error(actual, expected):
 def check_video(name, **options):
     case, frames = EXPECTED[name], list(read_frames(MEDIA / name, **options))
     assert [frame.seconds for frame in frames] == [k / 2 for k in range(12)]
+    if name == "resolution_change.mkv":  # each frame keeps its own size
+        assert [frame.pixels.shape[1] for frame in frames] == [224] * 6 + [448] * 6
+        frames = [replace(frame, pixels=scale_to(frame.pixels, 224, 168)) for frame in frames]
     assert [number(frame.pixels) for frame in frames] == case["frames_at_2fps"]
     if "hdr" in case:
         return  # its limit assumes clipping; test_media_colour.py holds it to FFmpeg's tone map
@@ -116,7 +120,7 @@ def test_seeking_gives_what_decoding_in_order_does(name, monkeypatch):
         results = []
         for gap in (0, np.inf):
             monkeypatch.setattr(video, "_SEEK_GAP_SECONDS", gap)
-            results.append(np.stack([frame.pixels for frame in read_frames(MEDIA / name, sampling)]))
+            results.append(np.concatenate([frame.pixels.ravel() for frame in read_frames(MEDIA / name, sampling)]))
         assert np.array_equal(*results)
 
 

@@ -10,11 +10,12 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from einops import rearrange
 from PIL import Image
 
-from helpers import DATA, MEDIA, noise
-from moonvit3d import Clip, MediaError, MediaWarning, Sampling, read_frames
-from moonvit3d.media import READABLE_SUFFIXES, colour, image, open_media
+from helpers import DATA, K25, MEDIA, noise, run_cli
+from moonvit3d import Clip, MediaError, MediaWarning, Sampling, pack, plan, read_frames
+from moonvit3d.media import READABLE_SUFFIXES, colour, image, isolated_decoding, open_media
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -57,6 +58,51 @@ def test_reported_file(name):
         assert frames[0, 4, -4].argmax() == 2
     if "rule" in case:
         assert np.diff(frames[0, 48, 16::32].astype(int), axis=0).min() >= 3
+
+
+SECOND = json.loads((DATA / "media-reports-2" / "expected.json").read_text())
+HOSTILE = {"canvas.gif": "over the limit", "wide.png": "over the limit", "damaged_animation.avif": "damaged"}
+
+
+@pytest.mark.parametrize("is_isolated", [False, True])
+@pytest.mark.parametrize("name", SECOND)
+def test_reported_file_of_the_second_set(name, is_isolated):
+    case, path = SECOND[name], DATA / "media-reports-2" / name
+    with isolated_decoding() if is_isolated else nullcontext():
+        if name in HOSTILE:
+            with pytest.raises(MediaError, match=f"{name}: .*{HOSTILE[name]}"):
+                pixels_of(path)
+            return
+        if name == "clock_jump.mp4":
+            with pytest.warns(MediaWarning, match="stands still from 00:00:01.900 to 11:00:00.000"):
+                frames = [frame.pixels for frame in islice(read_frames(path), 6)]
+            frames += [frame.pixels for frame in read_frames(path, Sampling(start_seconds=39601.5))]
+            assert plan(path, K25).frames == case["or_frames_at_2fps_with_the_pause_kept"]
+        else:
+            frames = [frame.pixels for frame in read_frames(path)]
+            assert len(frames) == case.get("frames_at_2fps", 9 if name == "paused.webm" else 1)
+
+    for frame, mean, size in ((frames[0], "first_mean_rgb", ""), (frames[-1], "last_mean_rgb", "last_")):
+        assert mean not in case or np.abs(frame.mean((0, 1)) - case[mean]).max() <= case["tolerance"]
+        assert f"{size}width" not in case or frame.shape[:2] == (case[f"{size}height"], case[f"{size}width"])
+
+
+def test_a_recording_that_changes_its_size_keeps_shape_and_detail_for_the_model(tiny):
+    assert (
+        plan(DATA / "media-reports-2" / "small_start.webm", K25).grid_hw
+        == plan(Clip(noise(1, 384, 640), 2), K25).grid_hw
+    )
+    packed = pack([DATA / "media-reports-2" / "turned.webm"], tiny.config, Sampling(start_seconds=2.5))
+    _, rows, _ = packed.grid_thw[0].tolist()
+    is_white = rearrange(packed.pixel_values, "(h w) c a b -> (h a) (w b) c", h=rows).min(2).values > 0.76
+    assert is_white.any(0).sum() / is_white.any(1).sum() == pytest.approx(1, abs=0.15)
+
+
+def test_a_library_of_all_these_files_is_indexed_in_one_run(tmp_path, capsys):
+    warnings.simplefilter("ignore")
+    options = "--model", K25, "--skip-unchanged", "--max-patches", 4, "--fps", 0.2
+    status, out, err = run_cli(capsys, "index", DATA / "media-reports-2", "-o", tmp_path, *options)
+    assert (status, out[:10], err.count("failed: ")) == (3, f"{len(SECOND) - len(HOSTILE)} indexed ", len(HOSTILE))
 
 
 def test_warnings_stay_on_the_source():

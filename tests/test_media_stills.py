@@ -2,7 +2,9 @@
 
 import gzip
 import io
+import random
 import struct
+import time
 import zlib
 from itertools import product
 
@@ -14,6 +16,8 @@ from PIL import Image, ImageFile
 from helpers import MEDIA, noise
 from moonvit3d import MediaError, MediaWarning, MoonViT3DConfig, plan, read_frames
 from moonvit3d.media import open_media
+from moonvit3d.media.headers import images as headers
+from moonvit3d.media.headers.exif import read_exif
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -205,3 +209,31 @@ def test_a_compressed_tiff_inside_an_archive(tmp_path):
 def test_plan_does_not_decode_a_still(name, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: pytest.fail("decoded"))
     assert plan(MEDIA / name, MoonViT3DConfig()).frames == 1
+
+
+HEADER_READERS = {"JPEG": "read_jpeg", "PNG": "read_png", "GIF": "read_gif", "WEBP": "read_webp", "TIFF": "read_tiff"}
+
+
+@pytest.mark.parametrize("kind", [*HEADER_READERS, "AVIF"])
+def test_our_header_readers_survive_fuzzing_in_linear_time(kind):
+    """Repeating a slice is what makes a careless reader quadratic. The bound is on CPU time, a hundred times over."""
+    exif, rng = Image.Exif(), random.Random(kind)
+    exif[0x0112], exif.get_ifd(0x8769)[0x9003] = 6, "2019:07:01 12:00:00"
+    frames = [Image.fromarray(noise(12, 16, seed=seed)) for seed in range(3)]
+    animated = {} if kind == "JPEG" else {"save_all": True, "append_images": frames[1:]}
+    frames[0].save(file := io.BytesIO(), kind, exif=exif.tobytes(), **animated)
+    read, refused = getattr(headers, HEADER_READERS.get(kind, "read_heif")), 0
+    for _ in range(300):
+        data = bytearray(file.getvalue())
+        for _ in range(rng.randrange(1, 4)):
+            at, size = rng.randrange(len(data) + 1), rng.randrange(1, 30)
+            changes = rng.randbytes(size), b"\xff" * size, bytes(size), b"", data[at : at + size] * 1000
+            data[at : at + size] = rng.choice(changes)
+        start = time.process_time()
+        try:
+            read("fuzzed", io.BytesIO(data))
+        except (MediaError, headers.JoinedJpegs, headers.CameraRaw):
+            refused += 1
+        read_exif(bytes(data[data.find(b"MM\0*") :]))
+        assert time.process_time() - start < 5
+    assert refused < 300

@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from contextvars import copy_context
 from itertools import groupby
 
 import av
@@ -15,6 +16,7 @@ from material import footage, write_video
 from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
 from moonvit3d.media import open_media
 from moonvit3d.media.decoding import Decoder
+from moonvit3d.media.source import pixel_limit
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -209,3 +211,54 @@ def test_the_creation_date(kind, created, apple, expected):
     options = {"movflags": "use_metadata_tags"} if kind == "mov" else {}
     with open_media(recording(RED, kind, tags=tags, **options)) as source:
         assert str(source.captured) == expected
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx")])
+def test_intact_variable_rate_matroska_is_never_called_damaged(tmp_path, name, codec):
+    rng = np.random.default_rng(0)
+    times = np.cumsum(rng.choice([1, 1, 3, 20], 1500)) / 30
+    frames = (noise(16, 16, seed=k) // rng.integers(1, 9, dtype=np.uint8) for k in range(len(times)))
+    assert len(list(read_frames(write_video(tmp_path / name, frames, 30, codec=codec, times=list(times))))) > 500
+
+
+def test_an_encrypted_mp4_is_named():
+    keys = {"encryption_scheme": "cenc-aes-ctr", "encryption_key": "ab" * 16, "encryption_kid": "cd" * 16}
+    with pytest.raises(MediaError, match="is encrypted"):
+        runs(recording(RED, "mp4", **keys))
+
+
+def test_the_pixel_limit_holds_when_a_video_grows(tmp_path):
+    sizes = [(48, 64), (480, 640), (48, 64)]
+    parts = [
+        write_video(tmp_path / "a.h264", [noise(*size) // (1 + size[0] // 2)] * 25, 25).read_bytes() for size in sizes
+    ]
+    context = copy_context()
+    context.run(pixel_limit.set, 100_000)
+    with pytest.raises(MediaError, match="640x480 is over the limit"):
+        context.run(runs, b"".join(parts))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_skipping_unreferenced_frames_changes_no_pixel(tmp_path, monkeypatch, name):
+    times = np.cumsum(np.random.default_rng(0).choice([1, 1, 1, 2, 9], 200)) / 30
+    frames = [np.roll(noise(48, 64), k, axis=1) for k in range(200)]
+    path, decoded = write_video(tmp_path / name, frames, 30, times=list(times), options={"b_strategy": "0"}), []
+    account = Decoder._account_for
+    monkeypatch.setattr(Decoder, "_account_for", lambda *a, **k: decoded.append(1) or account(*a, **k))
+    skipping, count = [frame.pixels for frame in read_frames(path)], len(decoded)
+    monkeypatch.setattr(Decoder, "skipping", lambda self, packets, times: packets)
+    assert np.array_equal(skipping, [frame.pixels for frame in read_frames(path)])
+    assert count < 0.75 * (len(decoded) - count)
+
+
+@pytest.mark.parametrize(("name", "codec"), [*CODECS, ("a.ts", "libx264"), ("a.avi", "mpeg4")])
+def test_key_frames_come_at_their_true_times(tmp_path, name, codec):
+    frames = [np.full((48, 64, 3), 4 * k, np.uint8) for k in range(60)]
+    options = {"g": "13", "keyint_min": "13", "sc_threshold": "1000000000" if codec == "mpeg4" else "0"}
+    options |= {"x265-params": "log-level=none:scenecut=0"} if codec == "libx265" else {}
+    path = write_video(tmp_path / name, frames, 10, codec=codec, options=options)
+    keys = list(read_frames(path, Sampling(keyframes_only=True)))
+    assert [frame.seconds for frame in keys] == pytest.approx([0, 1.3, 2.6, 3.9, 5.2])
+    assert [frame.pixels.mean() for frame in keys] == pytest.approx([0, 52, 104, 156, 208], abs=2.5)
+    thinned = read_frames(path, Sampling(keyframes_only=True, fps=0.4, start_seconds=3))
+    assert [frame.seconds for frame in thinned] == pytest.approx([2.6, 5.2])

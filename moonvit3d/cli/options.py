@@ -36,6 +36,9 @@ def _sampling(
     num_frames: Annotated[int | None, Option(help="Instead of --fps, this many frames, evenly spaced.")] = None,
     start_seconds: Annotated[float | None, Option(help="Where in the video to begin.")] = None,
     end_seconds: Annotated[float | None, Option(help="Where in the video to stop.")] = None,
+    keyframes_only: Annotated[
+        bool, Option("--keyframes-only", help="Decode only key frames: fast, and misses more.")
+    ] = False,
     max_patches: Annotated[int | None, Option(help="Soft ceiling on patches per frame or image.")] = None,
     frames_per_group: Annotated[int | None, Option(help="Frames that are pooled together, 1 to 4.")] = None,
     max_tokens: Annotated[int | None, Option(help="Fit each input into this many tokens.")] = None,

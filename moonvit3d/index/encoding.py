@@ -48,7 +48,9 @@ def encode_pieces(
     encoder: Encoder, pieces: Sequence[Piece], sampling: Sampling, advance: Advance = lambda flops: None
 ) -> Generator[FileResult, None, None]:
     """One result for each piece, in order."""
-    jobs = [Job(path, sampling, samples) for path, samples in pieces]
+    # Moonshot's families, and the indexes that pool frames, keep Pillow's exact bytes.
+    shrink_early = encoder.config.resize == "stretch" and sampling.frames_per_group == 1
+    jobs = [Job(path, sampling, samples, shrink_early=shrink_early) for path, samples in pieces]
     results = embed_each(encoder.model, jobs, decoder=encoder.decoder, workers=encoder.workers, advance=advance)
     with closing(results):
         for embedding, error, messages in results:

@@ -24,6 +24,7 @@ class Job:
     sampling: Sampling
     samples: range | None = None  # a part of the input, beginning where a group does
     keep_tokens: bool = False
+    shrink_early: bool = False  # see `read_groups`
     at_once: bool = False  # no group waits for others to share its batch; always so for a live input
 
 
@@ -68,7 +69,7 @@ def decode(job: Job, config: MoonViT3DConfig, decoder: str, resizing: Executor |
         with open_media(job.media, decoder) as source:
             input_plan = plan_input(source, config, job.sampling)
             yield Started(source.name, input_plan, is_live=source.duration is None)
-            yield from read_groups(source, input_plan, config, job.sampling, job.samples, resizing)
+            yield from read_groups(source, input_plan, config, job.sampling, job.samples, resizing, job.shrink_early)
     except GeneratorExit:
         raise
     except BaseException as error:  # it is raised or reported on the consumer's thread

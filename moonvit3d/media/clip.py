@@ -16,7 +16,7 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media.files import open_path, translating_os_errors
 from moonvit3d.media.headers.images import JoinedJpegs
 from moonvit3d.media.image import ImageSource, open_image
-from moonvit3d.media.source import Pixels, Source, check_size, scale_to
+from moonvit3d.media.source import Pixels, Shortcuts, Source, check_size, letterbox, scale_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,9 @@ class ClipSource(Source):
     def frame_times(self) -> Sequence[float]:
         return [index / self._fps for index in range(self._length or 0)]
 
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
         frames, position, frame = chain([self._first], self._rest), -1, None
         for seconds in times:
             wanted = math.floor((seconds + tolerance) * self._fps)
@@ -109,7 +111,7 @@ class ClipSource(Source):
                         frame, position = next(frames), position + 1
                     except StopIteration:
                         return
-            yield scale_to(self._pixels(frame), self.width, self.height)
+            yield scale_to(letterbox(self._pixels(frame), self.width, self.height), self.width, self.height)
 
     def _pixels(self, frame: object) -> Pixels:
         if frame is self._first:  # converted already, and it may have alpha

@@ -19,6 +19,7 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media.headers.tracks import (
     Track,
     has_several_movies,
+    is_encrypted_movie,
     is_matroska_intact,
     read_matroska_track,
     read_mov_track,
@@ -80,6 +81,7 @@ class VideoContainer:
     def __init__(self, name: str, file: BinaryIO, format_name: str | None = None) -> None:
         self.name, self._file = name, file
         self.had_read_error = self._clock_restarted = False
+        self.largest_key_packet: Packet[Any] | None = None  # of those that `spans` has passed
         # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 has no such argument.
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
         options = decoder_options() | {"protocol_whitelist": "none"}  # no other file, and no network
@@ -87,6 +89,7 @@ class VideoContainer:
         try:
             self._container: InputContainer = av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)
         except av.FFmpegError as error:
+            self._refuse_encryption()
             file.seek(4)
             if file.read(4) == b"ftyp":
                 raise MediaError(
@@ -103,6 +106,10 @@ class VideoContainer:
     def close(self) -> None:
         self._container.close()
 
+    def _refuse_encryption(self) -> None:
+        if is_encrypted_movie(self._file):
+            raise MediaError(f"{self.name}: is encrypted (DRM), so only its own player can show it. Use a plain copy.")
+
     def _unreadable(self) -> MediaError:
         return MediaError(f"{self.name}: is not an image or video that can be read. Check that it opens in a player.")
 
@@ -110,6 +117,8 @@ class VideoContainer:
         self.format = self._container.format.name.partition(",")[0]
         if _NOT_VIDEO.fullmatch(self.format):
             raise self._unreadable()
+        if self.format == "mov":
+            self._refuse_encryption()
         streams = [s for s in self._container.streams.video if not s.disposition & Disposition.attached_pic]
         if not streams:
             raise MediaError(f"{self.name}: has no video stream, only audio or cover art. Pass a video or an image.")
@@ -195,6 +204,8 @@ class VideoContainer:
         """When each shown frame starts and ends, in file order."""
         end = 0
         for packet in packets:
+            if packet.is_keyframe and packet.size > getattr(self.largest_key_packet, "size", 0):
+                self.largest_key_packet = packet
             if not packet.is_discard:  # hidden by an edit list
                 stamp = packet.dts if self.format == "avi" else packet.pts  # AVI stores no presentation times
                 start = end if stamp is None else stamp
@@ -207,6 +218,7 @@ class VideoContainer:
         if self.indexed and declared is not None:
             try:
                 self.seek(math.ceil(declared / self.tick))
+                self.largest_key_packet = None
                 end = max(self.spans(self.packets()), default=(None, None))[1]
             except av.FFmpegError:
                 pass  # the index points past the end of the file

@@ -1,7 +1,10 @@
 """Packets to timed frames. Like a player, it reads on after damage, and it keeps account of what was lost."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import av
@@ -9,6 +12,7 @@ from av.packet import Packet
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import VideoFrame
 
+from moonvit3d._utils.memory import usable_cpus
 from moonvit3d.errors import MediaError
 from moonvit3d.media.container import TRUNCATION_SECONDS, VideoContainer
 from moonvit3d.media.source import Source, decoder_options
@@ -16,6 +20,8 @@ from moonvit3d.media.source import Source, decoder_options
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop WebM's alpha plane
 _MAX_LOST_SHARE = 1 / 3
 _MAX_WARNINGS = 5
+_MAX_THREADS = 16
+_LOOK_AROUND = 8  # packets, in each direction
 _DECODER_DELAY = 32  # packets, with room for reordering and frame threads
 
 
@@ -23,6 +29,7 @@ class Decoded(NamedTuple):
     start: int  # ticks
     end: int
     frame: VideoFrame
+    pixel_aspect: float  # as the bitstream has it
 
 
 class Damage:
@@ -62,11 +69,13 @@ class Decoder:
         self._codec = _alpha_codec(container) or container.stream.codec_context
         self._end: int | None = None  # of the last frame
         self._damaged_from: int | None = None
+        self._skipped: list[tuple[int, int]] = []  # a heap of starts and ends
         self.had_error = self.has_threads = False
 
     def use_threads(self) -> None:
         if av.logging.get_level() is None:  # with av's logging on, frame threads can hang at exit
             self._codec.thread_type, self.has_threads = "AUTO", True
+            self._codec.thread_count = self._codec.thread_count or min(usable_cpus() + 1, _MAX_THREADS)
 
     def seconds(self, ticks: int) -> float:
         return self._container.seconds(ticks - self._origin)
@@ -75,7 +84,34 @@ class Decoder:
         self.report_damage()
         self._container.seek(self._origin + int(seconds / self._container.tick))
         self._codec.flush_buffers()
+        self._end, self._skipped = None, []
+
+    def skipping(self, packets: Iterable["Packet[Any]"], times: Sequence[float]) -> Iterator["Packet[Any]"]:
+        """Has the codec pass over each frame that no other refers to, and that is on screen at none of these times."""
+        packets = iter(packets)
+        ahead = deque(islice(packets, _LOOK_AROUND))
+        starts = deque((each.pts for each in ahead), maxlen=2 * _LOOK_AROUND)
+        while ahead:
+            packet, is_needed = ahead.popleft(), True
+            for later in islice(packets, 1):
+                ahead.append(later)
+                starts.append(later.pts)
+            is_sound = not (self.had_error or packet.is_corrupt or any(each.is_corrupt for each in ahead))
+            if is_sound and self._damaged_from is None and packet.pts is not None and None not in starts:
+                replaced = min((start for start in starts if start is not None and start > packet.pts), default=None)
+                next_time = bisect_left(times, self.seconds(packet.pts))
+                is_needed = replaced is None or next_time == len(times) or times[next_time] < self.seconds(replaced)
+            if not is_needed and packet.pts is not None:
+                heappush(self._skipped, (packet.pts, packet.pts + (packet.duration or self._container.usual_duration)))
+            self._codec.skip_frame = "DEFAULT" if is_needed else "NONREF"
+            yield packet
+
+    def alone(self, key_packet: "Packet[Any]") -> Decoded | None:
+        """A key frame, without the packets around it."""
+        self._codec.flush_buffers()
         self._end = None
+        decoded = list(self.frames([key_packet]))
+        return decoded[0] if decoded and not decoded[0].frame.is_corrupt else None
 
     def frames(self, packets: Iterable["Packet[Any]"]) -> Iterator[Decoded]:
         """In display order."""
@@ -95,9 +131,13 @@ class Decoder:
             for frame in frames:
                 stamp = frame.dts if self._container.format == "avi" else frame.pts
                 start = (self._end or 0) if stamp is None else stamp
+                while self._skipped and self._skipped[0][0] <= start:  # they leave no gap
+                    skipped_start, skipped_end = heappop(self._skipped)
+                    if self._end is not None and skipped_start < start:
+                        self._end = max(self._end, skipped_end)
                 self._account_for(frame, start, is_suspect=number <= suspect_until)
                 self._end = start + (frame.duration or self._container.usual_duration)
-                yield Decoded(start, self._end, frame)
+                yield Decoded(start, self._end, frame, float(self._codec.sample_aspect_ratio or 1))
 
     def stopped_early(self, duration: float) -> bool:
         """After the last frame. A last packet that is cut off is usual, and does not count."""

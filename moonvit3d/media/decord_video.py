@@ -9,7 +9,7 @@ import numpy as np
 
 from moonvit3d._utils.checks import require_extra
 from moonvit3d.errors import MediaError
-from moonvit3d.media.source import Pixels, Source, check_size, over_white, scale_to
+from moonvit3d.media.source import Pixels, Shortcuts, Source, check_size, over_white, scale_to
 
 if TYPE_CHECKING:
     from moonvit3d.media.video import VideoSource
@@ -31,6 +31,8 @@ def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
 
     if expected.is_cropped:
         raise MediaError(f"{name}: its container crops the picture, which decord ignores. Use decoder='pyav'.")
+    if expected.changes_size:
+        raise MediaError(f"{name}: its size changes, and decord would scale it to the first. Use decoder='pyav'.")
     file.seek(0)
     try:
         source = DecordSource(name, decord.VideoReader(file), size=(expected.width, expected.height))
@@ -63,7 +65,9 @@ class DecordSource(Source):
     def frame_times(self) -> Sequence[float]:
         return self._times
 
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
         indices = (bisect_right(self._times, seconds + tolerance) - 1 for seconds in times)
         while batch := list(islice(indices, max(1, _BATCH_PIXELS // (self.width * self.height)))):
             yield from (scale_to(pixels, self.width, self.height) for pixels in self._read(batch))

@@ -1,5 +1,6 @@
 """Shows a decoded video frame as a player would: cropped, upright, with square pixels, in sRGB."""
 
+import math
 import struct
 
 import av
@@ -9,6 +10,7 @@ from av.video.reformatter import Colorspace, VideoReformatter
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags, to_srgb
+from moonvit3d.media.decoding import Decoded
 from moonvit3d.media.headers.boxes import Margins
 from moonvit3d.media.source import Pixels, check_size
 
@@ -16,10 +18,11 @@ from moonvit3d.media.source import Pixels, check_size
 _USUAL_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)  # those that swscale converts
 _CONSTANT_LUMINANCE, _ICTCP = 10, 14
 _YCGCO = (8, 16, 17)
+_WORTH_SHRINKING = 0.7
 
 
 class Display:
-    """The first frame sets the size and orientation of all."""
+    """The first frame sets the orientation of all. Its crop and pixel shape hold for the frames of its size."""
 
     def __init__(self, name: str, first: VideoFrame, pixel_aspect: float, margins: Margins) -> None:
         self._name = name
@@ -35,30 +38,50 @@ class Display:
         down, across = (b, c) if self._transposed else (d, a)
         self._steps = (-1 if down < 0 else 1, -1 if across < 0 else 1)
 
-        left, top, right, bottom = margins.box(first.width, first.height)
-        self.is_cropped = (right - left, bottom - top) != (first.width, first.height)
-        left, width = round(left * pixel_aspect), max(1, round((right - left) * pixel_aspect))
-        self._scaled_size = (max(left + width, round(first.width * pixel_aspect)), first.height)
-        self._crop = np.s_[top:bottom, left : left + width]
-        check_size(name, *self._scaled_size)
-
-        self.width, self.height = (bottom - top, width) if self._transposed else (width, bottom - top)
+        self._stored_size, self._pixel_aspect, self._margins = (first.width, first.height), pixel_aspect, margins
+        self.is_cropped = margins.box(*self._stored_size) != (0, 0, *self._stored_size)
         self.problem = None  # to warn of
         if self._matrix_for(first) is Colorspace.ITU601:
             self.problem = f"its colour matrix is tagged {first.colorspace}, which is unusable. It is read as BT.601."
 
-    def show(self, frame: VideoFrame) -> Pixels:
+    def size_of(self, decoded: Decoded) -> tuple[int, int]:
+        """Width and height on screen."""
+        _, (left, top, right, bottom) = self._layout(decoded)
+        return (bottom - top, right - left) if self._transposed else (right - left, bottom - top)
+
+    def _layout(self, decoded: Decoded) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """The size with square pixels, and the box of it that is shown, both before turning."""
+        size = decoded.frame.width, decoded.frame.height
+        is_as_first = size == self._stored_size
+        aspect, margins = (self._pixel_aspect, self._margins) if is_as_first else (decoded.pixel_aspect, Margins())
+        left, top, right, bottom = margins.box(*size)
+        left, width = round(left * aspect), max(1, round((right - left) * aspect))
+        scaled_size = max(left + width, round(size[0] * aspect)), size[1]
+        check_size(self._name, *scaled_size)
+        return scaled_size, (left, top, left + width, bottom)
+
+    def show(self, decoded: Decoded, least_size: tuple[int, int] | None = None) -> Pixels:
+        """With `least_size`, a large frame is shrunk as it is converted, which is several times faster."""
+        frame, (size, box) = decoded.frame, self._layout(decoded)
         tags = ColourTags(frame.color_primaries, frame.color_trc, self._peak_nits)
         formats = ("rgb48le", "rgba64le") if tags.is_hdr else ("rgb24", "rgba")
-        matrix = self._matrix_for(frame)
+        matrix, interpolation = self._matrix_for(frame), "BICUBIC"
+        scale = (
+            max(least / shown for least, shown in zip(least_size, self.size_of(decoded), strict=True))
+            if least_size
+            else 1
+        )
+        if scale < _WORTH_SHRINKING and box == (0, 0, *size) and not (self.has_alpha or tags.is_hdr):
+            size, interpolation = (math.ceil(size[0] * scale), math.ceil(size[1] * scale)), "AREA"
+            box = (0, 0, *size)
         try:
             rgb = self._reformatter.reformat(
                 frame,
-                *self._scaled_size,
+                *size,
                 format=formats[self.has_alpha],
                 src_colorspace=matrix,
                 dst_colorspace=matrix,
-                interpolation="BICUBIC",
+                interpolation=interpolation,
                 threads=1,
             )
         except av.FFmpegError as error:
@@ -67,7 +90,7 @@ class Display:
                 f"({error.strerror}). Re-encode it."
             ) from error
 
-        cropped = rgb.to_ndarray()[self._crop]
+        cropped = rgb.to_ndarray()[box[1] : box[3], box[0] : box[2]]
         pixels = to_srgb(cropped, tags) if tags.needs_conversion else np.asarray(cropped, dtype=np.uint8)
         return (pixels.swapaxes(0, 1) if self._transposed else pixels)[:: self._steps[0], :: self._steps[1]]
 

@@ -34,7 +34,7 @@ from moonvit3d.media.headers.boxes import Margins, read_at
 from moonvit3d.media.headers.exif import Directory, Exif, exif_from_text, read_exif
 from moonvit3d.media.headers.images import MAX_FRAMES, CameraRaw, Header
 from moonvit3d.media.picture import Picture, shown_size, translating_errors, upright
-from moonvit3d.media.source import MAX_PIXELS, Pixels, Source, Strip, check_size, scale_to
+from moonvit3d.media.source import MAX_PIXELS, Pixels, Shortcuts, Source, Strip, check_size, scale_to
 
 # Each frame of an animation costs a pass over its whole canvas, however few bytes it takes.
 MAX_CANVAS_PIXELS = 2**25  # 8K video
@@ -235,7 +235,9 @@ class ImageSource(Source):
     def verify(self) -> None:
         _ = self.picture
 
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
         return (self.picture.to_array() for _ in times)
 
 
@@ -306,7 +308,9 @@ class AnimationSource(Source):
     def verify(self) -> None:
         next(self.frames_at([0.0], 0.0))
 
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
         for seconds in times:
             index = self._first + bisect_right(self._times, seconds + tolerance) - 1
             with translating_errors(self.name):

@@ -9,7 +9,7 @@ import numpy as np
 from moonvit3d.errors import MediaError
 from moonvit3d.media.opening import Media, open_media
 from moonvit3d.media.schedule import Schedule, make_schedule
-from moonvit3d.media.source import Pixels, Source, over_white
+from moonvit3d.media.source import Pixels, Shortcuts, Source, over_white
 from moonvit3d.sampling import Sampling, sampling_or_default
 
 _DEFAULT_FPS = 2.0
@@ -24,11 +24,13 @@ class Frame:
         return f"Frame(pixels={self.pixels.shape}, seconds={self.seconds:g})"
 
 
-def sample_frames(source: Source, schedule: Schedule, samples: Iterable[int]) -> Iterator[tuple[int, Pixels]]:
+def sample_frames(
+    source: Source, schedule: Schedule, samples: Iterable[int], least_size: tuple[int, int] | None = None
+) -> Iterator[tuple[int, Pixels]]:
     """Each of these samples with its frame, which may still have transparency."""
     numbers, to_look_up = tee(samples)
-    pixels = None
-    for pixels in source.frames_at(map(schedule.seconds, to_look_up), schedule.tolerance):
+    pixels, shortcuts = None, Shortcuts(least_size, schedule.keyframes_only)
+    for pixels in source.frames_at(map(schedule.seconds, to_look_up), schedule.tolerance, shortcuts):
         yield next(numbers), pixels
     if pixels is None:
         raise MediaError(f"{source.name}: ended before start_seconds ({schedule.start:g}). Start earlier.")
@@ -41,7 +43,7 @@ def read_frames(
 
     Args:
         media: An image or a video.
-        sampling: Only `fps`, `num_frames`, `start_seconds` and `end_seconds` apply. The default is 2 per second.
+        sampling: Only the options that choose times apply. The default is 2 frames per second.
         decoder: "pyav" or "decord".
 
     Yields:

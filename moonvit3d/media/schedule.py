@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Schedule:
     fps: float | None = None  # by the clock, from `start`...
     start: float = 0.0
     edges: tuple[float, ...] = ()  # ...or at the times of chosen frames, followed by the end of the range
+    keyframes_only: bool = False
 
     def seconds(self, sample: int) -> float:
         return self.edges[sample] if self.fps is None else self.start + sample / self.fps
@@ -37,11 +38,11 @@ def make_schedule(source: Source, sampling: Sampling, default_fps: float) -> Sch
     start, duration = sampling.start_seconds or 0.0, source.duration
     if duration is not None and start > 0 and start >= duration - source.tolerance:
         raise MediaError(f"{source.name}: start_seconds is {start:g}, but it ends at {duration:.3f} s. Start earlier.")
-    if sampling.num_frames is not None:
-        require_length(source, "num_frames")
-        return _by_index(source, start, sampling.end_seconds or math.inf, sampling.num_frames)
-
     fps = sampling.fps or source.own_fps or default_fps
+    if sampling.num_frames is not None or sampling.keyframes_only:
+        require_length(source, "num_frames" if sampling.num_frames else "keyframes_only")
+        return _by_index(source, sampling, fps)
+
     end = min(math.inf if duration is None else duration, sampling.end_seconds or math.inf)
     if end == math.inf:
         return Schedule(samples=None, span=None, tolerance=source.tolerance, fps=fps, start=start)
@@ -59,10 +60,14 @@ def require_length(source: Source, purpose: str) -> None:
         raise MediaError(f"{source.name}: {purpose} needs its length, and an iterable has none. Pass a list or array.")
 
 
-def _by_index(source: Source, start: float, end: float, wanted: int) -> Schedule:
+def _by_index(source: Source, sampling: Sampling, fps: float) -> Schedule:
     """Evenly from the first frame of the range to its last, rounding halves to even as Moonshot does."""
     assert source.duration is not None
-    times, end = source.frame_times(), min(end, source.duration)
+    start, end = sampling.start_seconds or 0.0, min(sampling.end_seconds or math.inf, source.duration)
+    times, wanted = source.keyframe_times() if sampling.keyframes_only else source.frame_times(), sampling.num_frames
+    if wanted is None:  # in some codecs every frame is a key frame, so keep the first of each sampling interval
+        times = [next(same) for _, same in groupby(times, lambda seconds: int((seconds + source.tolerance) * fps))]
+        wanted = len(times)
     first = max(0, bisect_right(times, start + source.tolerance) - 1)
     last = max(first, bisect_left(times, end - source.tolerance) - 1)
     samples = min(wanted, last - first + 1)
@@ -70,7 +75,8 @@ def _by_index(source: Source, start: float, end: float, wanted: int) -> Schedule
         raise MediaError(f"{source.name}: {samples:,} frames is over the limit of {MAX_SAMPLES:,}. Lower num_frames.")
     chosen = first + np.linspace(0, last - first, samples).round().astype(int)
     edges = (*(float(times[index]) for index in chosen), end)
-    return Schedule(samples, end - start, tolerance=1e-7, edges=edges)  # the times are the frames' own
+    exact = 1e-7  # the times are the frames' own
+    return Schedule(samples, end - start, exact, edges=edges, keyframes_only=sampling.keyframes_only)
 
 
 def clock(seconds: float) -> str:

@@ -18,6 +18,7 @@ Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
 MAX_SIDE = 1_000_000  # resizing takes memory for each row and column
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
+_SHAPE_TOLERANCE = 0.02
 pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it for its requests
 
 
@@ -27,6 +28,13 @@ class Strip(NamedTuple):
     pixels: Image.Image  # RGB, or RGBA if the image has transparency
     top: int
     full_height: int  # of all strips together
+
+
+class Shortcuts(NamedTuple):
+    """What a source may do to be faster."""
+
+    least_size: tuple[int, int] | None = None  # it may shrink a frame, as long as both width and height reach this
+    keyframes_only: bool = False  # each time is that of a key frame
 
 
 class Source(ABC):
@@ -43,8 +51,13 @@ class Source(ABC):
     warnings: tuple[str, ...] = ()  # the messages of `warn` so far
 
     @abstractmethod
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
-        """The frame on screen at each of these rising times. Only an input of unknown length may run out first."""
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
+        """The frame on screen at each of these rising times. Only an input of unknown length may run out first.
+
+        Where a video changes its size, so do its frames. A frame that is shown again may be the same array.
+        """
 
     def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
         """A still image from top to bottom. Told the (width, height) that it will be shrunk to, it may come smaller."""
@@ -53,6 +66,10 @@ class Source(ABC):
     def frame_times(self) -> Sequence[float]:
         """When each frame appears, in order."""
         return [0.0]
+
+    def keyframe_times(self) -> Sequence[float]:
+        """The same, for the frames that can be decoded alone."""
+        return self.frame_times()
 
     def warn(self, problem: str) -> None:
         """Issue a `MediaWarning` that names the input, once, and keep its text."""
@@ -86,8 +103,22 @@ def over_white(pixels: Pixels) -> Pixels:
     return np.asarray(background)
 
 
+def letterbox(pixels: Pixels, width: int, height: int) -> Pixels:
+    """Adds black bars where a frame has another shape than this size, so that resizing does not stretch it."""
+    rows, columns = pixels.shape[:2]
+    below, beside = max(0, round(columns * height / width) - rows), max(0, round(rows * width / height) - columns)
+    if below <= max(1, _SHAPE_TOLERANCE * rows):
+        below = 0
+    if beside <= max(1, _SHAPE_TOLERANCE * columns):
+        beside = 0
+    if not (below or beside):
+        return pixels
+    if (rows + below) * (columns + beside) > 4 * max(rows * columns, width * height):  # a sliver: shrink it first
+        return letterbox(scale_to(pixels, max(1, columns // 2), max(1, rows // 2)), width, height)
+    return np.pad(over_white(pixels), ((below // 2, below - below // 2), (beside // 2, beside - beside // 2), (0, 0)))
+
+
 def scale_to(pixels: Pixels, width: int, height: int) -> Pixels:
-    """For inputs whose size changes along the way: every frame gets the size of the first."""
     if pixels.shape[:2] == (height, width):
         return pixels
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

@@ -1,11 +1,14 @@
 """A video file as a `Source`, through PyAV."""
 
+import math
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain, tee
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
+from av.packet import Packet
 from av.video.frame import VideoFrame
 
 from moonvit3d.errors import MediaError
@@ -13,9 +16,11 @@ from moonvit3d.media.container import TRUNCATION_SECONDS, VideoContainer
 from moonvit3d.media.decoding import Damage, Decoded, Decoder, declares_alpha
 from moonvit3d.media.display import Display
 from moonvit3d.media.files import translating_os_errors
-from moonvit3d.media.source import Pixels, Source
+from moonvit3d.media.schedule import clock
+from moonvit3d.media.source import Pixels, Shortcuts, Source
 
 _SEEK_GAP_SECONDS = 4.0
+_LONG_PAUSE_SECONDS = 600
 _UNSPECIFIED_TRANSFER = 2
 
 
@@ -37,6 +42,9 @@ class VideoSource(Source):
             if first is None or first_span is None:
                 raise MediaError(f"{name}: no frame of its video can be decoded. Check that it opens in a player.")
             self._read_display(container, first.frame)
+            # Elsewhere FFmpeg takes for unreferenced what is not, such as one field of a pair.
+            self._can_skip = container.stream.codec_context.name == "h264" and not first.frame.interlaced_frame
+            self._can_skip &= container.format != "avi"
             self.captured = container.creation_date()
 
             # AVI's decoded frames carry the decoder's delay, and its packets do not.
@@ -48,10 +56,28 @@ class VideoSource(Source):
             self._check_start(container.seconds(first.start - first_span[0]), decoder.had_error and container.indexed)
             self._check_continuity(container)
 
+            # A call recording starts small, and must not stay so.
+            later = container.largest_key_packet and decoder.alone(container.largest_key_packet)
+            sizes = [self._display.size_of(each) for each in (first, later) if each]
+            (self.width, self.height), self.changes_size = max(sizes, key=math.prod), sizes[0] != sizes[-1]
+
     def frame_times(self) -> Sequence[float]:
+        return self._times(keyframes_only=False)
+
+    def keyframe_times(self) -> Sequence[float]:
+        return sorted({0.0, *self._times(keyframes_only=True)})
+
+    def _times(self, keyframes_only: bool) -> list[float]:
         with self._container() as container:
-            starts = sorted(start - self._packet_origin for start, _ in container.spans(container.packets()))
-            return [container.seconds(start) for start in starts if start >= 0] or [0.0]
+            starts = (
+                start for start, packet in self._timed_packets(container) if packet.is_keyframe or not keyframes_only
+            )
+            return sorted(seconds for seconds in starts if seconds >= 0) or [0.0]
+
+    def _timed_packets(self, container: VideoContainer) -> Iterator[tuple[float, "Packet[Any]"]]:
+        packets, to_time = tee(packet for packet in container.packets() if not packet.is_discard)
+        for (start, _), packet in zip(container.spans(to_time), packets, strict=True):
+            yield container.seconds(start - self._packet_origin), packet
 
     def has_open_gop(self) -> bool:
         """Whether some frame is stored after a key frame and shown before it, which defeats simple seeking."""
@@ -64,21 +90,35 @@ class VideoSource(Source):
                     return True
         return False
 
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
-        shown, pixels = None, None
-        for frame in self._on_screen(seconds + tolerance for seconds in times):
-            if frame is not shown or pixels is None:
-                shown, pixels = frame, self._display.show(frame)
-            yield pixels
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
+        least_size, keyframes_only = shortcuts or Shortcuts()
+        wanted, shown, pixels = [seconds + tolerance for seconds in times], None, None
+        with self._translating_errors():
+            for decoded in self._key_frames(wanted, tolerance) if keyframes_only else self._on_screen(wanted):
+                if decoded is not shown or pixels is None:
+                    shown, pixels = decoded, self._display.show(decoded, least_size)
+                yield pixels
 
     @contextmanager
     def _container(self) -> Iterator[VideoContainer]:
+        with self._translating_errors(), closing(VideoContainer(self.name, self._file, self._format_name)) as container:
+            yield container
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        """PyAV raises many classes on a bad file, so they are told from our own bugs by where they were raised."""
         with translating_os_errors(self.name):
             try:
-                with closing(VideoContainer(self.name, self._file, self._format_name)) as container:
-                    yield container
-            except av.FFmpegError as error:
-                raise MediaError(f"{self.name}: the video is damaged ({error.strerror}). Re-encode it.") from error
+                yield
+            except Exception as error:
+                *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+                is_from_av = innermost.f_globals.get("__name__", "").partition(".")[0] == "av"
+                if not (is_from_av or isinstance(error, av.FFmpegError)):
+                    raise
+                cause = getattr(error, "strerror", None) or repr(error)
+                raise MediaError(f"{self.name}: the video is damaged ({cause}). Re-encode it.") from error
 
     def _read_display(self, container: VideoContainer, first: VideoFrame) -> None:
         track = container.read_track()
@@ -91,7 +131,7 @@ class VideoSource(Source):
 
         pixel_aspect = float(container.stream.sample_aspect_ratio or 1)
         self._display = Display(self.name, first, pixel_aspect, track.margins)
-        self.width, self.height, self.is_cropped = self._display.width, self._display.height, self._display.is_cropped
+        self.is_cropped = self._display.is_cropped
         if self._display.problem:
             self.warn(self._display.problem)
         if declares_alpha(container) and not self._display.has_alpha and "libvpx" not in av.codecs_available:
@@ -124,22 +164,42 @@ class VideoSource(Source):
         if container.had_read_error:
             self.warn(f"its container is damaged. {self.duration:.1f} s of video were found in it.")
 
-    def _on_screen(self, times: Iterator[float], use_threads: bool = True) -> Iterator[VideoFrame]:
+    def _check_pause(self, start: float, end: float) -> None:
+        if end - start > _LONG_PAUSE_SECONDS:
+            self.warn(
+                f"its picture stands still from {clock(start)} to {clock(end)}: a pause, or a jump of its clock. "
+                "That time is sampled like any other. To spend nothing on it, set skip_unchanged."
+            )
+
+    def _key_frames(self, times: list[float], tolerance: float) -> Iterator[Decoded]:
+        """Only their own packets are decoded."""
+        with self._container() as container:
+            decoder = Decoder(container)
+            keys = ((start, packet) for start, packet in self._timed_packets(container) if packet.is_keyframe)
+            key = next(keys, None)
+            for wanted in times:
+                while key and key[0] < wanted - 2 * tolerance:
+                    key = next(keys, None)
+                decoded = decoder.alone(key[1]) if key and key[0] <= wanted else None
+                # Some are damaged, or only begin a gradual refresh.
+                yield from [decoded] if decoded else self._on_screen([wanted])
+
+    def _on_screen(self, times: list[float], use_threads: bool = True) -> Iterator[Decoded]:
         """The last frame to have started by each time. Decodes in order, and seeks only across long gaps."""
         with self._container() as container:
             decoder = Decoder(container, self._damage, self._origin)
             if use_threads:
                 decoder.use_threads()
-            frames = decoder.frames(container.packets())
+            frames = self._decode(container, decoder, times)
             current, upcoming = next(frames, None), next(frames, None)
             if current is None:
                 raise MediaError(f"{self.name}: no frame of its video can be decoded. Check that it opens in a player.")
 
             seek_gap = _SEEK_GAP_SECONDS
-            for wanted in times:
+            for number, wanted in enumerate(times):
                 if container.indexed and upcoming and wanted - decoder.seconds(upcoming.start) > seek_gap:
                     before = upcoming.start
-                    current, frames = self._seek(container, decoder, wanted)
+                    current, frames = self._seek(container, decoder, wanted, times)
                     upcoming = next(frames, None)
                     if current.start < before:  # key frames are further apart than that, and ground was lost
                         seek_gap = 2 * (wanted - decoder.seconds(current.start))
@@ -148,19 +208,27 @@ class VideoSource(Source):
                     current, upcoming = upcoming, next(frames, None)
                 if upcoming is None and decoder.has_threads and decoder.stopped_early(self.duration):
                     # av drops the frames that are still in other threads when one of the last packets fails.
-                    yield from self._on_screen(chain([wanted], times), use_threads=False)
+                    yield from self._on_screen(times[number:], use_threads=False)
                     return
                 if upcoming is None:
                     decoder.reach_end(self.duration)
-                yield current.frame
+                self._check_pause(
+                    decoder.seconds(current.start), decoder.seconds(upcoming.start) if upcoming else self.duration
+                )
+                yield current
             decoder.report_damage()
 
-    def _seek(self, container: VideoContainer, decoder: Decoder, wanted: float) -> tuple[Decoded, Iterator[Decoded]]:
+    def _decode(self, container: VideoContainer, decoder: Decoder, times: list[float]) -> Iterator[Decoded]:
+        return decoder.frames(decoder.skipping(container.packets(), times) if self._can_skip else container.packets())
+
+    def _seek(
+        self, container: VideoContainer, decoder: Decoder, wanted: float, times: list[float]
+    ) -> tuple[Decoded, Iterator[Decoded]]:
         """A frame at or before `wanted`, and those after it. A seek can land late, so it backs off until it has one."""
         back = 0.0
         while True:
             decoder.seek(max(0.0, wanted - back))
-            frames = decoder.frames(container.packets())
+            frames = self._decode(container, decoder, times)
             first = next(frames, None)
             if first and decoder.seconds(first.start) <= wanted:
                 return first, frames

@@ -30,7 +30,7 @@ import psutil
 from moonvit3d._utils.memory import available_bytes
 from moonvit3d.errors import MediaError, MediaWarning
 from moonvit3d.media.files import translating_os_errors
-from moonvit3d.media.source import Pixels, Source, Strip, pixel_limit
+from moonvit3d.media.source import Pixels, Shortcuts, Source, Strip, pixel_limit
 
 MAX_CHILD_BYTES = 8 * 2**30  # twice what the largest image that is allowed takes
 _LARGE_CHILD_BYTES = 2**29  # such a child is ended when memory runs short, and is not used for another file
@@ -94,9 +94,11 @@ class IsolatedSource(Source):
         with self._child() as child:
             vars(self).update(self._call(child, "describe"))
 
-    def frames_at(self, times: Iterable[float], tolerance: float) -> Iterator[Pixels]:
+    def frames_at(
+        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
+    ) -> Iterator[Pixels]:
         wanted = list(times)
-        return self._stream(lambda done: ("frames_at", (wanted[done:], tolerance), 0))
+        return self._stream(lambda done: ("frames_at", (wanted[done:], tolerance, shortcuts), 0))
 
     def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
         return self._stream(lambda done: ("strips", (size,), done))
@@ -104,6 +106,10 @@ class IsolatedSource(Source):
     def frame_times(self) -> Sequence[float]:
         with self._child() as child:
             return list(self._call(child, "ask", "frame_times"))
+
+    def keyframe_times(self) -> Sequence[float]:
+        with self._child() as child:
+            return list(self._call(child, "ask", "keyframe_times"))
 
     def verify(self) -> None:
         with self._child() as child:
@@ -114,7 +120,7 @@ class IsolatedSource(Source):
 
     def _stream(self, resume: Callable[[int], tuple[str, tuple[Any, ...], int]]) -> Iterator[Any]:
         """`resume` gives the arguments of `_Session.begin` for a stream of which so many items are done."""
-        stream = object()
+        stream, shown = object(), None
         for done in count():
             with self._child(place := (stream, done)) as child:
                 if child.place != place:
@@ -123,7 +129,8 @@ class IsolatedSource(Source):
                 child.place = None if item is None else (stream, done + 1)
             if item is None:
                 return
-            yield item
+            shown = shown if item is ... else item
+            yield shown
 
     @contextmanager
     def _child(self, place: object = None) -> Iterator["_Child"]:
@@ -377,9 +384,12 @@ class _Session:
 
     def begin(self, method: str, arguments: tuple[Any, ...], skipped: int) -> None:
         self._open["stream"] = islice(getattr(self._open["source"], method)(*arguments), skipped, None)
+        self._open["last"] = ...
 
     def advance(self) -> Any:
-        return next(self._open["stream"], None)
+        """None at the end, and an ellipsis for a frame that is shown again."""
+        last, self._open["last"] = self._open["last"], next(self._open["stream"], None)
+        return ... if last is self._open["last"] is not None else self._open["last"]
 
     def close(self) -> None:
         self._open.pop("stream", None)

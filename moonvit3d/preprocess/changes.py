@@ -57,7 +57,7 @@ def is_unchanged(group: Sequence[Signature], reference: Sequence[Signature]) -> 
     """Frame by frame. Groups of different lengths match only if both are still."""
     pairs = zip(group, reference, strict=True) if len(group) == len(reference) else product(group, reference)
     return all(
-        ours.shape == theirs.shape and np.abs(ours - theirs).max() <= levels
+        ours is theirs or (ours.shape == theirs.shape and np.abs(ours - theirs).max() <= levels)
         for pair in pairs
         for ours, theirs, levels in zip(*pair, _CHANGE_LEVELS, strict=True)
     )

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moonvit3d.config import Grid, MoonViT3DConfig
-from moonvit3d.media import Pixels, Source, sample_frames
-from moonvit3d.preprocess.changes import Signature, frame_signature, has_moved, is_cut, is_unchanged
+from moonvit3d.media import Pixels, Source, letterbox, sample_frames
+from moonvit3d.preprocess.changes import Signature, frame_signature, has_moved, is_cut, is_unchanged, mark_grid
 from moonvit3d.preprocess.input_plan import InputPlan
 from moonvit3d.preprocess.patches import cut_patches, resize_frame, resize_strips
 from moonvit3d.sampling import Sampling
+
+_EARLY_MARGIN = 2  # the model's own filter still does the last halving
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,18 +39,20 @@ def read_groups(
     sampling: Sampling,
     samples: range | None = None,
     pool: Executor | None = None,
+    shrink_early: bool = False,
 ) -> Iterator[Group]:
     """`samples` limits the work to a part of the schedule, which must begin where a group does.
 
-    With a `pool`, the frames of a group are resized in parallel.
+    With a `pool`, the frames of a group are resized in parallel. With `shrink_early`, the decoder does part of the
+    resizing, which is faster and no longer gives Pillow's exact bytes.
     """
     schedule, geometry = input_plan.schedule, input_plan.geometry
     if source.is_image:
-        resized = resize_strips(source.strips(), geometry, config)
+        resized = resize_strips(source.strips(geometry[:2] if shrink_early else None), geometry, config)
         yield Group(cut_patches([resized], geometry, config), (1, geometry.rows, geometry.columns), 0.0, 0.0)
         return
     resize = partial(resize_frame, geometry=geometry, config=config)
-    for members, unchanged in _select_groups(source, input_plan, sampling, samples):
+    for members, unchanged in _select_groups(source, input_plan, sampling, samples, shrink_early):
         patches = None
         if not unchanged:
             pixels = [member.pixels for member in members]
@@ -65,14 +69,10 @@ def group_starts(source: Source, input_plan: InputPlan, sampling: Sampling) -> I
 
 
 def _select_groups(
-    source: Source, input_plan: InputPlan, sampling: Sampling, samples: range | None = None
+    source: Source, input_plan: InputPlan, sampling: Sampling, samples: range | None = None, shrink_early: bool = False
 ) -> Iterator[tuple[list[_Frame], bool]]:
     """Each group, and whether it can be skipped."""
-    schedule, model_size = input_plan.schedule, input_plan.geometry[:2]
-    frames = (
-        _Frame(number, pixels, frame_signature(pixels, model_size) if sampling.content_aware else None)
-        for number, pixels in sample_frames(source, schedule, schedule.indices() if samples is None else samples)
-    )
+    frames = _read_frames(source, input_plan, sampling, samples, shrink_early)
 
     def starts_group(members: list[_Frame], frame: _Frame) -> bool:
         first, last, new = members[0].signature, members[-1].signature, frame.signature
@@ -88,6 +88,21 @@ def _select_groups(
         if not unchanged:
             last_encoded = signatures
         yield members, unchanged
+
+
+def _read_frames(
+    source: Source, input_plan: InputPlan, sampling: Sampling, samples: range | None, shrink_early: bool
+) -> Iterator[_Frame]:
+    schedule, model_size, size = input_plan.schedule, input_plan.geometry[:2], (source.width, source.height)
+    width, height = (_EARLY_MARGIN * max(pair) for pair in zip(model_size, mark_grid(*size), strict=True))
+    numbers, last, frame = schedule.indices() if samples is None else samples, None, None
+    for number, decoded in sample_frames(source, schedule, numbers, (width, height) if shrink_early else None):
+        if frame is None or decoded is not last:
+            last, pixels = decoded, letterbox(decoded, *size)
+            frame = _Frame(
+                number, pixels, frame_signature(pixels, model_size, size) if sampling.content_aware else None
+            )
+        yield frame._replace(number=number)
 
 
 def _gather(

@@ -70,8 +70,8 @@ def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> I
         max_patches = choice.max_patches
         if choice.groups < groups:
             samples = choice.groups * per_group
-            if sampling.num_frames:
-                schedule = make_schedule(source, replace(sampling, num_frames=samples), config.fps)
+            if sampling.num_frames or sampling.keyframes_only:
+                schedule = make_schedule(source, replace(sampling, fps=None, num_frames=samples), config.fps)
             else:
                 schedule = replace(schedule, samples=samples, fps=samples / span)
 

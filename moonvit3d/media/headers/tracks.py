@@ -62,14 +62,27 @@ def has_several_movies(file: BinaryIO) -> bool:
     return sum(1 for _ in Box.root(file).find(b"moov")) > 1
 
 
+def is_encrypted_movie(file: BinaryIO) -> bool:
+    descriptions = Box.root(file).find(b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd")
+    return any(entry.kind in (b"encv", b"drmi") for box in descriptions for entry in islice(box.children(), 1))
+
+
 def is_matroska_intact(file: BinaryIO, block: int, later_block: int) -> bool:
-    """Whether the elements lead from one block to the other. Each is given by the position of its data."""
-    for position in range(block - 9, block - 1):  # an id of one byte, and a size of up to eight
-        kind, start, _ = next(_elements(file, position), (0, 0, 0))
-        if kind in _BLOCKS and start == block:
-            starts = (start for _, start, _ in _elements(file, position, enter=(_CLUSTER, _BLOCK_GROUP)))
-            return next((start for start in starts if start >= later_block), None) == later_block
-    return True
+    """Whether the elements lead from one block to the other. Each is given by the position of its data.
+
+    Where the first one's header begins is not known. The true place is among those that are tried, so an intact file
+    always passes.
+    """
+    places = range(max(0, block - 9), block - 1)  # an id of one byte, and a size of up to eight
+    headers = [
+        at for at in places for kind, start, _ in islice(_elements(file, at), 1) if kind in _BLOCKS and start == block
+    ]
+
+    def leads_there(position: int) -> bool:
+        starts = (start for _, start, _ in _elements(file, position, enter=(_CLUSTER, _BLOCK_GROUP)))
+        return next((start for start in starts if start >= later_block), None) == later_block
+
+    return not headers or any(map(leads_there, headers))
 
 
 def _matroska_tracks(file: BinaryIO) -> bytes:
