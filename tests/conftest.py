@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its usage
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 

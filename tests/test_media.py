@@ -40,6 +40,7 @@ CAUSES = {
 }
 EVERY_HALF_SECOND = list(range(0, 144, 12))
 DECORD_REFUSES = {
+    "resolution_change.mkv",
     "av1.mp4",
     "hevc_10bit.mp4",
     "hevc_hlg.mov",

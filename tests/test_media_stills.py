@@ -13,7 +13,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageFile
 
-from helpers import MEDIA, noise
+from helpers import DATA, MEDIA, noise
 from moonvit3d import MediaError, MediaWarning, MoonViT3DConfig, plan, read_frames
 from moonvit3d.media import open_media
 from moonvit3d.media.headers import images as headers
@@ -220,11 +220,12 @@ def test_our_header_readers_survive_fuzzing_in_linear_time(kind):
     exif, rng = Image.Exif(), random.Random(kind)
     exif[0x0112], exif.get_ifd(0x8769)[0x9003] = 6, "2019:07:01 12:00:00"
     frames = [Image.fromarray(noise(12, 16, seed=seed)) for seed in range(3)]
-    animated = {} if kind == "JPEG" else {"save_all": True, "append_images": frames[1:]}
+    animated = {} if kind in ("JPEG", "AVIF") else {"save_all": True, "append_images": frames[1:]}
     frames[0].save(file := io.BytesIO(), kind, exif=exif.tobytes(), **animated)
+    seeds = [file.getvalue(), *(path.read_bytes() for path in DATA.glob(f"media*/*.{kind.lower()}"))]
     read, refused = getattr(headers, HEADER_READERS.get(kind, "read_heif")), 0
     for _ in range(300):
-        data = bytearray(file.getvalue())
+        data = bytearray(rng.choice(seeds))
         for _ in range(rng.randrange(1, 4)):
             at, size = rng.randrange(len(data) + 1), rng.randrange(1, 30)
             changes = rng.randbytes(size), b"\xff" * size, bytes(size), b"", data[at : at + size] * 1000

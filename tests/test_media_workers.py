@@ -72,7 +72,7 @@ def test_warnings_errors_and_the_pixel_limit_cross_over():
         with pytest.warns(MediaWarning) as caught, open_media(DATA / "media-reports" / "damaged_packet.mp4") as source:
             list(source.frames_at([0, 3.9], 0))
         assert source.warnings == tuple(str(each.message) for each in caught)
-        assert "damaged from 1.5" in source.warnings[0]
+        assert "damaged from 1.4 to 2.0" in source.warnings[0]  # the frame at 1.4 s was skipped
 
         with pytest.raises(MediaError, match=r"no_moov\.mp4: .*moov"):
             pixels_of(MEDIA / "no_moov.mp4")
