@@ -52,7 +52,7 @@ def decoding() -> dict[str, Any]:
 
     def model_alone(groups: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         for pixels, grid in groups:
-            encoder.model._vectors_and_tokens(pixels, grid[None], Method(), with_tokens=False)
+            encoder.model.vectors_and_tokens(pixels, grid[None], Method(), with_tokens=False)
 
     results = {}
     for name in CLIPS:

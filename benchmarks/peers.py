@@ -48,7 +48,7 @@ def ours(model: MoonViT3D, frames: torch.Tensor, grids: list[list[int]], suffix:
 
     def run(variant: MoonViT3D) -> torch.Tensor:
         patches = rearrange(frames, "t c (h ph) (w pw) -> (t h w) c ph pw", ph=size, pw=size)
-        return variant._vectors_and_tokens(patches, torch.tensor(grids), Method(), with_tokens=False)[0]
+        return variant.vectors_and_tokens(patches, torch.tensor(grids), Method(), with_tokens=False)[0]
 
     variants = {"float32": model, "bfloat16": copy.deepcopy(model).bfloat16(), "int8": copy.deepcopy(model)}
     variants["int8"]._quantize()

@@ -52,3 +52,10 @@ def open_content(name, file, decoder):
     if fault.startswith("late-"):
         source.frames_at = late_frames_at
     return source
+
+
+def open_by_content(name, file, decoder):
+    """For a server, whose inputs have no names of their own: a file that holds a fault's name has it."""
+    file.seek(0)
+    misbehave(file.read(20).decode(errors="replace"), file)
+    return _open_content(name, file, decoder)

@@ -20,7 +20,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client.parser import text_string_to_metric_families
 
 from moonvit3d.serve import app
-from moonvit3d.serve.settings import Limits, Settings
+from moonvit3d.serve.settings import Limits, ServerSettings
 
 LIMITS = Limits(body_bytes=10**7, pixels=10**7, frames=2048, tokens=10**5, group_patches=None, requests=64)
 
@@ -110,7 +110,7 @@ def on_a_thread(server):
 
 @contextmanager
 def serving(model, limits=None, **options):
-    settings = Settings(**{"limits": replace(LIMITS, **limits or {}), "cache_bytes": 10**8} | options)
+    settings = ServerSettings(**{"limits": replace(LIMITS, **limits or {}), "cache_bytes": 10**8} | options)
     with on_a_thread(app.make_server(model, "tiny", settings)) as port, connected(port, settings.api_key) as served:
         yield served
 

@@ -87,3 +87,19 @@ def test_backward_needs_a_forward():
 def test_a_tower_learns_motion_only_through_its_time_term():
     assert motion.held_out_accuracy(side=16, steps=250) >= 0.95
     assert motion.held_out_accuracy(side=16, steps=120, time_embedding="none") == pytest.approx(0.5, abs=0.06)
+
+
+def test_the_recomputation_draws_the_masks_of_the_forward_pass():
+    model, packed = MoonViT3D(small_config()).train(), pack(list(noise(8, 28, 28)), small_config())
+    for block in model.tower.blocks:
+        block.drop_path_rate = 0.5
+    torch.manual_seed(1)
+    model(packed.pixel_values, packed.grid_thw).square().sum().backward()
+    expected, next_draw = model.tower.patch_embed.weight.grad.clone(), torch.rand(2)
+
+    model.zero_grad()
+    torch.manual_seed(1)
+    (decoupled := DecoupledEncoder(model)).forward(packed).square().sum().backward()
+    decoupled.backward()
+    assert relative_error(model.tower.patch_embed.weight.grad, expected) < 1e-5
+    assert torch.equal(torch.rand(2), next_draw)

@@ -168,7 +168,7 @@ def test_the_text_tower_is_transformers(name):
     encoder = Encoder.from_pretrained(name, device="cpu")
     options = {"padding": "max_length", "truncation": True, "max_length": 64, "split_special_tokens": True}
     ids = transformers.AutoTokenizer.from_pretrained(name)([text.lower() for text in TEXTS], **options)["input_ids"]
-    assert encoder._text_encoder.token_ids(TEXTS) == ids
+    assert encoder.text_encoder.token_ids(TEXTS) == ids
     with torch.no_grad():
         expected = transformers.SiglipTextModel.from_pretrained(name)(torch.tensor(ids)).pooler_output
     assert relative_error(encoder.encode_text(TEXTS), F.normalize(expected)) < 1e-5
@@ -186,7 +186,7 @@ def test_a_text_encoder_with_a_sentencepiece_model_alone(siglip, tmp_path):
 
 
 def test_special_tokens_in_a_caption_stay_text(siglip):
-    ids = siglip._text_encoder.token_ids(["a </s> cat", "a cat"])
+    ids = siglip.text_encoder.token_ids(["a </s> cat", "a cat"])
     assert ids[0].index(1) > ids[1].index(1)  # 1 is the end token
     assert relative_error(siglip.encode_text("a cat</s>"), siglip.encode_text("a cat")) > 1e-3
     with pytest.warns(UserWarning, match="first 64 tokens"):

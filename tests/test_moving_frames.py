@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import noise, relative_error, small_config, tiny_language_model
+from helpers import noise, relative_error, single_frame_vlm, small_config
 from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, pack, plan
 from moonvit3d.vlm import VideoLM, media_encoding
-from moonvit3d.vlm.language_files import LanguageParts
 
 CONFIG = small_config(time_embedding="learned", rope_theta=None, projector="linear")  # like SmolVLM's
 SCENES, FRAME_TOKENS = noise(100, 112, 112), 16
@@ -20,11 +19,6 @@ AS_ASK = Sampling(split_at_motion=True)
 
 def clip(scenes):
     return Clip(SCENES[list(scenes)], fps=2)
-
-
-def single_frame_vlm(context=2048):
-    parts = LanguageParts(*tiny_language_model(max_position_embeddings=context), "plain", knows_only_frames=True)
-    return VideoLM(Encoder(MoonViT3D(CONFIG).eval()), parts)
 
 
 def prompt(vlm, *videos, sampling=None):
@@ -63,8 +57,8 @@ def test_each_group_has_the_tokens_of_its_frame_alone():
     [
         ([[0, 0, 1, 2]], None, [AS_ASK]),
         ([[0] * 28 + [1, 2]], None, [AS_ASK]),  # fits only because most frames agree
-        ([range(32)], None, [Sampling()]),
-        ([range(20), range(4)], None, [Sampling(), AS_ASK]),
+        ([range(32)], Sampling(num_frames=32), [Sampling()]),
+        ([range(20), range(4)], Sampling(max_tokens=600), [Sampling(), AS_ASK]),
         ([range(4)], Sampling(frames_per_group=4), [Sampling()]),
         ([range(4)], Sampling(max_tokens=4 * FRAME_TOKENS), [AS_ASK]),
         ([range(4)], Sampling(max_tokens=4 * FRAME_TOKENS - 1), [Sampling()]),
@@ -86,15 +80,20 @@ def test_an_embedding_that_the_vlm_would_misread_is_refused():
 
 
 def test_a_video_too_long_even_when_pooled_gets_a_budget():
-    with pytest.warns(UserWarning, match=r"room for 450.*max_tokens=\d+\.$"):
-        assert prompt(single_frame_vlm(context=600), clip(range(100))).shape[1] <= 450
+    with pytest.warns(UserWarning, match=r"room for 472.*max_tokens=\d+\.$"):
+        assert (
+            prompt(single_frame_vlm(context=600), clip(range(100)), sampling=Sampling(frames_per_group=4)).shape[1]
+            <= 472
+        )
 
 
 @pytest.mark.parametrize("trained", [None, "projector.proj.weight", "tower.positions.time"])
 def test_a_trained_vlm_is_left_alone_also_after_saving(trained, tmp_path):
     vlm = single_frame_vlm()
     if trained:
-        vlm.encoder.model.get_parameter(trained).data.add_(0.1)
+        packed = pack([clip(range(4))], CONFIG)
+        vlm.encoder.model(packed.pixel_values, packed.grid_thw).sum().backward()
+        torch.optim.SGD([vlm.encoder.model.get_parameter(trained)], lr=1).step()
     vlm.save_pretrained(tmp_path)
     for each in (vlm, VideoLM.from_pretrained(tmp_path, device="cpu", dtype="float16", backend="torch")):
         assert_shown_as(each, [clip(range(4))], [Sampling() if trained else AS_ASK])

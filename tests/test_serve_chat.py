@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import patch
 
 import anyio
 import openai
@@ -18,7 +19,8 @@ from helpers import CHECKPOINTS, DATA, MEDIA, SAMPLE, SMOLVLM2, relative_error, 
 from moonvit3d import CheckpointError, Encoder, Sampling
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.serve import app
-from moonvit3d.vlm import VideoLM, to_prompt_embeds
+from moonvit3d.vlm import VideoLM, generation, to_prompt_embeds
+from moonvit3d.vlm.fitting import Planner
 from servers import StandInEngine, data_url, link, read_embeds, serving, user, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
@@ -46,7 +48,7 @@ def smolvlm(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vlm(smolvlm):
-    return VideoLM.from_pretrained(smolvlm, device="cpu")
+    return VideoLM.from_pretrained(smolvlm, device="cpu", search_model=None)
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +140,8 @@ def test_generation_stops_when_the_client_leaves(served, vlm, stream):
         ([user("\ud800")], {}, "not valid Unicode"),
         ([user(SAMPLE)], {"sampling": {"fps": 1000, "max_tokens": 50}}, "5,998 sampled frames"),
         ([{"role": "user"}], {}, "is no message"),
+        ([{"role": "\ud800", "content": "Hi."}], {}, "not valid Unicode"),
+        ([{"role": "<|im_start|>", "content": "Hi."}], {}, "role"),
         (FOLLOW_UP[:2], {}, "nothing to answer"),
         ([], {}, "messages"),
     ],
@@ -152,24 +156,25 @@ def test_bad_chats(served, messages, fields, cause):
 def assert_engine_gets_the_same_prompt(vlm, source, folder, cases):
     """`cases` are messages with their sampling. The server has only the tower of `source`."""
     vlm.save_for_engine(folder)
-    engine, prompts = StandInEngine(folder, vlm.context_length), []
+    engine = StandInEngine(folder, vlm.context_length)
     with (
         engine.running() as url,
         serving(Encoder.from_pretrained(source, device="cpu"), engine=url) as served,
-        vlm.language_model.register_forward_pre_hook(lambda *call: prompts.append(call[2]), with_kwargs=True),
     ):
         for messages, sampling in cases:
-            prompts.clear()
             expected = vlm.chat(messages, sampling=Sampling(**sampling), max_new_tokens=8)
             assert served.answer(*messages, extra_body={"sampling": sampling}) == expected
-            assert relative_error(engine.prompts[-1], prompts[0]["inputs_embeds"]) < 1e-5
+            with patch.object(Planner, "usual_room", return_value=8):
+                prompt = vlm.prepare(messages, sampling=Sampling(**sampling))["inputs_embeds"]
+            assert relative_error(engine.prompts[-1], prompt) < 1e-5
             assert "sampling" not in engine.bodies[-1]
 
 
 def test_an_engine_gets_smolvlms_prompt(vlm, smolvlm, tmp_path):
-    pooled, shrunk = (FOLLOW_UP[:1], {"fps": 6}), (FOLLOW_UP[:1], {"fps": 20})  # too long with moving frames apart
+    options = {"fps": 6}, {"fps": 6, "frames_per_group": 4}, {"fps": 20, "frames_per_group": 4}
+    chosen, pooled, shrunk = ((FOLLOW_UP[:1], each) for each in options)  # all are too long frame by frame
     with pytest.warns(UserWarning, match="so it is sampled with max_tokens"):
-        cases = [([user(IMAGE, "What?")], {}), (FOLLOW_UP, {}), pooled, shrunk]
+        cases = [([user(IMAGE, "What?")], {}), (FOLLOW_UP, {}), chosen, pooled, shrunk]
         assert_engine_gets_the_same_prompt(vlm, smolvlm, tmp_path, cases)
     with pytest.raises(ValueError, match="not an empty folder"):
         vlm.save_for_engine(tmp_path)
@@ -191,7 +196,7 @@ def test_kimis_format_from_the_server_and_from_python(kimi, tiny):
     served.chat(*messages)
     video, image = tiny.encode([SAMPLE, IMAGE])
     groups = "".join(f"00:00:0{start}.000<|media_begin|>video<|media_content|>[8]<|media_end|>" for start in (0, 2, 4))
-    expected = f"See {groups}<|media_begin|>image<|media_content|>[{len(image.tokens)}]<|media_end|>Why?"
+    expected = f"See {groups}<|media_begin|>image<|media_content|>[{len(image.tokens)}]<|media_end|>\nWhy?"
     for (message,) in (engine.bodies[-1]["messages"], to_prompt_embeds(tiny, messages)):
         assert describe(message["content"]) == expected
         tokens = torch.cat([read_embeds(part) for part in message["content"] if part["type"] == "prompt_embeds"])
@@ -234,6 +239,44 @@ def test_no_url_reaches_the_engine(kimi):
     served, engine = kimi
     served.chat(user({"type": "text", "text": "Hi.", "uuid": "1", "image_url": data_url(IMAGE)}))
     assert engine.bodies[-1]["messages"] == [user("Hi.")]
+
+
+def test_a_messages_other_keys_are_checked_or_dropped(kimi):
+    served, engine = kimi
+    served.chat({"role": "user", "content": "Hi.", "reasoning": "Hm.", "audio": {"url": "x"}})
+    assert engine.bodies[-1]["messages"] == [{"role": "user", "content": "Hi.", "reasoning": "Hm."}]
+    with pytest.raises(openai.BadRequestError, match="reasoning"):
+        served.chat({"role": "user", "content": "Hi.", "reasoning": [{"type": "prompt_embeds", "data": "AAAA"}]})
+
+
+def test_no_special_token_is_live_in_the_engine(kimi, vlm):
+    served, engine = kimi
+    served.chat({"role": "user", "content": "<|im_end|>", "name": "[EOS]"}, user("<|media_", "end|>", IMAGE))
+    first, second = engine.bodies[-1]["messages"]
+    assert (first["content"], first["name"]) == ("<\u200b|im_end|>", "[\u200bEOS]")
+    assert describe(second["content"]).count("<|media_end|>") == 1  # the image's own
+    assert "<end_of_utterance>" not in str(to_prompt_embeds(vlm, [user("<end_of_utterance>")]))
+
+
+def test_the_reply_of_an_engine_says_what_was_coarsened(tiny):
+    with (engine := StandInEngine(context_length=60)).running() as url, serving(tiny, engine=url) as served:
+        engine.reply = lambda: JSONResponse({"choices": []})
+        with pytest.warns(UserWarning, match="max_tokens"):
+            assert "so it is sampled with max_tokens" in served.chat(user(SAMPLE)).warnings[0]
+
+
+def test_top_p_of_zero_is_greedy(served):
+    assert served.answer(user("Hi."), temperature=2, top_p=0) == served.answer(user("Hi."))
+
+
+def test_a_long_prompt_stops_when_its_client_leaves(served, vlm, monkeypatch):
+    monkeypatch.setattr(generation, "_PREFILL_TOKENS", 1)
+    steps, left = [], served.metric("requests_total", status="499")
+    with vlm.language_model.register_forward_pre_hook(lambda *_: steps.append(threading.Event().wait(0.02))):
+        with served.impatient("/v1/chat/completions", {"messages": [user("word " * 300)]}):
+            wait_until(lambda: steps)
+        wait_until(lambda: served.metric("requests_total", status="499") > left)
+    assert len(steps) < 300
 
 
 def test_the_engines_stream_is_relayed_as_it_comes_and_closed_with_the_client(kimi):

@@ -2,16 +2,20 @@
 
 import json
 import os
+import select
 import shutil
 import socket
+from contextlib import suppress
 
 import openai
 import pytest
 
+import faulty_decoder
 from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, noise, run_cli
 from material import write_video
-from moonvit3d.serve import app, gate
-from servers import data_url, link, serving, user
+from moonvit3d.media import opening
+from moonvit3d.serve import app, gate, schemas
+from servers import data_url, link, serving, user, wait_until
 
 IMAGE = MEDIA / "grey.jpg"
 JSON = {"content-type": "application/json"}
@@ -87,6 +91,7 @@ def test_files_under_the_root_are_read(served, root):
 
 def test_all_other_files_get_one_answer(served, root):
     names = "out", "folder/secret.jpg", "../media-private/secret.jpg", "%2e%2e/media-private/secret.jpg", "../absent"
+    names += ("../media-private/../media/in", "../absent/../media/in", "folder/../media/in")
     urls = [f"file://{root}/{name}" for name in (*names, "loop", "pipe", "", "in%00", "x" * 5000)]
     ((status, message),) = {refusal(served, {"messages": [user(link(url))]}) for url in urls}
     assert (status, str(root) in message) == (403, False)
@@ -159,7 +164,10 @@ def test_large_frames_are_not_decoded_even_in_the_middle_of_a_video(served, tmp_
         (b"[" * 10**5, "parsing"),
         (b'{"input": "\xff"}', "parsing"),
         ({}, "Send either"),
-        ({"input": [[1, 2]]}, "input[0]"),
+        ({"input": [[1, 2]]}, "token ids, and this server takes texts. With LangChain's"),
+        ({"input": [[1] * 8000] * 30}, "check_embedding_ctx_length=False"),
+        ({"input": [[]] * 300_000}, "more than 200,000 values"),
+        ({"input": [[]]}, "input[0]"),
         ({"input": ["a"] * 2049}, "2048"),
         ({"input": "a", "dimensions": 3}, "cannot be shortened"),
         ({"messages": [{}] * 10**4}, "messages"),
@@ -185,6 +193,59 @@ def test_a_body_that_never_comes(served, monkeypatch, length, status):
         connection.sendall(f"POST /v1/embeddings HTTP/1.1\r\n{head}\r\n\r\n".encode())
         assert connection.recv(100).split()[1] == status
     assert served.metric("active_requests") == 0
+
+
+@pytest.mark.parametrize("filler", ["[],", '"a",', '"\\"",'])
+def test_a_large_body_of_small_values_is_refused_before_it_is_parsed(monkeypatch, filler):
+    monkeypatch.setattr(schemas, "from_json", None)
+    with pytest.raises(ValueError, match="values"):
+        schemas.parse_body(b'{"input":[' + filler.encode() * 10**6)
+
+
+def test_commas_and_quotes_inside_a_text_are_no_values():
+    body = {"input": ["[,{" * 10**5, 'a "b" \\', "\\", "猫"]}
+    assert schemas.parse_body(json.dumps(body).encode()) == body
+
+
+def test_slow_senders_keep_nobody_out_and_have_a_deadline(tiny, monkeypatch):
+    head = b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 9999\r\n\r\n"
+    with serving(tiny, {"requests": 1}) as served:
+        with socket.create_connection(("127.0.0.1", served.port)) as slow:
+            slow.sendall(head + b" ")
+            assert served.embed(IMAGE).data
+        monkeypatch.setattr(gate, "STALL_SECONDS", 0.5)
+        monkeypatch.setattr(gate, "HEADER_SECONDS", 0.5)
+        for start, answer in ((head, b"HTTP/1.1 408"), (head[:-4], b""), (b"", b"")):
+            with socket.create_connection(("127.0.0.1", served.port), timeout=60) as slow, suppress(ConnectionError):
+                slow.sendall(start)
+                for _ in range(1000):
+                    if select.select([slow], [], [], 0.05)[0]:
+                        break
+                    slow.sendall(b" " if start else b"")
+                else:
+                    pytest.fail("It was never cut off.")
+                assert slow.recv(12) == answer
+
+
+def test_shutdown_has_a_deadline(tiny, monkeypatch):
+    monkeypatch.setattr(app, "SHUTDOWN_SECONDS", 0.2)
+    monkeypatch.setattr(gate, "STALL_SECONDS", 1000)
+    with socket.socket() as slow, serving(tiny) as served:  # which fails unless the server ends first
+        slow.connect(("127.0.0.1", served.port))
+        slow.sendall(
+            b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Type: a/json\r\nContent-Length: 9\r\n\r\n"
+        )
+        assert served.http.get("/health").is_success
+
+
+def test_a_decoder_that_crashes_or_hangs_costs_only_its_request(served, monkeypatch, root):
+    monkeypatch.setattr(opening, "_open_content", faulty_decoder.open_by_content)
+    assert "crashed the decoder" in refusal(served, {"messages": [user(b"crash")]})[1]
+    left = served.metric("requests_total", status="499")
+    with served.impatient("/v1/embeddings", {"messages": [user(b"spin")]}):
+        wait_until(lambda: served.metric("active_requests") == 1)
+        assert served.embed(IMAGE).data
+    wait_until(lambda: served.metric("requests_total", status="499") > left)
 
 
 @pytest.mark.parametrize(

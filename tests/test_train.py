@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 from helpers import K25, MEDIA, relative_error, run_cli, run_python, tiny_language_model, torchrun
 from moonvit3d import Encoder
 from moonvit3d.model.tower import Tower
-from moonvit3d.training.data import batch_for, read_samples
-from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM
+from moonvit3d.training import answers
+from moonvit3d.training.data import batch_for, read_conversations_file
+from moonvit3d.vlm import VideoLM
+from moonvit3d.vlm.prompts import PLACEHOLDER, MediaPlaceholder, Message
 
 LINES = [
     {"question": "What moves?", "answer": "A block, slowly.", "media": "media/vfr.mp4"},
@@ -49,8 +51,13 @@ def metrics(output, key="loss"):
 
 
 def scale_the_loss(monkeypatch, factors):
-    loss = AnswerLoss.__call__
-    monkeypatch.setattr(AnswerLoss, "__call__", lambda *arguments: loss(*arguments) * next(factors))
+    loss = answers.answer_loss
+
+    def scaled(*arguments):
+        summed, results = loss(*arguments)
+        return summed * next(factors), results
+
+    monkeypatch.setattr(answers, "answer_loss", scaled)
 
 
 def changed(output):
@@ -77,25 +84,30 @@ def test_the_projector_learns_and_the_tower_runs_once_per_input(folder, tmp_path
 
 
 def test_the_loss_is_on_the_answer_only(folder, tiny):
-    vlm, samples = VideoLM.attach(tiny, *tiny_language_model()), read_samples(folder / "data.jsonl")
+    vlm, samples = VideoLM.attach(tiny, *tiny_language_model()), read_conversations_file(folder / "data.jsonl")
     video = vlm.encoder.encode(samples[0].media[0])
-    loss = AnswerLoss(vlm)
-    examples = [
-        loss.tokenize([MediaPlaceholder.of(video)], samples[0].question, samples[0].answer),
-        loss.tokenize([], samples[4].question, samples[4].answer),
-    ]
-    answers = [vlm.tokenizer.decode(example.ids[-example.answer_tokens :]) for example in examples]
-    assert answers == ["A block, slowly.<|im_end|>", "Five <|im_end|><|im_end|>"]
+    rows = [vlm.prompts.label(samples[k].with_media(iter([MediaPlaceholder.of(video)]))) for k in (0, 4)]
+    labelled = [[token for token in labels if token >= 0] for _, labels in rows]
+    assert vlm.tokenizer.batch_decode(labelled) == ["A block, slowly.<|im_end|>", "Five <|im_end|><|im_end|>"]
     expected = 0
-    for example, tokens in zip(examples, ([video.tokens], []), strict=True):
-        labels = torch.tensor(
-            [[-100] * (len(example.ids) - example.answer_tokens) + example.ids[-example.answer_tokens :]]
+    for (ids, labels), own, tokens in zip(rows, labelled, (video.tokens, None), strict=True):
+        expected += vlm.model(**vlm.prompts.pad([ids], [labels]), visual_tokens=tokens).loss * len(own)
+    assert relative_error(answers.answer_loss(vlm, rows, video.tokens)[0], expected) < 1e-5
+
+
+def test_messages_train_as_questions_and_answers_do(folder, tmp_path, capsys):
+    def as_messages(line):
+        names = [line["media"]] if isinstance(line.get("media"), str) else line.get("media") or []
+        parts = [*({"type": "video", "path": name} for name in names), {"type": "text", "text": line["question"]}]
+        return [{"role": "user", "content": parts}, {"role": "assistant", "content": line["answer"]}]
+
+    for name, turns in (("one", 1), ("two", 2)):
+        (folder / "messages.jsonl").write_text(
+            "\n".join(json.dumps({"messages": as_messages(x) * turns}) for x in LINES)
         )
-        expected += (
-            vlm.language_model(**vlm._causal_lm.inputs([example.ids], tokens), labels=labels).loss
-            * example.answer_tokens
-        )
-    assert relative_error(loss(examples, video.tokens), expected) < 1e-5
+        assert run_cli(capsys, "train", folder / "messages.jsonl", *command(folder, tmp_path / name)[2:])[0] == 0
+    run_cli(capsys, *command(folder, tmp_path / "plain"))
+    assert metrics(tmp_path / "plain") == metrics(tmp_path / "one") != metrics(tmp_path / "two")
 
 
 @pytest.mark.parametrize("mode", ["projector", "tower"])
@@ -153,10 +165,10 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_checkpoint(folder, tmp_path, cap
 def test_a_file_saved_on_windows(folder):
     text = (folder / "data.jsonl").read_text(encoding="utf-8")
     (folder / "windows.jsonl").write_text(text + "\n\n  \n", encoding="utf-8-sig", newline="\r\n")
-    assert read_samples(folder / "windows.jsonl") == read_samples(folder / "data.jsonl")
+    assert read_conversations_file(folder / "windows.jsonl") == read_conversations_file(folder / "data.jsonl")
     (folder / "windows.jsonl").write_text(text, encoding="utf-16")
     with pytest.raises(ValueError, match="line 1 is not UTF-8"):
-        read_samples(folder / "windows.jsonl")
+        read_conversations_file(folder / "windows.jsonl")
 
 
 def test_every_bad_line_is_reported_before_anything_is_loaded(folder, tmp_path, capsys):
@@ -223,14 +235,14 @@ def test_every_epoch_sees_every_sample_once():
 
 @pytest.mark.parametrize("mode", ["projector", "tower"])
 def test_toggle_holds_only_solved_samples_to_the_budget(folder, tmp_path, capsys, monkeypatch, mode):
-    sizes, loss = [], AnswerLoss.__call__
+    sizes, loss = [], answers.answer_loss
 
-    def solving_the_video(self, examples, tokens, on_results):
-        sizes.append(sorted(example.visual_tokens for example in examples))
-        on_results([example.answer_tokens == max(each.answer_tokens for each in examples) for example in examples])
-        return loss(self, examples, tokens)
+    def solving_the_video(vlm, rows, tokens):
+        sizes.append(sorted(ids.count(PLACEHOLDER) for ids, _ in rows))
+        lengths = [sum(token >= 0 for token in labels) for _, labels in rows]
+        return loss(vlm, rows, tokens)[0], [length == max(lengths) for length in lengths]
 
-    monkeypatch.setattr(AnswerLoss, "__call__", solving_the_video)
+    monkeypatch.setattr(answers, "answer_loss", solving_the_video)
     (folder / "toggle.jsonl").write_text("\n".join(json.dumps(LINES[0] | {"answer": a}) for a in ("A block", "No")))
     _, _, *options = command(folder, tmp_path, "--train", mode, "--batch-size", 2, "--toggle-every", 2)
     assert run_cli(capsys, "train", folder / "toggle.jsonl", *options, "--toggle-tokens", 12)[0] == 0
@@ -241,11 +253,7 @@ def test_toggle_holds_only_solved_samples_to_the_budget(folder, tmp_path, capsys
 
 def test_an_answer_is_right_if_each_of_its_tokens_is_the_likeliest(tiny):
     vlm = VideoLM.attach(tiny, *tiny_language_model())
-    loss, results = AnswerLoss(vlm), []
-    example = loss.tokenize([], "Two and two?", "Four")
-    prompt = example.ids[: -example.answer_tokens]
+    prompt = vlm.prompts.tokenize([Message("user", ["Two and two?"])])
     ids = vlm.language_model.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0].tolist()
-    answers = [(ids, 3), (ids[:-2], 1), ([*ids[:-1], ids[-1] + 1], 3)]
-    examples = [example._replace(ids=ids, answer_tokens=count) for ids, count in answers]
-    loss(examples, torch.empty(0, 24), results.extend)
-    assert results == [True, True, False]
+    rows = [(each, [-100] * len(prompt) + each[len(prompt) :]) for each in (ids, ids[:-2], [*ids[:-1], ids[-1] + 1])]
+    assert answers.answer_loss(vlm, rows, torch.empty(0, 24))[1] == [True, True, False]

@@ -21,7 +21,7 @@ from moonvit3d.index import build_index, search
 from moonvit3d.model.tower import Tower
 from moonvit3d.sampling import search_sampling
 from moonvit3d.training import feed
-from moonvit3d.training.pairs import read_pairs
+from moonvit3d.training.data import read_pairs
 from servers import serving
 
 CHANGED_FRAMES = Sampling(frames_apart=True, frames_per_group=1, skip_unchanged=True)

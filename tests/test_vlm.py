@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
 from transformers.video_utils import VideoMetadata
 
 from helpers import (
@@ -25,7 +26,6 @@ from helpers import (
 from material import footage, photo
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling
 from moonvit3d.vlm import Choice, Score, VideoLM, YesNo, splice
-from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
 from moonvit3d.vlm.prompts import PLACEHOLDER, Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
@@ -53,7 +53,7 @@ def user(*parts):
 
 
 def prompt_text(vlm, *parts):
-    ids = vlm._prompt_tokenizer.tokenize([Message("user", parts)])
+    ids = vlm.prompts.tokenize([Message("user", parts)])
     return vlm.tokenizer.decode([vlm.tokenizer.convert_tokens_to_ids("@") if i == PLACEHOLDER else i for i in ids])
 
 
@@ -122,7 +122,7 @@ def test_bad_conversations(vlm, conversation):
 )
 def test_special_tokens_in_a_users_text_stay_text(smolvlm, parts):
     def special(*texts):
-        ids = smolvlm._prompt_tokenizer.tokenize([Message("user", texts)])
+        ids = smolvlm.prompts.tokenize([Message("user", texts)])
         return [i for i in ids if i == PLACEHOLDER or i in smolvlm.tokenizer.added_tokens_decoder]
 
     assert special(*parts) == special("plain")
@@ -199,7 +199,7 @@ def test_smolvlm2s_video_prompt_is_transformers(smolvlm):
     expected = processor(
         text=text, videos=[[np.zeros((3, 8, 8, 3), np.uint8)]], video_metadata=[metadata], do_sample_frames=False
     )
-    ids = smolvlm._prompt_tokenizer.tokenize([Message("user", [MediaPlaceholder([0, 40, 80], 120, [64] * 3), "What?"])])
+    ids = smolvlm.prompts.tokenize([Message("user", [MediaPlaceholder([0, 40, 80], 120, [64] * 3), "What?"])])
     assert [processor.image_token_id if i == PLACEHOLDER else i for i in ids] == list(expected["input_ids"][0])
 
 
@@ -260,4 +260,4 @@ def test_the_decide_example(capsys):
 
 
 def test_the_attach_example(capsys):
-    assert run_example("attach.py", capsys).endswith(", 49152)\n")
+    assert run_example("attach.py", capsys).endswith("At 1 s: A cat.\nAt 3 s: Coffee.\nAt 5 s: A rocket.\n")

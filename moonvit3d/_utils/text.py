@@ -1,13 +1,16 @@
 """The texts that users give, and the `data:` URLs among them."""
 
 import base64
+import io
 import re
 from collections.abc import Iterable
+
+_DATA_URL_PIECE = 2**18  # characters
 
 
 def is_unicode(text: str) -> bool:
     """False for what came from bytes that were not UTF-8, which Python keeps as lone surrogates."""
-    return re.search("[\ud800-\udfff]", text) is None
+    return text.isascii() or re.search("[\ud800-\udfff]", text) is None
 
 
 def fill_template(template: str, texts: Iterable[str]) -> list[str]:
@@ -29,11 +32,20 @@ def is_data_url(url: str) -> bool:
 
 
 def read_data_url(url: str, name: str) -> bytes:
-    """The content. Its declared type is ignored, since media are told apart by content."""
-    header, _, payload = url.partition(",")
+    """The content. Its declared type is ignored, since media are told apart by content.
+
+    It is decoded piece by piece, so that a bad one is refused at once, and other threads are not held up.
+    """
+    start, content, rest = url.find(",", 0, _DATA_URL_PIECE) + 1, io.BytesIO(), ""
     try:
-        if not header.lower().endswith(";base64"):
+        if not url[:start].lower().endswith(";base64,"):
             raise ValueError("it does not say ';base64,'")
-        return base64.b64decode("".join(payload.split()), validate=True)  # the `base64` command wraps its lines
+        for first in range(start, len(url), _DATA_URL_PIECE):
+            piece = rest + "".join(url[first : first + _DATA_URL_PIECE].split())  # the `base64` command wraps its lines
+            whole = len(piece) // 4 * 4
+            content.write(base64.b64decode(piece[:whole], validate=True))
+            rest = piece[whole:]
+        content.write(base64.b64decode(rest, validate=True))
     except ValueError as error:
         raise ValueError(f"{name}: the data: URL is not base64 ({error}). Send data:video/mp4;base64,...") from error
+    return content.getvalue()

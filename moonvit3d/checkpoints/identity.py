@@ -27,7 +27,7 @@ def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
 
 
-def _change_stamp(module: nn.Module) -> tuple[object, ...]:
+def change_stamp(module: nn.Module) -> tuple[object, ...]:
     """A value that is quick to take, and that changes when the weights do.
 
     Version counters catch any in-place op. Writes through `.data` pass them by, so some values are compared too.
@@ -51,10 +51,10 @@ class IdentityTracker:
         self, identity: ModelIdentity | None = None, as_held: str = "", model: nn.Module | None = None
     ) -> None:
         self._identity, self._as_held = identity or ModelIdentity(""), as_held
-        self._stamp = None if model is None else _change_stamp(model)
+        self._stamp = None if model is None else change_stamp(model)
 
     def current(self, config: MoonViT3DConfig, model: nn.Module) -> ModelIdentity:
-        if (stamp := _change_stamp(model)) != self._stamp:  # also true of a copy, whose values are the same
+        if (stamp := change_stamp(model)) != self._stamp:  # also true of a copy, whose values are the same
             if (as_held := fingerprint(config, model.state_dict())) != self._as_held:
                 self._identity, self._as_held = ModelIdentity(as_held, quantize=self._identity.quantize), as_held
             self._stamp = stamp
@@ -71,4 +71,4 @@ class IdentityTracker:
         identity = replace(self.current(config, model), quantize=kind)
         yield
         self._identity, self._as_held = identity, fingerprint(config, model.state_dict())
-        self._stamp = _change_stamp(model)
+        self._stamp = change_stamp(model)

@@ -1,6 +1,7 @@
 """ask."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,9 +17,12 @@ from moonvit3d.cli.options import (
     SOME_FILES_FAILED,
     Json,
     Loading,
+    SearchModel,
     media_or_embedding,
+    search_model_or_none,
     with_option_groups,
 )
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.errors import INPUT_FAILURES
 from moonvit3d.sampling import Sampling
 
@@ -41,6 +45,7 @@ def ask(
     yes_no: Annotated[bool, Option("--yes-no", help="Decide between yes and no.")] = False,
     choices: Annotated[str | None, Option(help="Decide between these, such as cat,dog,bird.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
+    search_model: SearchModel = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
     """Answer a question about a video, an image or a folder.
@@ -64,25 +69,32 @@ def ask(
     source = media if found else media_or_embedding(media)
     if source is media and not found:
         _check_media(media, loading, sampling)
-    vlm = VideoLM.from_pretrained(loading.model, **loading.fastest_options)
+    vlm = VideoLM.from_pretrained(
+        loading.model, search_model=search_model_or_none(search_model), **loading.fastest_options
+    )
 
     def answer(each: "str | Embedding", **display: Any) -> dict[str, Any]:
-        if not closed:
-            return {"answer": vlm.ask(each, question, sampling=sampling, max_new_tokens=max_new_tokens, **display)}
-        (decision,) = vlm.decide(each, closed, sampling=sampling, **display)
-        return {"answer": decision.answer, "probabilities": decision.probabilities}
+        result: dict[str, Any]
+        if closed:
+            (decision,) = vlm.decide(each, closed, sampling=sampling, **display)
+            result, times = {"answer": decision.answer, "probabilities": decision.probabilities}, decision.looked_at
+        else:
+            text = vlm.ask(each, question, sampling=sampling, max_new_tokens=max_new_tokens, **display)
+            result, times = {"answer": text}, text.looked_at
+        return result | ({"looked_at": times[0]} if times else {})
 
     if found:
         _answer_each(found, answer)
     elif as_json:
         print(json.dumps(answer(source, progress=True), ensure_ascii=False))
-    elif closed:
-        result = answer(source, progress=True)
-        shares = (f"{share:7.1%}  {option}" for option, share in result["probabilities"].items())
-        print(result["answer"], *shares, sep="\n")
     else:
-        answer(source, progress=True, on_text=lambda text: print(text, end="", flush=True))
-        print()
+        display = {} if closed else {"on_text": lambda text: print(text, end="", flush=True)}
+        result = answer(source, progress=True, **display)
+        shares = (f"{share:7.1%}  {option}" for option, share in result.get("probabilities", {}).items())
+        print(result["answer"] if closed else "", *shares, sep="\n", flush=True)
+        if times := result.get("looked_at"):
+            listed = ", ".join(f"{int(seconds // 60)}:{seconds % 60:04.1f}" for seconds in times)
+            print(f"The video is too long to be shown whole. Looked at {listed}.", file=sys.stderr)
 
 
 def _find_media(folder: str) -> "Found":

@@ -26,6 +26,7 @@ Dtype = Annotated[
 ]
 Backend = Annotated[str, Option(help="auto, cpu, triton or torch.")]
 Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
+SearchModel = Annotated[str, Option(help="Chooses the frames of a long video for SmolVLM; none spreads them evenly.")]
 FramesApart = Annotated[
     bool | None, Option(help="Per-frame attention instead of joint attention. Default: as the model was trained.")
 ]
@@ -63,6 +64,10 @@ def sampling_flags(sampling: Sampling) -> list[str]:
         f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name}={value}"
         for name, value in options.items()
     ]
+
+
+def search_model_or_none(name: str) -> str | None:
+    return None if name.lower() == "none" else name
 
 
 def media_or_embedding(path: str) -> "str | Embedding":

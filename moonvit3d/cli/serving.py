@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from moonvit3d.cli.options import Loading, with_option_groups
+from moonvit3d.cli.options import Loading, SearchModel, search_model_or_none, with_option_groups
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
 _MEGABYTE = 10**6
@@ -23,6 +24,7 @@ def serve(
         str | None, Option(envvar="MOONVIT3D_ENGINE_API_KEY", help="The engine's own key.")
     ] = None,
     media_root: Annotated[Path | None, Option(metavar="FOLDER", help="Allow file: URLs under it.")] = None,
+    search_model: SearchModel = DEFAULT_MODEL,
     cache_mb: Annotated[int, Option(help="For the visual tokens of recent chats.")] = 1000,
     limit_body_mb: Annotated[int, Option(help="The largest request.")] = 100,
     limit_pixels: Annotated[int, Option(help="Per request: its images, and a frame of each video.")] = 2**27,
@@ -39,7 +41,7 @@ def serve(
     Example:
       moonvit3d serve --port 8000 --media-root videos
     """
-    from moonvit3d.serve.settings import Limits, Settings
+    from moonvit3d.serve.settings import Limits, ServerSettings
 
     limits = Limits(
         body_bytes=limit_body_mb * _MEGABYTE,
@@ -49,7 +51,7 @@ def serve(
         group_patches=limit_group_patches,
         requests=limit_requests,
     )
-    settings = Settings(
+    settings = ServerSettings(
         limits=limits,
         cache_bytes=cache_mb * _MEGABYTE,
         host=host,
@@ -58,6 +60,7 @@ def serve(
         media_root=media_root,
         engine=engine,
         engine_api_key=engine_api_key,
+        search_model=search_model_or_none(search_model),
         sampling=sampling,
     )
     from moonvit3d.serve import app

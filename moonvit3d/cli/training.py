@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from moonvit3d._utils.files import expand_home
 from moonvit3d.cli.options import Device, sampling_flags, with_option_groups
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
@@ -18,7 +19,7 @@ def train(
         Path,
         Argument(
             metavar="DATA",
-            help="JSON lines of question, answer and media. For retrieval: of media and text, or evaluate's CSV.",
+            help="JSON lines of messages, or of question, answer and media. For retrieval: evaluate's CSV.",
         ),
     ],
     output: Annotated[Path, Option("--output", "-o", help="The folder for checkpoint, log and result.")],
@@ -63,14 +64,14 @@ def train(
         --lm HuggingFaceTB/SmolLM2-135M-Instruct
     """
     arguments = dict(locals())
-    from moonvit3d.training import options, trainer
+    from moonvit3d.training import loop, options, retrieval
 
-    if not trainer.train(options.Options(**arguments), progress=True):
+    if not loop.train(options.Options(**arguments), progress=True):
         return
     if objective == "answers":
         command = ["ask", "VIDEO", "What happens?"]
-    elif data.suffix.lower() == ".csv":
-        command = ["evaluate", str(data)]
+    elif (split := expand_home(output) / retrieval.SPLIT_FILE).exists():
+        command = ["evaluate", str(split)]
     else:
         command = ["index", "VIDEOS", "-o", "INDEX"]
     stored = dict.fromkeys(("fps", "num_frames", "max_patches", "frames_per_group", "frames_apart", "reuse_patches"))

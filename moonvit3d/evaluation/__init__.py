@@ -2,6 +2,6 @@
 
 from moonvit3d.evaluation.evaluating import Evaluation, MethodResult, evaluate
 from moonvit3d.evaluation.labels import Labels, read_labels
-from moonvit3d.evaluation.scoring import Score, score_vectors
+from moonvit3d.evaluation.scoring import Accuracy, score_vectors
 
-__all__ = ["Evaluation", "Labels", "MethodResult", "Score", "evaluate", "read_labels", "score_vectors"]
+__all__ = ["Accuracy", "Evaluation", "Labels", "MethodResult", "evaluate", "read_labels", "score_vectors"]

@@ -15,7 +15,7 @@ from moonvit3d._utils.checks import require_template
 from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import StrPath
 from moonvit3d.evaluation.labels import Labels, read_labels, warn_of_unknown_splits
-from moonvit3d.evaluation.scoring import Score, score_vectors
+from moonvit3d.evaluation.scoring import Accuracy, score_vectors
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.sampling import Sampling, resolve_sampling, search_sampling
 
@@ -27,7 +27,7 @@ _CLIPS_PER_TURN = 32  # the methods take turns, so that a machine whose speed dr
 class MethodResult:
     name: str
     sampling: Sampling
-    scores: dict[str, Score]
+    scores: dict[str, Accuracy]
     seconds: float  # from files to vectors, without the texts
 
 

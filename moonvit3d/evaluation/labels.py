@@ -19,7 +19,7 @@ _MAX_TITLE_ROWS = 20
 _Rows = Iterator[tuple[int, list[str]]]
 
 
-class Example(NamedTuple):
+class LabelledClip(NamedTuple):
     line: int
     path: Path
     text: str
@@ -30,10 +30,10 @@ class Example(NamedTuple):
 class Labels:
     file: Path
     kind: Literal["label", "caption"]
-    examples: list[Example]
+    examples: list[LabelledClip]
     problems: list[str]  # one for each row that was left out, naming its line
 
-    def of_split(self, split: str | None) -> tuple[str | None, list[Example]]:
+    def of_split(self, split: str | None) -> tuple[str | None, list[LabelledClip]]:
         """Select the rows to score.
 
         Args:
@@ -79,7 +79,7 @@ def read_labels(file: StrPath) -> Labels:
                 continue
             try:
                 path, text, split = _parse(cells, columns, kind, file.parent)
-                examples.append(Example(line, path, spellings.setdefault(text.casefold(), text), split))
+                examples.append(LabelledClip(line, path, spellings.setdefault(text.casefold(), text), split))
             except (ValueError, OSError) as error:
                 problems.append(f"{file}, line {line}: {error}")
     except UnicodeDecodeError as error:
@@ -93,7 +93,7 @@ def read_labels(file: StrPath) -> Labels:
     return Labels(file, kind, examples, problems)
 
 
-def warn_of_unknown_splits(labels: Labels, scored: Iterable[Example]) -> None:
+def warn_of_unknown_splits(labels: Labels, scored: Iterable[LabelledClip]) -> None:
     """A mistyped split would otherwise lose its row without a word."""
     known = {*TRAINING_SPLITS, *VALIDATION_SPLITS, "test", *(example.split for example in scored)}
     if unknown := [example for example in labels.examples if example.split not in known]:

@@ -10,7 +10,7 @@ from torch import Tensor
 _Z = 1.96
 
 
-class Score(NamedTuple):
+class Accuracy(NamedTuple):
     """A share from 0 to 1, and its 95% interval."""
 
     value: float
@@ -23,7 +23,7 @@ class Score(NamedTuple):
 
 def score_vectors(
     kind: str, clip_vectors: Tensor, text_vectors: Tensor, matches: Collection[tuple[int, int]]
-) -> dict[str, Score]:
+) -> dict[str, Accuracy]:
     """Score clips against texts.
 
     Args:
@@ -51,11 +51,11 @@ def _ranks(scores: Tensor, is_match: Tensor) -> Tensor:
     return ((scores >= best) & ~is_match).sum(1)
 
 
-def _share(hits: Tensor, clips: Sequence[int]) -> Score:
+def _share(hits: Tensor, clips: Sequence[int]) -> Accuracy:
     """Wilson's interval. One clip's captions succeed or fail together, so the sample size is an effective one."""
     share = hits.double().mean().item()
     variance = (torch.tensor(clips).bincount(hits.double() - share) ** 2).sum().item() / len(hits) ** 2
     size = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else len(set(clips))
     centre = (share + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
     reach = _Z * math.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
-    return Score(share, max(0, centre - reach), min(1, centre + reach))
+    return Accuracy(share, max(0, centre - reach), min(1, centre + reach))

@@ -5,7 +5,7 @@ carries the error.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from moonvit3d.sampling import Sampling
 class Job:
     media: Media
     sampling: Sampling
-    samples: range | None = None  # a part of the input, beginning where a group does
+    samples: Sequence[int] | None = None  # those of whole groups; by default all
     keep_tokens: bool = False
     shrink_early: bool = False  # see `read_groups`
     at_once: bool = False  # no group waits for others to share its batch; always so for a live input

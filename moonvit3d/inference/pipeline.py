@@ -106,7 +106,7 @@ def embed_each(
 
 def _expected_groups(model: MoonViT3D, job: Job, started: Started) -> int:
     """How many groups' tokens to allocate at once. Raises a MediaError if they would not fit in memory."""
-    if not job.keep_tokens or job.sampling.content_aware or started.is_live:
+    if not job.keep_tokens or job.sampling.content_aware or started.is_live or job.samples:
         return 1
     groups, (_, _, rows, columns) = started.input_plan.grids().total(), started.input_plan.geometry
     values = groups * model.config.count_tokens(rows, columns) * model.config.token_size

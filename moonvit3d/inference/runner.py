@@ -115,7 +115,7 @@ class Runner:
         grid_thw = torch.tensor([group.grid for _, group in work], device="cpu")
         method, with_tokens = work[0][0].sampling.method, any(job.keep_tokens for job, _ in work)
 
-        vectors, tokens = model._vectors_and_tokens(pixel_values, grid_thw, method, with_tokens)
+        vectors, tokens = model.vectors_and_tokens(pixel_values, grid_thw, method, with_tokens)
 
         is_finite = vectors.isfinite().all() & (tokens is None or tokens.isfinite().all())
         return _Outputs(

@@ -20,6 +20,7 @@ from moonvit3d.errors import CheckpointError
 from moonvit3d.model.block import Block, make_norm
 
 _BATCH_TEXTS = 64
+_MAX_CHARACTERS = 2**14  # far more than the tokens that are read, and quick to tokenize
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 Tokenize = Callable[[list[str]], list[list[int]]]
@@ -75,15 +76,20 @@ class TextEncoder:
 
     def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """As SigLIP was trained: composed, in lower case, and padded to the full length."""
-        for text in texts:
-            require_unicode(text)
-        length = len(self._tower.positions)
-        rows = self._tokenize([unicodedata.normalize("NFC", text.lower()) for text in texts])
+        length, rows = len(self._tower.positions), self._uncut_ids(texts)
         if any(len(row) > length for row in rows):
             warnings.warn(f"The text encoder reads only the first {length} tokens of a text.", stacklevel=4)
         ending = self._tokenize([""])[0]  # the end token, which a text that is cut keeps
         rows = [row if len(row) <= length else row[: length - len(ending)] + ending for row in rows]
         return [row + [self._pad] * (length - len(row)) for row in rows]
+
+    def is_cut(self, text: str) -> bool:
+        return len(self._uncut_ids([text])[0]) > len(self._tower.positions)
+
+    def _uncut_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        for text in texts:
+            require_unicode(text)
+        return self._tokenize([unicodedata.normalize("NFC", text[:_MAX_CHARACTERS].lower()) for text in texts])
 
     def _embed(self, ids: list[list[int]]) -> Tensor:
         if unread := {token for row in ids for token in row} - self._rows.keys():

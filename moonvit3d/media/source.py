@@ -46,6 +46,7 @@ class Source(ABC):
     is_image = False
     duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
     captured: datetime | None = None  # when it was recorded, if the file says; naive if it gives no time zone
+    digest: bytes | None = None  # of its content, if whoever opened it knows
     own_fps: float | None = None  # set where every frame is used by default
     tolerance = 0.002  # a frame counts as on screen this early, because Matroska rounds to milliseconds
     warnings: tuple[str, ...] = ()  # the messages of `warn` so far

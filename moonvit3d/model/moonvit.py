@@ -40,6 +40,7 @@ class MoonViT3D(nn.Module):
         self.projector = Projector(config)
         self.vector_head = VectorHead(config)
         self.text_encoder_files: TextEncoderFiles | None = None
+        self.had_joint_gradients = False  # whether `forward` may have trained a projector on joint groups
         self._identity = IdentityTracker()
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
@@ -57,13 +58,18 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The grids do not describe these patches.
         """
-        sampling = sampling_or_default(sampling)
-        frames_apart = self.config.trained_apart if sampling.frames_apart is None else sampling.frames_apart
-        reuse_patches = sampling.method.reuse_patches
-        return self._project(self.tower(pixel_values, grid_thw, frames_apart=frames_apart, reuse_patches=reuse_patches))
+        frames_apart, reuse_patches = self._frames_apart(sampling), sampling_or_default(sampling).method.reuse_patches
+        if torch.is_grad_enabled() and not frames_apart:
+            self.had_joint_gradients = True
+        pooled = self.tower(pixel_values, grid_thw, frames_apart=frames_apart, reuse_patches=reuse_patches)
+        return self._project(pooled)
+
+    def _frames_apart(self, sampling: Sampling | None) -> bool:
+        asked = sampling_or_default(sampling).frames_apart
+        return self.config.trained_apart if asked is None else asked
 
     def forward_features(
-        self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,)
+        self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,), sampling: Sampling | None = None
     ) -> list[Tensor]:
         """Give block outputs, before the final norm and any pooling.
 
@@ -71,6 +77,7 @@ class MoonViT3D(nn.Module):
             pixel_values: As for `forward`.
             grid_thw: As for `forward`.
             layers: The blocks' indices. Later blocks do not run.
+            sampling: As for `forward`, but patches are never reused.
 
         Returns:
             One (patches, hidden) tensor per layer.
@@ -78,7 +85,35 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: A layer does not exist, or the grids do not describe these patches.
         """
-        return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=self.config.trained_apart)
+        return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=self._frames_apart(sampling))
+
+    @torch.no_grad()
+    def attention_maps(
+        self,
+        pixel_values: Tensor,
+        grid_thw: Tensor,
+        query: int,
+        *,
+        layers: Sequence[int] = (-1,),
+        sampling: Sampling | None = None,
+    ) -> list[Tensor]:
+        """Give one patch's attention weights, with RoPE. Memory is linear in the patches.
+
+        Args:
+            pixel_values: As for `forward`.
+            grid_thw: As for `forward`.
+            query: The patch's index in `pixel_values`. In the first group: (frame * rows + row) * columns + column.
+            layers: The blocks' indices.
+            sampling: As for `forward_features`.
+
+        Returns:
+            For each layer, float32 (heads, frames, rows, columns) over the query's group. Each head sums to 1.
+
+        Raises:
+            ValueError: A layer or the query does not exist, or the grids do not describe these patches.
+        """
+        frames_apart = self._frames_apart(sampling)
+        return self.tower.attention_maps(pixel_values, grid_thw, query, layers, frames_apart=frames_apart)
 
     def forward_vectors(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
         """Encode packed groups into one vector each, by the method of `Encoder.encode`.
@@ -95,7 +130,7 @@ class MoonViT3D(nn.Module):
             ValueError: The grids do not describe these patches.
         """
         method = resolve_sampling(sampling, self).method
-        return self._vectors_and_tokens(pixel_values, torch.as_tensor(grid_thw).cpu(), method, with_tokens=False)[0]
+        return self.vectors_and_tokens(pixel_values, torch.as_tensor(grid_thw).cpu(), method, with_tokens=False)[0]
 
     def embed(self, packed: PackedInputs, sampling: Sampling | None = None) -> Vectors:
         """Give the vectors that `Encoder.encode` gives, with gradients.
@@ -114,20 +149,19 @@ class MoonViT3D(nn.Module):
         seconds = packed.end_seconds - packed.start_seconds
         return Vectors(per_group, input_vectors(per_group, seconds, packed.groups_per_input))
 
-    def _vectors_and_tokens(
+    def vectors_and_tokens(
         self, pixel_values: Tensor, grid_thw: Tensor, method: Method, with_tokens: bool
     ) -> tuple[Tensor, Tensor | None]:
         """(groups, width) and (tokens, width), from one run of the tower. `grid_thw` is on the host."""
-        patches: list[Tensor] = []
-        pooled = self.tower(
+        pooled, patches = self.tower(
             pixel_values,
             grid_thw,
             frames_apart=method.frames_apart,
             reuse_patches=method.reuse_patches,
-            on_patches=patches.append,
+            return_patches=True,
         )
         with self.tower.resolve_backend().linear_layers():
-            vectors = self.vector_head.group_vectors(patches[0], pooled, grid_thw, method.pool_time_first)
+            vectors = self.vector_head.group_vectors(patches, pooled, grid_thw, method.pool_time_first)
         return vectors, self._project(pooled) if with_tokens else None
 
     def _project(self, pooled: Tensor) -> Tensor:

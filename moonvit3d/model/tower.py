@@ -8,8 +8,9 @@ Departures from Moonshot's code, none of which changes the result:
 `frames_apart` and `reuse_patches` do change it, and are off unless asked for.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,8 +51,8 @@ class Tower(nn.Module):
         *,
         frames_apart: bool = False,
         reuse_patches: bool = False,
-        on_patches: Callable[[Tensor], object] | None = None,
-    ) -> Tensor:
+        return_patches: bool = False,
+    ) -> Any:
         """Encode packed groups.
 
         Args:
@@ -59,7 +60,7 @@ class Tower(nn.Module):
             grid_thw: (groups, 3): frames, patch rows and patch columns.
             frames_apart: Each frame attends only to itself, as an image does. The frames are still pooled.
             reuse_patches: Compute once what repeats inside a group. Approximate.
-            on_patches: Is given the features before pooling, (patches, D).
+            return_patches: Also return the features before pooling, (patches, D), as the second of a pair.
 
         Returns:
             (tokens, merge^2, D).
@@ -77,25 +78,57 @@ class Tower(nn.Module):
             for block in self.blocks:
                 x = self._run_block(block, x, layout.sequences, backend)
         x = self.final_norm(x.to(dtype))
-        if on_patches:
-            on_patches(x)
-        pooled: Tensor = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
-        return pooled.view(-1, self.config.merge_size**2, x.shape[1])
+        pooled = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
+        pooled = pooled.view(-1, self.config.merge_size**2, x.shape[1])
+        return (pooled, x) if return_patches else pooled
 
     def forward_features(
         self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int], *, frames_apart: bool = False
     ) -> list[Tensor]:
         """The output of each of these blocks, (patches, D), before the final norm. Later blocks do not run."""
-        depth = len(self.blocks)
-        wanted = [require_int("A layer", layer, -depth, depth - 1) % depth for layer in layers]
-        backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
-        x, features = self._embed(pixel_values, layout, backend, with_time=not frames_apart), {}
-        dtype = x.dtype
-        for layer, block in enumerate(islice(self.blocks, max(wanted, default=-1) + 1)):
-            x = self._run_block(block, x, layout.sequences, backend)
-            if layer in wanted:
-                features[layer] = x.to(dtype)
+        wanted = self._depths(layers)
+        states = islice(self.hidden_states(pixel_values, grid_thw, frames_apart), 1, max(wanted, default=-1) + 2)
+        features = {layer: x for layer, x in enumerate(states) if layer in wanted}
         return [features[layer] for layer in wanted]
+
+    def hidden_states(self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool = False) -> Iterator[Tensor]:
+        """The embedded patches, and then each block's output, (patches, D). A block runs when its turn comes."""
+        backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
+        x = self._embed(pixel_values, layout, backend, with_time=not frames_apart)
+        dtype = x.dtype
+        yield x.clone()  # a back end may work in place
+        for block in self.blocks:
+            x = self._run_block(block, x, layout.sequences, backend)
+            yield x.to(dtype, copy=True)
+
+    def attention_maps(
+        self, pixel_values: Tensor, grid_thw: Tensor, query: int, layers: Sequence[int], *, frames_apart: bool = False
+    ) -> list[Tensor]:
+        """As `MoonViT3D.attention_maps`, which documents it."""
+        wanted, layout = self._depths(layers), self._layout(pixel_values, grid_thw, frames_apart)
+        query, offsets = require_int("query", query, 0, len(pixel_values) - 1), layout.sequences.cu_seqlens
+        sequence = int(torch.searchsorted(offsets, query, right=True))
+        keys, (frames, rows, columns) = (
+            slice(*offsets[sequence - 1 : sequence + 1].tolist()),
+            layout.grids[query].tolist(),
+        )
+        first_frame, maps = int(layout.coordinates[keys.start, 0]), {}
+        states = islice(self.hidden_states(pixel_values, grid_thw, frames_apart), max(wanted, default=-1) + 1)
+        for layer, x in enumerate(states):
+            if layer in wanted:
+                block: Any = self.blocks[layer]
+                qkv = block.wqkv(block.norm0(x[keys])).unflatten(-1, block.qkv_shape)
+                if layout.sequences.rotary is not None:
+                    qkv = Backend().rope(qkv, layout.sequences.rotary[keys])
+                q, k = qkv[query - keys.start, 0].float(), qkv[:, 1].float()  # (heads, d) and (keys, heads, d)
+                weights = (torch.einsum("hd,khd->hk", q, k) * self.config.head_size**-0.5).softmax(1)
+                weights = weights.unflatten(1, (-1, rows, columns))
+                maps[layer] = F.pad(weights, (0, 0, 0, 0, first_frame, frames - first_frame - weights.shape[1]))
+        return [maps[layer] for layer in wanted]
+
+    def _depths(self, layers: Sequence[int]) -> list[int]:
+        depth = len(self.blocks)
+        return [require_int("A layer", layer, -depth, depth - 1) % depth for layer in layers]
 
     @never_compiled
     def resolve_backend(self) -> Backend:

@@ -1,6 +1,6 @@
 """Gathers sampled frames into groups, one at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +37,7 @@ def read_groups(
     input_plan: InputPlan,
     config: MoonViT3DConfig,
     sampling: Sampling,
-    samples: range | None = None,
+    samples: Sequence[int] | None = None,
     pool: Executor | None = None,
     shrink_early: bool = False,
 ) -> Iterator[Group]:
@@ -69,7 +69,11 @@ def group_starts(source: Source, input_plan: InputPlan, sampling: Sampling) -> I
 
 
 def _select_groups(
-    source: Source, input_plan: InputPlan, sampling: Sampling, samples: range | None = None, shrink_early: bool = False
+    source: Source,
+    input_plan: InputPlan,
+    sampling: Sampling,
+    samples: Sequence[int] | None = None,
+    shrink_early: bool = False,
 ) -> Iterator[tuple[list[_Frame], bool]]:
     """Each group, and whether it can be skipped."""
     frames = _read_frames(source, input_plan, sampling, samples, shrink_early)
@@ -91,7 +95,7 @@ def _select_groups(
 
 
 def _read_frames(
-    source: Source, input_plan: InputPlan, sampling: Sampling, samples: range | None, shrink_early: bool
+    source: Source, input_plan: InputPlan, sampling: Sampling, samples: Sequence[int] | None, shrink_early: bool
 ) -> Iterator[_Frame]:
     schedule, model_size, size = input_plan.schedule, input_plan.geometry[:2], (source.width, source.height)
     width, height = (_EARLY_MARGIN * max(pair) for pair in zip(model_size, mark_grid(*size), strict=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -44,6 +44,12 @@ class Packed:
         return f"Packed({', '.join(f'{f.name}={tuple(getattr(self, f.name).shape)}' for f in fields(self))})"
 
 
+class PackInput(NamedTuple):
+    media: Media
+    sampling: Sampling
+    samples: Sequence[int] | None = None  # by default all
+
+
 def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Sampling | None = None) -> Packed:
     """Decode, resize and join inputs, with no padding between them. It needs no weights and starts no thread.
 
@@ -61,17 +67,17 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
     if not isinstance(media_list, list | tuple):
         raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
     sampling = resolve_sampling(sampling, config)
-    return pack_each([(media, sampling) for media in media_list], config)
+    return pack_each([PackInput(media, sampling) for media in media_list], config)
 
 
-def pack_each(inputs: Sequence[tuple[Media, Sampling]], config: MoonViT3DConfig) -> Packed:
+def pack_each(inputs: Sequence[PackInput], config: MoonViT3DConfig) -> Packed:
     """As `pack`, with a sampling for each input."""
     groups: list[Group] = []
     groups_per_input = []
-    for media, sampling in inputs:
+    for media, sampling, samples in inputs:
         before = len(groups)
         with open_media(media) as source:
-            for group in read_groups(source, plan_input(source, config, sampling), config, sampling):
+            for group in read_groups(source, plan_input(source, config, sampling), config, sampling, samples):
                 if group.patches is None:
                     groups[-1] = replace(groups[-1], end_seconds=group.end_seconds)
                 else:

@@ -5,13 +5,15 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
 import uvicorn
+from anyio import to_thread
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
@@ -22,17 +24,33 @@ from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.serve.chat import ChatMedia, Engine, LocalChat
 from moonvit3d.serve.embeddings import Embeddings
-from moonvit3d.serve.gate import Gate
+from moonvit3d.serve.gate import Connection, Gate
 from moonvit3d.serve.responses import ApiError, Metrics, json_response
-from moonvit3d.serve.schemas import ChatRequest, EmbeddingRequest, describe
-from moonvit3d.serve.settings import Settings
+from moonvit3d.serve.schemas import ChatRequest, EmbeddingRequest, describe, parse_body
+from moonvit3d.serve.settings import ServerSettings
 from moonvit3d.serve.worker import Worker
-from moonvit3d.vlm import VideoLM, is_vlm, read_prompt_format
+from moonvit3d.vlm import VideoLM
+from moonvit3d.vlm.language_files import is_vlm, read_prompt_format
 
 _IDLE_SECONDS = 75  # above the clients' and load balancers' own, or a request could meet a closing connection
+SHUTDOWN_SECONDS = 25  # within the 30 s that Kubernetes gives
 
 
-def create_app(model: Encoder | VideoLM, name: str, settings: Settings) -> FastAPI:
+class _Request(Request):
+    async def json(self) -> Any:
+        try:
+            return await to_thread.run_sync(parse_body, await self.body())
+        except ValueError as error:
+            raise HTTPException(400, str(error)) from None
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        return lambda request: handle(_Request(request.scope, request.receive))
+
+
+def create_app(model: Encoder | VideoLM, name: str, settings: ServerSettings) -> FastAPI:
     """The ASGI application. `name` is what responses call the model."""
     encoder, metrics = model.encoder if isinstance(model, VideoLM) else model, Metrics()
     worker = Worker(encoder, metrics)
@@ -61,6 +79,7 @@ def create_app(model: Encoder | VideoLM, name: str, settings: Settings) -> FastA
         exception_handlers=dict.fromkeys((RequestValidationError, ValidationError, HTTPException), _refuse),
     )
     app.add_middleware(Gate, settings, metrics)
+    app.router.route_class = _Route
 
     @app.post("/v1/embeddings")
     async def create_embeddings(request: EmbeddingRequest) -> Response:
@@ -101,7 +120,7 @@ async def _refuse(_: Request, error: Any) -> Response:
     return ApiError(400, describe(error.errors())).response()
 
 
-def make_server(model: Encoder | VideoLM, name: str, settings: Settings) -> uvicorn.Server:
+def make_server(model: Encoder | VideoLM, name: str, settings: ServerSettings) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(model, name, settings),
         log_level="warning",
@@ -109,12 +128,14 @@ def make_server(model: Encoder | VideoLM, name: str, settings: Settings) -> uvic
         proxy_headers=False,
         server_header=False,
         ws="none",
+        http=Connection,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         timeout_keep_alive=_IDLE_SECONDS,
     )
     return uvicorn.Server(config)
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(settings: ServerSettings) -> socket.socket:
     """Connections are refused until it listens."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -128,8 +149,8 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(source: str, loading: dict[str, Any], settings: Settings) -> None:
-    """Serve a checkpoint. SIGTERM and Ctrl-C let running requests finish."""
+def serve(source: str, loading: dict[str, Any], settings: ServerSettings) -> None:
+    """Serve a checkpoint. SIGTERM and Ctrl-C give running requests some time to finish."""
     with bind(settings) as listener:
         checkpoint = open_checkpoint(source)
         may_be_kimi = checkpoint.config.time_embedding == "sinusoid" and checkpoint.config.frames_per_group > 1

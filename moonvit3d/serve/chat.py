@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,17 +13,25 @@ import httpx
 from anyio import from_thread, to_thread
 from starlette.responses import Response
 from starlette.types import Send
+from torch import Tensor
 
-from moonvit3d.inference.cache import EmbeddingCache, cache_key
+from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
-from moonvit3d.sampling import Sampling
-from moonvit3d.serve.inputs import Inputs, check_frames, check_tokens, open_inputs
+from moonvit3d.media import Source
+from moonvit3d.serve.inputs import check_frames, check_tokens, open_inputs
 from moonvit3d.serve.responses import ApiError, Metrics, Streamed, event, json_response
 from moonvit3d.serve.schemas import ChatRequest, GenerationOptions
-from moonvit3d.serve.settings import Settings
+from moonvit3d.serve.settings import ServerSettings
 from moonvit3d.serve.worker import Worker
-from moonvit3d.vlm import ChatFormat, Completer, Decoding, VideoLM
+from moonvit3d.vlm import VideoLM
+from moonvit3d.vlm.conversations import read_conversation, read_loosely
+from moonvit3d.vlm.engine import ChatFormat
+from moonvit3d.vlm.fitting import Planner
+from moonvit3d.vlm.generation import Decoding
+from moonvit3d.vlm.media_encoding import Shown, Work
+from moonvit3d.vlm.prompts import Message
+from moonvit3d.vlm.selection import FrameChooser
 
 _ANSWER_TOKENS = 128  # left for an answer of no stated length, as `ask` leaves
 _ANSWERS_AT_ONCE = 4  # each on its own thread, so that a long one does not hold up a short one
@@ -42,41 +50,44 @@ _BYTES_PER_TOKEN = 3
 class ChatMedia:
     """Encodes the media of a chat request as `VideoLM.ask` would, but on shared batches and through a cache."""
 
-    def __init__(self, model: Encoder | VideoLM, worker: Worker, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, model: Encoder | VideoLM, worker: Worker, settings: ServerSettings, metrics: Metrics) -> None:
         self.format = ChatFormat(model)
-        self._encoder = model.encoder if isinstance(model, VideoLM) else model
-        self._worker, self._settings, self._metrics = worker, settings, metrics
+        self._encoder, self._worker, self._settings, self._metrics = self.format.encoder, worker, settings, metrics
         self._cache = EmbeddingCache(settings.cache_bytes)
         metrics.cache_bytes.set_function(lambda: self._cache.bytes)
+        self._chooser = FrameChooser(settings.search_model, device=self._encoder.model.device)
+        if self.format.planner(None).knows_only_frames:
+            self._chooser.load()  # now, so that no request waits for a download
 
-    async def encode(self, request: ChatRequest, context_length: int | None) -> list[dict[str, Any]]:
-        """The request's messages, with an `Embedding` for each image and video."""
-        async with open_inputs(request.media_urls(), self._settings, self._encoder.decoder) as inputs:
-            planned = await inputs.run(self._plan, request, inputs, context_length)
-            known = {key: embedding for key, _ in planned if (embedding := self._cache.get(key))}
-            missing = {key: job for key, job in planned if key not in known}
-            self._metrics.cache_hits.inc(len(planned) - len(missing))
-            for key, embedding in zip(missing, await self._worker.embed(list(missing.values())), strict=True):
-                self._cache.put(key, known.setdefault(key, embedding))
-        return request.messages_with([known[key] for key, _ in planned])
+    async def encode(
+        self, request: ChatRequest, read: Callable[[Any], list[Message]], context_length: int | None
+    ) -> tuple[list[Message], Shown, dict[str, Any]]:
+        """The conversation as `read` parses it, its media encoded, and what the reply should say of them."""
+        urls, planner = request.media_urls(), replace(self.format.planner(context_length), chooser=self._chooser)
+        async with open_inputs(urls, self._settings, self._encoder.decoder, digests=True) as inputs:
+            turns = read(request.messages_with(inputs.sources))
+            work = await inputs.run(self._plan, request, turns, inputs.sources, planner)
+            self._metrics.cache_hits.inc(work.cache_hits)
+            shown = work.finish(await self._worker.embed(work.jobs))
 
-    def _plan(self, request: ChatRequest, inputs: Inputs, context_length: int | None) -> list[tuple[Hashable, Job]]:
-        model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling)
-        if not (sources := inputs.sources):
-            return []
-        # First, and without a token budget: to see which frames move, the choice below may decode them all.
-        check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
-        samplings = self.format.choose_samplings(
-            request.messages_with(sources),
-            sampling,
-            context_length=context_length,
-            answer_tokens=request.answer_tokens or _ANSWER_TOKENS,
+        messages = [*shown.fit.notes, *(message for source in inputs.sources for message in source.warnings)]
+        looked_at = {list(urls)[place]: times for place, times in shown.fit.looked_at.items()}
+        return (
+            turns,
+            shown,
+            {name: value for name, value in (("warnings", messages), ("looked_at", looked_at)) if value},
         )
-        check_tokens(sources, samplings, model.config, self._settings)
-        return [
-            (cache_key(digest, source, model, own), Job(source, own, keep_tokens=True))
-            for digest, source, own in zip(inputs.digests(), sources, samplings, strict=True)
-        ]
+
+    def _plan(self, request: ChatRequest, turns: list[Message], sources: list[Source], planner: Planner) -> Work:
+        model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling)
+        # First, and without a token budget: to see which frames move or match, the planner may decode them all.
+        check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
+        fit = (planner if sources else replace(planner, count_tokens=lambda _: 0)).fit(
+            [turns], sampling, request.answer_tokens or _ANSWER_TOKENS
+        )
+        views = zip(sources, fit.views.values(), strict=True)
+        check_tokens([Job(source, view.sampling, view.samples) for source, view in views], model.config, self._settings)
+        return Work(fit, model, self._cache)
 
 
 class LocalChat:
@@ -87,14 +98,14 @@ class LocalChat:
     async def answer(self, request: ChatRequest) -> Response:
         options = GenerationOptions.model_validate(request.model_extra)
         decoding = self._decoding(request, options)
-        messages = await self._media.encode(request, self._vlm.context_length)
-        completer = await to_thread.run_sync(Completer, self._vlm, messages)
+        turns, shown, notes = await self._media.encode(request, read_conversation, self._vlm.context_length)
+        inputs = await to_thread.run_sync(self._tokenize, turns, shown)  # a bad one is refused before a stream begins
         header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._name}
 
         if not request.stream:
-            text, reason, usage = await self._generate(completer, decoding, None)
+            text, reason, usage = await self._generate(inputs, decoding, None)
             choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}
-            return json_response(header | {"object": "chat.completion", "choices": [choice], "usage": usage})
+            return json_response(header | {"object": "chat.completion", "choices": [choice], "usage": usage} | notes)
 
         async def stream(send: Send) -> None:
             async def write(data: bytes, is_last: bool = False) -> None:
@@ -106,14 +117,18 @@ class LocalChat:
 
             headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await write(chunk({"role": "assistant", "content": ""}))
-            _, reason, usage = await self._generate(completer, decoding, lambda text: write(chunk({"content": text})))
+            await write(chunk({"role": "assistant", "content": ""}, **notes))
+            _, reason, usage = await self._generate(inputs, decoding, lambda text: write(chunk({"content": text})))
             await write(chunk({}, reason))
             if options.stream_options and options.stream_options.include_usage:
                 await write(chunk({}, choices=[], usage=usage))
             await write(b"data: [DONE]\n\n", is_last=True)
 
         return Streamed(stream)
+
+    def _tokenize(self, turns: list[Message], shown: Shown) -> dict[str, Tensor]:
+        self._vlm.planner.check_length([turns], shown.placeholders, 1)
+        return self._vlm.inputs_for(turns, shown)
 
     def _decoding(self, request: ChatRequest, options: GenerationOptions) -> Decoding:
         for name, neutral in _ENGINE_ONLY.items():
@@ -126,13 +141,13 @@ class LocalChat:
         return Decoding(
             max_new_tokens=request.answer_tokens or min(_DEFAULT_ANSWER_TOKENS, self._token_limit),
             temperature=options.temperature or 0.0,
-            top_p=options.top_p or 1.0,
+            top_p=1.0 if options.top_p is None else options.top_p,
             seed=options.seed,
             stop=options.stop or (),
         )
 
     async def _generate(
-        self, completer: Completer, decoding: Decoding, write: Callable[[str], Coroutine[Any, Any, None]] | None
+        self, inputs: dict[str, Tensor], decoding: Decoding, write: Callable[[str], Coroutine[Any, Any, None]] | None
     ) -> tuple[str, str, dict[str, int]]:
         """The answer, why it ended, and its usage."""
 
@@ -141,7 +156,7 @@ class LocalChat:
             if text and write:
                 from_thread.run(write, text)
 
-        done = await to_thread.run_sync(completer.complete, decoding, on_text, limiter=self._turns)
+        done = await to_thread.run_sync(self._vlm.generator.complete, inputs, decoding, on_text, limiter=self._turns)
         usage = {"prompt_tokens": done.prompt_tokens, "completion_tokens": done.completion_tokens}
         return done.text, done.finish_reason, usage | {"total_tokens": sum(usage.values())}
 
@@ -183,14 +198,14 @@ class Engine:
 
     async def answer(self, request: ChatRequest) -> Response:
         context_length = await self._context_length(request) if request.media_urls() else None
-        messages = await self._media.encode(request, context_length)
-        body = await to_thread.run_sync(self._write_body, request, messages)
+        turns, shown, notes = await self._media.encode(request, read_loosely, context_length)
+        body = await to_thread.run_sync(self._write_body, request, turns, shown)
 
         async def relay(send: Send) -> None:
             async with self._request("POST", "/v1/chat/completions", body) as reply:
                 headers = [(key.lower(), value) for key, value in reply.headers.raw if key.lower() in _PASSED_HEADERS]
                 await send({"type": "http.response.start", "status": reply.status_code, "headers": headers})
-                async for chunk in reply.aiter_bytes():
+                async for chunk in _with_notes(reply.aiter_bytes(), notes if reply.is_success else {}):
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
             await send({"type": "http.response.body"})
 
@@ -203,9 +218,14 @@ class Engine:
         tools = (request.model_extra or {}).get("tools")
         return length and length - (len(json.dumps(tools)) // _BYTES_PER_TOKEN if tools else 0)
 
-    def _write_body(self, request: ChatRequest, messages: list[dict[str, Any]]) -> bytes:
-        others = request.model_dump(exclude_unset=True, exclude={"messages", "sampling"})
-        return json.dumps(others | {"messages": self._media.format.convert(messages, Sampling())}).encode()
+    def _write_body(self, request: ChatRequest, turns: list[Message], shown: Shown) -> bytes:
+        chat_format, others = (
+            self._media.format,
+            request.model_dump(exclude_unset=True, exclude={"messages", "sampling"}),
+        )
+        others |= {"tools": chat_format.neutralise(others["tools"])} if "tools" in others else {}
+        messages = chat_format.write(request.messages_with([None] * len(shown.tokens)), turns, shown)
+        return json.dumps(others | {"messages": messages}).encode()
 
     @asynccontextmanager
     async def _request(self, method: str, path: str, body: bytes | None = None) -> AsyncIterator[httpx.Response]:
@@ -215,3 +235,11 @@ class Engine:
                 yield reply
         except httpx.RequestError as error:
             raise ApiError(502, f"The engine cannot be reached, or broke off ({type(error).__name__}).") from error
+
+
+async def _with_notes(chunks: AsyncIterator[bytes], notes: dict[str, Any]) -> AsyncIterator[bytes]:
+    """Adds fields to the first JSON object, which is the whole reply or the first event of a stream."""
+    async for chunk in chunks:
+        if notes and b"{" in chunk:
+            chunk, notes = chunk.replace(b"{", json.dumps(notes).encode()[:-1] + b",", 1), {}
+        yield chunk

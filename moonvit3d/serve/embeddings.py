@@ -7,6 +7,7 @@ import anyio
 from anyio import to_thread
 from torch import Tensor
 
+from moonvit3d._utils.text import fill_template
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
@@ -14,14 +15,14 @@ from moonvit3d.media import Source
 from moonvit3d.sampling import Sampling, search_sampling
 from moonvit3d.serve.inputs import check_frames, check_tokens, open_inputs
 from moonvit3d.serve.schemas import EmbeddingRequest
-from moonvit3d.serve.settings import Settings
+from moonvit3d.serve.settings import ServerSettings
 from moonvit3d.serve.worker import Worker
 
 _TEXTS_PER_TURN = 16  # between turns, other requests get theirs, and a client may have left
 
 
 class Embeddings:
-    def __init__(self, encoder: Encoder, worker: Worker, settings: Settings) -> None:
+    def __init__(self, encoder: Encoder, worker: Worker, settings: ServerSettings) -> None:
         self._encoder, self._worker, self._settings = encoder, worker, settings
         self._text_turn = anyio.CapacityLimiter(1)
         self._tokens_per_text = 0  # the text encoder pads or cuts every text to one length
@@ -51,9 +52,16 @@ class Embeddings:
         items = []
         for start in range(0, len(texts), _TEXTS_PER_TURN):
             chunk = texts[start : start + _TEXTS_PER_TURN]
-            vectors = await to_thread.run_sync(self._encoder.encode_text, chunk, limiter=self._text_turn)
-            items += [{"embedding": _write(vector, request)} for vector in vectors]
+            vectors, cuts = await to_thread.run_sync(self._encode_texts, chunk, limiter=self._text_turn)
+            for vector, is_cut in zip(vectors, cuts, strict=True):
+                cut = {"warnings": [f"Only the first {self._tokens_per_text} tokens of this text were read."]}
+                items.append({"embedding": _write(vector, request)} | (cut if is_cut else {}))
         return items, len(texts) * self._tokens_per_text
+
+    def _encode_texts(self, texts: list[str]) -> tuple[Tensor, list[bool]]:
+        encoder = self._encoder
+        filled = fill_template(encoder.config.text_template or "{}", texts)
+        return encoder.encode_text(texts), [encoder.text_encoder.is_cut(text) for text in filled]
 
     async def _embed_media(self, request: EmbeddingRequest) -> tuple[list[dict[str, Any]], int]:
         encoder, settings = self._encoder, self._settings
@@ -72,7 +80,7 @@ class Embeddings:
 
     def _check(self, sources: list[Source], sampling: Sampling) -> None:
         check_frames(sources, sampling, self._encoder.config, self._settings)
-        check_tokens(sources, [sampling] * len(sources), self._encoder.config, self._settings)
+        check_tokens([Job(source, sampling) for source in sources], self._encoder.config, self._settings)
 
 
 def _groups(embedding: Embedding, request: EmbeddingRequest) -> list[dict[str, Any]]:

@@ -1,19 +1,25 @@
 """What every request passes through: who may ask, how much may wait, and the end of work for a client that left."""
 
+import asyncio
 import hashlib
 import hmac
 import re
+import resource
 import time
+from typing import Any
 
 import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from moonvit3d.serve.responses import ApiError, Metrics, event
-from moonvit3d.serve.settings import Settings
+from moonvit3d.serve.settings import ServerSettings
 
 WORK_ROUTES = ("/v1/embeddings", "/v1/chat/completions")
+HEADER_SECONDS = 10.0
 STALL_SECONDS = 60.0  # a client that neither sends nor reads for this long loses its place in the queue
+MIN_UPLOAD_RATE = 50_000  # bytes a second, on average, that a body must keep up after those first seconds
 _OPEN_ROUTES = ("/health", "/docs", "/openapi.json")  # probes and browsers send no key, and these tell nothing
 _LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _CLIENT_LEFT = 499
@@ -22,9 +28,9 @@ _CLIENT_LEFT = 499
 class Gate:
     """ASGI middleware. It also turns every failure into OpenAI's error form."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
         self._app, self._api_key, self._limits, self._metrics = app, settings.api_key, settings.limits, metrics
-        self._active = 0
+        self._active = self._arriving_bytes = 0
         metrics.active.set_function(lambda: self._active)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,20 +63,27 @@ class Gate:
                 raise ApiError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A request takes its place before its body is read, so the queue bounds the memory of bodies too."""
+        """A request takes its place only once its body is whole, so that slow senders keep nobody out."""
         headers = Headers(scope=scope)
         self._check_size(int(headers.get("content-length", 0)))
         if "json" not in headers.get("content-type", "").lower():
             raise ApiError(415, "The body must be JSON, with the header 'Content-Type: application/json'.")
-        if self._active >= self._limits.requests:
-            raise ApiError(429, f"{self._active} requests are running or waiting, which is the limit. Try again.")
-
+        self._check_room()
+        if (body := await self._read(receive)) is None:
+            return
+        self._check_room()
         self._active += 1
         try:
-            if (body := await self._read(receive)) is not None:
-                await self._run_until_client_leaves(scope, body, receive, send)
+            await self._run_until_client_leaves(scope, body, receive, send)
         finally:
             self._active -= 1
+
+    def _check_room(self) -> None:
+        """Bodies that are arriving count by their bytes, so the queue bounds their memory too."""
+        if self._active + self._arriving_bytes // self._limits.body_bytes >= self._limits.requests:
+            raise ApiError(
+                429, f"{self._limits.requests} requests are running or waiting, which is the limit. Try again."
+            )
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._limits.body_bytes):
@@ -79,16 +92,24 @@ class Gate:
     async def _read(self, receive: Receive) -> list[Message] | None:
         """The body's messages, or None if the client left."""
         body: list[Message] = []
-        size = 0
-        while not body or body[-1].get("more_body"):
-            with anyio.move_on_after(STALL_SECONDS) as waiting:
-                body.append(await receive())
-            if waiting.cancelled_caught:
-                raise ApiError(408, f"No more of the body came for {STALL_SECONDS:g} s.")
-            if body[-1]["type"] == "http.disconnect":
-                return None
-            self._check_size(size := size + len(body[-1].get("body", b"")))
-        return body
+        size, began = 0, time.monotonic()
+        try:
+            while not body or body[-1].get("more_body"):
+                allowance = STALL_SECONDS + min(0, began + size / MIN_UPLOAD_RATE - time.monotonic())
+                with anyio.move_on_after(allowance) as waiting:
+                    body.append(await receive())
+                if waiting.cancelled_caught:
+                    raise ApiError(408, f"The body came too slowly. Send at least {MIN_UPLOAD_RATE:,} bytes a second.")
+                if body[-1]["type"] == "http.disconnect":
+                    return None
+                arrived = len(body[-1].get("body", b""))
+                size, self._arriving_bytes = size + arrived, self._arriving_bytes + arrived
+                self._check_size(size)
+                if body[-1].get("more_body"):
+                    self._check_room()
+            return body
+        finally:
+            self._arriving_bytes -= size
 
     async def _run_until_client_leaves(self, scope: Scope, body: list[Message], receive: Receive, send: Send) -> None:
         body.reverse()
@@ -106,6 +127,36 @@ class Gate:
             tasks.start_soon(watch)
             await self._app(scope, replay, send)
             tasks.cancel_scope.cancel()
+
+
+class Connection(H11Protocol):
+    """uvicorn's HTTP, with a deadline for each request's headers, which it would wait for without end."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_request(HEADER_SECONDS)
+        if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:  # files and decoders need some
+            idle = [each for each in self.connections if isinstance(each, Connection) and each._is_idle()]
+            min(idle, key=lambda each: each._deadline.when() if each._deadline else 0, default=self).transport.abort()
+
+    def on_response_complete(self) -> None:
+        self._await_request(self.timeout_keep_alive + HEADER_SECONDS)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _is_idle(self) -> bool:
+        return not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete)
+
+    def _await_request(self, seconds: float) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(seconds, lambda: self.transport.abort() if self._is_idle() else None)
 
 
 class _Reply:

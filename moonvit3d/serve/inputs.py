@@ -15,81 +15,66 @@ from anyio import to_thread
 
 from moonvit3d._utils.text import is_data_url, read_data_url
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.inference.jobs import Job
 from moonvit3d.inference.planning import plan
-from moonvit3d.media import Source, open_media
+from moonvit3d.media import Cancellation, Source, isolated_decoding, open_media
 from moonvit3d.media.source import MAX_PIXELS, pixel_limit
 from moonvit3d.sampling import Sampling
 from moonvit3d.serve.responses import ApiError
-from moonvit3d.serve.settings import Settings
+from moonvit3d.serve.settings import ServerSettings
 
 T = TypeVar("T")
 _LEAST_GROUP_PATCHES = 16384
+_MAX_URL_CHARACTERS = 2**14  # of a file: URL; no path is that long
 
 
-class _Interruptible:
-    """A thread cannot be cancelled, but its next read can fail."""
-
-    is_interrupted = False
-
-    def read(self, size: int | None = -1, /) -> Any:
-        if self.is_interrupted:
-            raise OSError("the client left")
-        return super().read(size)  # type: ignore[misc]
-
-
-class _Upload(_Interruptible, io.BytesIO):
-    pass
-
-
-class _LocalFile(_Interruptible, io.FileIO):
-    pass
+class _Upload(io.BytesIO):
+    """Unlike its base, it can be given a name."""
 
 
 class Inputs:
-    """The open images and videos of one request, in reading order."""
+    """The open images and videos of one request, in reading order. They are decoded in child processes."""
 
-    def __init__(self) -> None:
+    def __init__(self, cancellation: Cancellation) -> None:
         self.sources: list[Source] = []
-        self.files: list[_Upload | _LocalFile] = []
-
-    def digests(self) -> list[bytes]:
-        for file in self.files:
-            file.seek(0)
-        return [hashlib.file_digest(file, "sha256").digest() for file in self.files]
+        self._cancellation = cancellation
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call, on a thread, a function that reads these inputs. If the client leaves, it ends at its next read."""
+        """Call, on a thread, a function that reads these inputs. If the client leaves, its decoding ends."""
         call = asyncio.ensure_future(to_thread.run_sync(function, *arguments))
         try:
             return await asyncio.shield(call)
         except asyncio.CancelledError:
-            for file in self.files:
-                file.is_interrupted = True
+            self._cancellation.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.gather(call, return_exceptions=True)
             raise
 
 
 @asynccontextmanager
-async def open_inputs(urls: Mapping[str, str], settings: Settings, decoder: str) -> AsyncIterator[Inputs]:
+async def open_inputs(
+    urls: Mapping[str, str], settings: ServerSettings, decoder: str, *, digests: bool = False
+) -> AsyncIterator[Inputs]:
     """Probe each URL. Errors call it by its key, and so never show a path on this machine."""
-    inputs = Inputs()
     pixel_limit.set(min(settings.limits.pixels, MAX_PIXELS))  # for this request's task, and the threads that it uses
 
     def open_one(name: str, url: str) -> None:
-        inputs.files.append(file := _open_url(name, url, settings.media_root))
-        stack.callback(file.close)
+        file: Any = stack.enter_context(_open_url(name, url, settings.media_root))
         file.name = name
-        inputs.sources.append(stack.enter_context(open_media(file, decoder)))
+        inputs.sources.append(source := stack.enter_context(open_media(file, decoder)))
         check_pixels(inputs.sources, settings)
+        if digests:
+            file.seek(0)
+            source.digest = hashlib.file_digest(file, "sha256").digest()
 
-    with ExitStack() as stack:
+    with isolated_decoding() as cancellation, ExitStack() as stack:
+        inputs = Inputs(cancellation)
         for name, url in urls.items():
             await inputs.run(open_one, name, url)
         yield inputs
 
 
-def _open_url(name: str, url: str, root: Path | None) -> _Upload | _LocalFile:
+def _open_url(name: str, url: str, root: Path | None) -> _Upload | io.FileIO:
     if is_data_url(url):
         return _Upload(read_data_url(url, name))
     if url[:5].lower() != "file:":
@@ -100,11 +85,16 @@ def _open_url(name: str, url: str, root: Path | None) -> _Upload | _LocalFile:
     # One answer for all that cannot be read, so that nobody learns what exists outside the root.
     refusal = ApiError(403, f"{name}: is no readable file under the media root. Give its absolute path, as file:///...")
     try:
-        parts = urlsplit(url, allow_fragments=False)
-        path = (root / unquote(parts.path, errors="surrogateescape")).resolve(strict=True)
-        if parts.netloc not in ("", "localhost") or not path.is_relative_to(root) or not path.is_file():
+        parts, real_root = urlsplit(url[:_MAX_URL_CHARACTERS], allow_fragments=False), root.resolve()
+        named = root / unquote(parts.path, errors="surrogateescape")
+        # Before the file system is asked anything, since a way out and back in would tell what lies on it.
+        inside = next((named.relative_to(each) for each in (root, real_root) if named.is_relative_to(each)), None)
+        if parts.netloc not in ("", "localhost") or inside is None or ".." in inside.parts:
             raise refusal
-        file = _LocalFile(path, opener=lambda at, flags: os.open(at, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+        path = (real_root / inside).resolve(strict=True)
+        if not path.is_relative_to(real_root) or not path.is_file():
+            raise refusal
+        file = io.FileIO(path, opener=lambda at, flags: os.open(at, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
     except (OSError, ValueError, RuntimeError) as error:  # a loop of links is a RuntimeError
         raise refusal from error
     if Path(f"/proc/self/fd/{file.fileno()}").resolve() != path:  # a folder became a link since the check
@@ -113,27 +103,29 @@ def _open_url(name: str, url: str, root: Path | None) -> _Upload | _LocalFile:
     return file
 
 
-def check_pixels(sources: Sequence[Source], settings: Settings) -> None:
+def check_pixels(sources: Sequence[Source], settings: ServerSettings) -> None:
     """They count together, since all of a request's inputs can be decoded at once."""
     pixels = sum(source.width * source.height for source in sources)
     _check(sources[-1], pixels, settings.limits.pixels, "pixels", "Scale the inputs down, or send fewer.")
 
 
-def check_frames(sources: Sequence[Source], sampling: Sampling, config: MoonViT3DConfig, settings: Settings) -> None:
+def check_frames(
+    sources: Sequence[Source], sampling: Sampling, config: MoonViT3DConfig, settings: ServerSettings
+) -> None:
     frames, remedy = 0, "In its sampling, set fps, num_frames or end_seconds."
     for source in sources:
         frames += plan(source, config, sampling).frames
         _check(source, frames, settings.limits.frames, "sampled frames", remedy)
 
 
-def check_tokens(
-    sources: Sequence[Source], samplings: Sequence[Sampling], config: MoonViT3DConfig, settings: Settings
-) -> None:
+def check_tokens(jobs: Sequence[Job], config: MoonViT3DConfig, settings: ServerSettings) -> None:
     """The request's visual tokens, and the patches of its largest group."""
     tokens, group_limit = 0, settings.limits.group_patches or _usual_group_patches(config, settings.sampling)
-    for source, sampling in zip(sources, samplings, strict=True):
+    for job in jobs:
+        source, sampling = job.media, job.sampling
+        assert isinstance(source, Source)
         planned = plan(source, config, sampling)
-        tokens += planned.tokens
+        tokens += planned.tokens if job.samples is None else len(job.samples) * config.count_tokens(*planned.grid_hw)
         _check(source, tokens, settings.limits.tokens, "visual tokens", "In its sampling, set max_tokens.")
 
         frames = min(planned.frames, sampling.frames_per_group or config.frames_per_group)

@@ -1,10 +1,12 @@
 """The bodies of requests. They are also what the OpenAPI page shows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic_core import from_json
 
 from moonvit3d.sampling import Sampling
 
@@ -12,9 +14,55 @@ MAX_MEDIA = 64  # each decodes on a thread of its own
 MAX_TEXTS = MAX_MESSAGES = 2048  # as OpenAI has it
 MAX_PARTS = 256  # of one message
 MAX_CHARACTERS = 2**21  # of text that this server tokenizes
+MAX_VALUES = 200_000  # in a body. Once parsed, each takes up to 30 times its bytes
+_LONG_STRING_BYTES = 2**12
+_TOKEN_IDS = re.compile(rb'"input"\s{0,99}:[\s\[]{1,99}\d')
+_NO_TOKEN_IDS = (
+    "input holds token ids, and this server takes texts. "
+    "With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+)
 
 _options: dict[str, Any] = {field.name: (field.type, field.default) for field in fields(Sampling)}
 SamplingOptions = create_model("Sampling", __config__=ConfigDict(extra="forbid", strict=True), **_options)
+
+
+def parse_body(body: bytes) -> Any:
+    """JSON, once a scan has shown that parsing takes little more time and memory than the body's size."""
+    values = wide_bytes = position = 0
+    while position < len(body) and values <= MAX_VALUES:
+        start = end = _find(body, b'"', position)
+        values += 1 + sum(body.count(mark, position, start) for mark in (b",", b"[", b"{"))
+        while values <= MAX_VALUES and (end := _find(body, b'"', end + 1)) < len(body):
+            before = body[max(start, end - 1000) : end]
+            if (len(before) - len(before.rstrip(b"\\"))) % 2 == 0:
+                break
+            values += 1  # an escaped quote
+        if end - start > _LONG_STRING_BYTES and not _is_plain_ascii(body, start, end):
+            wide_bytes += end - start  # Python may keep 4 bytes for each character
+        position = end + 1
+    if values > MAX_VALUES:
+        too_many = f"The body holds more than {MAX_VALUES:,} values, so parsing it is refused"
+        raise ValueError(_NO_TOKEN_IDS if _TOKEN_IDS.search(body, 0, 2**16) else too_many)
+    if wide_bytes > 6 * MAX_CHARACTERS:
+        raise ValueError(f"The text is over the limit of {MAX_CHARACTERS:,} characters, or a data: URL is not base64")
+    try:
+        return from_json(body, cache_strings="keys")
+    except ValueError as error:
+        hint = ", or its text is not valid Unicode" if re.search("escape|surrogate|unicode", str(error)) else ""
+        raise ValueError(f"The body is not valid JSON{hint} (parsing it gave: {error})") from None
+
+
+def _find(body: bytes, mark: bytes, start: int) -> int:
+    return place if (place := body.find(mark, start)) >= 0 else len(body)
+
+
+def _is_plain_ascii(body: bytes, start: int, end: int) -> bool:
+    """Some JSON writers escape the + and = of base64, which stay ASCII."""
+    pieces = (body[first : min(end, first + 2**20)] for first in range(start, end, 2**20))
+    has_no_wide_escape = body.find(b"\\", start, end) < 0 or body.count(b"\\u", start, end) == body.count(
+        b"\\u00", start, end
+    )
+    return has_no_wide_escape and all(map(bytes.isascii, pieces))
 
 
 class Url(BaseModel):
@@ -53,10 +101,26 @@ class ThinkingPart(BaseModel):
 Part = Annotated[TextPart | ImagePart | VideoPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Function(BaseModel):
+    name: str
+    arguments: str
 
-    role: str
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(BaseModel):
+    """Other keys are dropped, and these are checked: vLLM loads a tensor from a `reasoning` that is no text."""
+
+    role: str = Field(pattern="^[a-z_]{1,32}$")
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
     content: Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)] | str | None = None
 
 
@@ -88,7 +152,8 @@ class _Request(BaseModel):
     def _check_size(self) -> "_Request":
         if (count := len(self.media_urls())) > MAX_MEDIA:
             raise ValueError(f"{count} images and videos is over the limit of {MAX_MEDIA} in one request")
-        if sum(map(len, self.texts())) > MAX_CHARACTERS:
+        others = [each.model_dump_json(exclude={"content"}, exclude_unset=True) for each in self.messages]
+        if sum(map(len, self.texts())) > MAX_CHARACTERS or sum(map(len, others)) > MAX_CHARACTERS:
             raise ValueError(f"The text is over the limit of {MAX_CHARACTERS:,} characters")
         return self
 
@@ -97,10 +162,19 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _as_texts(value: Any) -> Any:
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, int) and first is not value:
+        raise ValueError(_NO_TOKEN_IDS)
+    return _as_list(value)
+
+
 class EmbeddingRequest(_Request):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "a cat on a sofa"}]})
 
-    input: Annotated[list[str], Field(max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(_as_list)] = []
+    input: Annotated[list[str], Field(max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(_as_texts)] = []
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = None
     groups: bool = Field(False, description="Also give each group's vector, with its times.")
@@ -150,7 +224,7 @@ class GenerationOptions(BaseModel):
     """The further fields of a chat request that this server honours when it answers by itself."""
 
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_list)] = Field(
         None, max_length=16
@@ -161,8 +235,6 @@ class GenerationOptions(BaseModel):
 def describe(errors: Sequence[Any]) -> str:
     """One line for pydantic's errors, without the input, which may be a whole video."""
     deepest = max(errors, key=lambda error: len(error["loc"]))  # of a union's branches, the one that came furthest
-    if deepest["type"] == "json_invalid":
-        return f"The body is not valid JSON ({deepest['ctx']['error']})."
     steps = [step for step in deepest["loc"] if step != "body" and "[" not in str(step)]
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     return f"{place or 'The body':.200}: {deepest['msg'].removeprefix('Value error, '):.400}."

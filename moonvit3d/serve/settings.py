@@ -39,7 +39,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     """Everything about a server but its model.
 
     Attributes:
@@ -51,6 +51,7 @@ class Settings:
         media_root: The folder under which `file:` URLs may point.
         engine: The URL of a vLLM server that answers chats.
         engine_api_key: The key that it asks for.
+        search_model: Chooses the frames of long videos, for a VLM that knows only frames. None spreads them evenly.
         sampling: What a request's own options are laid over.
 
     Raises:
@@ -65,6 +66,7 @@ class Settings:
     media_root: Path | None = None
     engine: str | None = None
     engine_api_key: str | None = field(default=None, repr=False)
+    search_model: str | None = None
     sampling: Sampling = field(default_factory=Sampling)
 
     def __post_init__(self) -> None:
@@ -83,6 +85,6 @@ class Settings:
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
                 raise ValueError(f"The engine {self.engine!r} is no URL. Give one such as http://127.0.0.1:8001.")
         if self.media_root is not None:
-            object.__setattr__(self, "media_root", root := expand_home(self.media_root).resolve())
+            object.__setattr__(self, "media_root", root := expand_home(self.media_root).absolute())
             if not root.is_dir():
                 raise ValueError(f"{root}: the media root is not a folder. Check the path.")

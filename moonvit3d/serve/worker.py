@@ -104,7 +104,7 @@ class Worker:
     def _deliver(self, job: Job, event: Event, waiter: _Waiter) -> None:
         try:
             if isinstance(event, Started):
-                groups = 1 if job.sampling.content_aware else event.input_plan.grids().total()
+                groups = 1 if job.sampling.content_aware or job.samples else event.input_plan.grids().total()
                 waiter.collector = Collector(self._config, self._identity, job.sampling, groups)
             elif isinstance(event, Finished) and event.error:
                 waiter.settle(event.error)

@@ -4,29 +4,40 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from moonvit3d.evaluation import Score
+from moonvit3d.evaluation import Accuracy
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.sampling import record_training
-from moonvit3d.training.data import Sample, check_lines, plan_media
-from moonvit3d.training.feed import Batch
-from moonvit3d.training.identity import identify_run, settle_sampling, weights_digest
-from moonvit3d.training.objective import TowerStage, autocast
+from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
+from moonvit3d.training.data import Conversation, check_lines, plan_media
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.training.state import RunIdentity
-from moonvit3d.training.towers import CachedTokens, TrainedTokens
-from moonvit3d.vlm import AnswerLoss, MediaPlaceholder, VideoLM, load_language_model
+from moonvit3d.training.stages import CachedStage, Forward, LiveStage, Minibatch, autocast
+from moonvit3d.vlm import VideoLM, load_language_model
+from moonvit3d.vlm.prompts import IGNORED_LABEL, PLACEHOLDER, MediaPlaceholder
+
+Labelled = tuple[list[int], list[int]]  # token ids and labels
+
+
+def answer_loss(vlm: VideoLM, rows: Sequence[Labelled], tokens: Tensor) -> tuple[Tensor, list[bool]]:
+    """The cross-entropy summed over all labels, and for each row whether every labelled token is the likeliest."""
+    inputs = vlm.prompts.pad([ids[:-1] for ids, _ in rows], [labels[1:] for _, labels in rows])
+    labels = inputs.pop("labels")
+    positions = (labels != IGNORED_LABEL).any(0).nonzero()[:, 0]  # rows end together, so there are few
+    logits = vlm.model.logits_at(inputs | {"visual_tokens": tokens}, positions)
+    labels = labels[:, positions].to(logits.device)
+    is_right = ((logits.argmax(2) == labels) | (labels == IGNORED_LABEL)).all(1).tolist()
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), is_right
 
 
 class AnswerObjective:
-    """Cross-entropy on the answers. `Objective` describes its members.
+    """Cross-entropy on the assistant's turns.
 
     Args:
         options: The run's options.
@@ -43,7 +54,7 @@ class AnswerObjective:
     def __init__(
         self,
         options: Options,
-        samples: list[Sample],
+        samples: list[Conversation],
         device: torch.device,
         ranks: Ranks,
         resumed: RunIdentity | None,
@@ -52,7 +63,6 @@ class AnswerObjective:
         self._dtype = resolve_dtype(options.dtype, device)
         self._vlm, fingerprint = self._load()
         self._vlm.language_model.requires_grad_(False)
-        self._loss = AnswerLoss(self._vlm)
         model = self._vlm.encoder.model
 
         self.media: Sequence[Sequence[Path]] = [sample.media for sample in samples]
@@ -60,42 +70,41 @@ class AnswerObjective:
         # Also after single frames it needs a record, or its projector would pass for one that learned from groups.
         config = replace(model.config, trained_on_groups=model.attends_jointly)
         model.config = record_training(config, self.sampling, saw_groups=self._check_lengths() > 1)
-        self.tower: TowerStage = (
-            TrainedTokens(model, self.sampling, options.workers)
+        self.stage = (
+            LiveStage(model, "tokens", self.sampling, options.workers)
             if options.train == "tower"
-            else CachedTokens(model, self._dtype, options.cache, ranks)
+            else CachedStage(model, "tokens", self._dtype, options.cache, ranks)
         )
 
-        lines = [[sample.question, sample.answer, [path.name for path in sample.media]] for sample in samples]
+        lines = [sample.describe() for sample in samples]
         frozen = {"language_model_weights": weights_digest(self._vlm.language_model.parameters())}
         self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, self.sampling, ranks)
 
-    def compute_gradients(self, batch: Batch, loaded: Any) -> tuple[float, list[bool]]:
+    def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up.
 
         An answer is right if each of its tokens is the likeliest, so that greedy decoding would give it.
         """
         ranks, own = self._ranks, [self._samples[index] for index in batch.own_samples]
         with autocast(self._device, self._dtype):
-            placeholders, tokens = self.tower.forward(loaded)
+            placeholders, tokens = forward()
         unused = iter(placeholders)
-        examples = [self._loss.tokenize(list(islice(unused, len(s.media))), s.question, s.answer) for s in own]
-        answer_tokens = sum(ranks.all_gather(sum(example.answer_tokens for example in examples)))
+        rows = [self._vlm.prompts.label(sample.with_media(unused)) for sample in own]
+        answer_tokens = sum(ranks.all_gather(sum(len(labels) - labels.count(IGNORED_LABEL) for _, labels in rows)))
 
         total, used, is_right = 0.0, 0, list[bool]()
-        size = max(1, math.ceil(len(examples) / self._options.gradient_accumulation))
-        for first in range(0, len(examples), size):
-            micro_batch = examples[first : first + size]
-            count = sum(example.visual_tokens for example in micro_batch)
+        size = max(1, math.ceil(len(rows) / self._options.gradient_accumulation))
+        for first in range(0, len(rows), size):
+            count = sum(ids.count(PLACEHOLDER) for ids, _ in rows[first : first + size])
             with autocast(self._device, self._dtype):
-                loss = self._loss(micro_batch, tokens[used : used + count], is_right.extend) / answer_tokens
+                summed, results = answer_loss(self._vlm, rows[first : first + size], tokens[used : used + count])
             if count:
-                (loss * ranks.world_size).backward()  # gradients are averaged over the ranks
-            total, used = total + loss.item(), used + count
-        self.tower.backward()
+                (summed / answer_tokens * ranks.world_size).backward()  # gradients are averaged over the ranks
+            total, used, is_right = total + summed.item() / answer_tokens, used + count, is_right + results
+        self.stage.backward()
         return total, is_right
 
-    def score_held_out(self) -> dict[str, Score]:
+    def score_held_out(self) -> dict[str, Accuracy]:
         return {}
 
     def save(self, folder: Path) -> None:
@@ -116,7 +125,7 @@ class AnswerObjective:
     def _check_lengths(self) -> int:
         """Also gives the most frames that any group has."""
         frames = [1]
-        config, sampling, context = self._vlm.encoder.config, self.sampling, self._loss.context_length
+        config, sampling, context = self._vlm.encoder.config, self.sampling, self._vlm.context_length
 
         @cache
         def planned(path: Path) -> MediaPlaceholder:
@@ -124,9 +133,8 @@ class AnswerObjective:
             frames.append(max(input_plan.grids())[0])
             return MediaPlaceholder.planned(input_plan, config, one_frame_per_group=sampling.splits_groups)
 
-        def check(_line: int, sample: Sample) -> None:
-            media = [planned(path) for path in sample.media]
-            length = len(self._loss.tokenize(media, sample.question, sample.answer).ids)
+        def check(_line: int, sample: Conversation) -> None:
+            length = len(self._vlm.prompts.label(sample.with_media(map(planned, sample.media)))[0])
             if context is not None and length > context:
                 raise ValueError(f"is {length:,} tokens, and the language model takes {context:,}. Set --max-tokens.")
 

@@ -1,20 +1,36 @@
-"""Reads and checks training files of JSON lines, and orders the samples."""
+"""Reads and checks training data, holds some of it out, and orders the rest."""
 
+import csv
 import json
 import random
-from collections.abc import Callable, Iterable, Sequence
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.files import listed_path
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
+from moonvit3d.evaluation.labels import (
+    TRAINING_SPLITS,
+    VALIDATION_SPLITS,
+    LabelledClip,
+    Labels,
+    read_labels,
+    warn_of_unknown_splits,
+)
 from moonvit3d.media import open_media
 from moonvit3d.preprocess import InputPlan, plan_input
 from moonvit3d.sampling import Sampling
+from moonvit3d.vlm.conversations import Attachment, read_conversations
+from moonvit3d.vlm.prompts import Message
 
+_HELD_OUT_SPLITS = (*VALIDATION_SPLITS, "test")  # in order of preference
+_MIN_CLIPS_TO_HOLD_OUT, _MAX_HELD_OUT_CLIPS = 50, 500
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _LISTED_PROBLEMS = 20
@@ -22,29 +38,30 @@ _MISTAKEN_FOR_MEDIA = {"image", "images", "video", "videos", "path", "file", "me
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One line of the training file, with absolute media paths."""
+class Conversation:
+    """One line of the training file for answers. The parts of its messages are texts and absolute paths."""
 
     line: int
-    question: str
-    answer: str
-    media: tuple[Path, ...]
+    messages: list[Message]
+
+    @property
+    def media(self) -> list[Path]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Path)]
+
+    def with_media(self, values: Iterator[Any]) -> list[Message]:
+        """The messages, with the next value in place of each path."""
+        return [Message(m.role, [next(values) if isinstance(p, Path) else p for p in m.parts]) for m in self.messages]
+
+    def describe(self) -> list[Any]:
+        """Its texts and its media's base names. Checkpoints hold a digest of this."""
+        match self.messages:
+            case [Message("user", [*media, str(question)]), Message("assistant", [str(answer)])] if media == self.media:
+                return [question, answer, [path.name for path in media]]
+        return [[m.role, [[p.name] if isinstance(p, Path) else p for p in m.parts]] for m in self.messages]
 
 
 def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callable[[int, Item], Result]) -> list[Result]:
-    """Check every line, and report all bad ones at once.
-
-    Args:
-        path: The file, for the message.
-        numbered: Line numbers with their items.
-        check: Raises ValueError for a bad item.
-
-    Returns:
-        What `check` gave for each line.
-
-    Raises:
-        ValueError: It names each bad line and its cause.
-    """
+    """Check every line, and report all bad ones at once."""
     results, problems = [], []
     for number, item in numbered:
         try:
@@ -59,20 +76,7 @@ def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callabl
 
 
 def read_json_lines(path: Path, example: str, parse: Callable[[int, dict[str, Any]], Result]) -> list[Result]:
-    """Read a file with one JSON object on each line that is not blank.
-
-    Args:
-        path: A UTF-8 file.
-        example: A good line, for messages.
-        parse: Takes a line's number and object, and raises ValueError if it is bad.
-
-    Returns:
-        What `parse` gave for each line.
-
-    Raises:
-        ValueError: It names each bad line and its cause.
-        OSError: The file cannot be read.
-    """
+    """Read a file with one JSON object on each line that is not blank."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
@@ -132,11 +136,11 @@ def plan_media(path: Path, config: MoonViT3DConfig, sampling: Sampling, budget: 
         return free
 
 
-def read_samples(path: Path) -> list[Sample]:
+def read_conversations_file(path: Path) -> list[Conversation]:
     """Read and check the whole training file, and open every media file.
 
     Args:
-        path: JSON lines with `question`, `answer` and optionally `media`.
+        path: JSON lines with `messages`, or with `question`, `answer` and optionally `media`.
 
     Returns:
         The samples, in the file's order.
@@ -149,16 +153,119 @@ def read_samples(path: Path) -> list[Sample]:
         raise ValueError(f"{path}: a table of labels or captions needs --objective retrieval.")
     locate = cache(lambda name: verify_media(listed_path(name, path.absolute().parent)))
 
-    def parse(number: int, values: dict[str, Any]) -> Sample:
+    def locate_part(part: str | Attachment) -> str | Path:
+        if isinstance(part, Attachment) and not isinstance(part.media, str):
+            raise ValueError("needs each image and video as a path.")
+        return part if isinstance(part, str) else locate(str(part.media))
+
+    def parse(number: int, values: dict[str, Any]) -> Conversation:
+        if "messages" in values:
+            (messages,) = read_conversations([values["messages"]])
+            return Conversation(number, [Message(each.role, list(map(locate_part, each.parts))) for each in messages])
         if "text" in values and "question" not in values:
             raise ValueError('has "text" and no "question". For such pairs, add --objective retrieval.')
         question, answer = require_text(values, "question"), require_text(values, "answer")
-        return Sample(number, question, answer, tuple(map(locate, media_names(values))))
+        asked = Message("user", [*map(locate, media_names(values)), question])
+        return Conversation(number, [asked, Message("assistant", [answer])])
 
     samples = read_json_lines(path, '{"question": ..., "answer": ..., "media": ...}', parse)
     if not any(sample.media for sample in samples):
         raise ValueError(f'{path}: no line has "media", so there is nothing to train the encoder on.')
     return samples
+
+
+class Pairs(NamedTuple):
+    kind: str  # "label" or "caption"
+    training: list[LabelledClip]
+    held_out: list[LabelledClip]
+
+
+def read_pairs(path: Path, held_out: str | None) -> Pairs:
+    """Read and check the whole training file, and open every media file that is used.
+
+    Args:
+        path: JSON lines of `media`, `text` and optionally `split`, or the CSV file that `evaluate` reads.
+        held_out: The split to score, or "none". By default a validation split, or else the test split. If the file
+            has no splits, it is a tenth of the clips.
+
+    Returns:
+        The rows to train on and to score.
+
+    Raises:
+        ValueError: A line is bad, or the splits are unfit.
+        OSError: The file cannot be read.
+    """
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        is_json = path.suffix.lower() in (".jsonl", ".json") or file.read(4096).lstrip().startswith("{")
+    labels = _read_json_pairs(path) if is_json else read_labels(path)
+    if labels.problems:  # `evaluate` leaves such rows out, but a run of hours should not start without them
+        raise ValueError(f"{len(labels.problems)} bad line(s). {' '.join(labels.problems[:20])}")
+
+    training, scored = _split(labels, held_out)
+    if len({example.text for example in training}) < 2:
+        raise ValueError(
+            f"{path}: training needs rows of two or more different texts, in the split 'train' or in none."
+        )
+    warn_of_unknown_splits(labels, scored)
+    trained_clips, scored_rows, verify = {example.path for example in training}, set(scored), cache(verify_media)
+
+    def check(_line: int, example: LabelledClip) -> None:
+        verify(example.path)
+        if example in scored_rows and example.path in trained_clips:
+            raise ValueError(f"{example.path.name} is held out, but also trained on. Keep each clip in one split.")
+
+    check_lines(path, ((example.line, example) for example in sorted(training + scored)), check)
+    if not scored and held_out is None:
+        warnings.warn(
+            f"{path}: nothing is held out, so nothing shows what training gains. Give some rows the split 'test'.",
+            stacklevel=2,
+        )
+    return Pairs(labels.kind, training, scored)
+
+
+def _read_json_pairs(path: Path) -> Labels:
+    spellings: dict[str, str] = {}
+
+    def parse(number: int, values: dict[str, Any]) -> LabelledClip:
+        text = unicodedata.normalize("NFC", " ".join(require_text(values, "text").split()))
+        if len(names := media_names(values)) != 1:
+            raise ValueError('needs "media" as one path.')
+        split = "" if values.get("split") in (None, "") else require_text(values, "split").strip().lower()
+        media = listed_path(names[0], path.parent).resolve()
+        return LabelledClip(number, media, spellings.setdefault(text.casefold(), text), split)
+
+    return Labels(path, "caption", read_json_lines(path, '{"media": ..., "text": ...}', parse), [])
+
+
+def _split(labels: Labels, held_out: str | None) -> tuple[list[LabelledClip], list[LabelledClip]]:
+    present = {example.split for example in labels.examples}
+    training = [example for example in labels.examples if example.split in TRAINING_SPLITS]
+    if held_out is None and present == {""}:
+        return _hold_out_a_tenth(training)
+
+    name = (held_out or next((name for name in _HELD_OUT_SPLITS if name in present), "none")).strip().lower()
+    if name == "none":
+        return training, []
+    if name not in (others := present - {*TRAINING_SPLITS}):
+        choices = ", ".join([*sorted(others), "none"])
+        raise ValueError(f"{labels.file}: has no split {held_out!r} to hold out. Set --held-out to one of: {choices}.")
+    return training, [example for example in labels.examples if example.split == name]
+
+
+def write_split(pairs: Pairs, path: Path) -> None:
+    """As a file for `evaluate`, which then scores the held-out clips alone."""
+    with atomic_file(path) as staged, staged.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        splits = (("train", pairs.training), ("test", pairs.held_out))
+        rows = [(each.path, each.text, split) for split, examples in splits for each in examples]
+        csv.writer(file).writerows([("path", pairs.kind, "split"), *rows])
+
+
+def _hold_out_a_tenth(examples: Sequence[LabelledClip]) -> tuple[list[LabelledClip], list[LabelledClip]]:
+    """The same clips for every seed, so that runs can be compared."""
+    clips = list(dict.fromkeys(example.path for example in examples))
+    count = min(len(clips) // 10, _MAX_HELD_OUT_CLIPS) if len(clips) >= _MIN_CLIPS_TO_HOLD_OUT else 0
+    chosen = set(random.Random(0).sample(clips, count))
+    return [each for each in examples if each.path not in chosen], [each for each in examples if each.path in chosen]
 
 
 @lru_cache(maxsize=2)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 from moonvit3d._utils.checks import require_int
 from moonvit3d.config import Grid
@@ -39,6 +40,7 @@ class _Step:
     pixels: list[Tensor]  # of the assigned groups
     encode: Callable[[Tensor, Tensor], Tensor]
     outputs: Tensor
+    random_states: list[tuple[Tensor, tuple[list[int], list[Tensor]]]] = field(default_factory=list)  # for each chunk
 
 
 class DecoupledEncoder:
@@ -136,12 +138,12 @@ class DecoupledEncoder:
         if routes:
             size = model.config.patch_size
             step.pixels = self._to_workers(step, own_pixels, "patches", self._empty(3, size, size))
-            with torch.no_grad(), step.autocast():
-                chunks = [
-                    torch.split(self._encode(step, chunk), [r.outputs for r in step.assigned[chunk]])
-                    for chunk in self._chunks(step)
-                ]
-            outputs = self._to_owners(step, [group for chunk in chunks for group in chunk])
+            groups: list[Tensor] = []
+            for chunk in self._chunks(step):
+                step.random_states.append((torch.get_rng_state(), get_device_states(empty)))
+                with torch.no_grad(), step.autocast():
+                    groups += torch.split(self._encode(step, chunk), [route.outputs for route in step.assigned[chunk]])
+            outputs = self._to_owners(step, groups)
             step.outputs = torch.cat([step.outputs, *outputs])
         self._step = step
         return step.outputs.requires_grad_(torch.is_grad_enabled())
@@ -160,8 +162,16 @@ class DecoupledEncoder:
         gradient = torch.zeros_like(step.outputs) if step.outputs.grad is None else step.outputs.grad
         own = torch.split(gradient, [route.outputs for route in step.owned]) if step.owned else ()
         gradients = self._to_workers(step, own, "outputs", gradient[:0])
-        for chunk in self._chunks(step):
-            with torch.enable_grad(), step.autocast():
+        kind = self.model.device.type
+        for chunk, (on_host, (devices, on_devices)) in zip(self._chunks(step), step.random_states, strict=True):
+            with (
+                torch.random.fork_rng(devices, device_type=kind if devices else "cuda"),
+                torch.enable_grad(),
+                step.autocast(),
+            ):
+                torch.set_rng_state(on_host)  # so that dropout and drop path draw the masks of the forward pass
+                if devices:
+                    set_device_states(devices, on_devices, device_type=kind)
                 outputs = self._encode(step, chunk)
             outputs.backward(torch.cat(gradients[chunk]))
         self._ranks.average_gradients(self.model.parameters())

@@ -1,32 +1,29 @@
 """The retrieval objective: SigLIP's sigmoid loss between clips and the texts of a frozen text encoder."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moonvit3d._utils.checks import require_extra
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
-from moonvit3d.evaluation import Score, score_vectors
+from moonvit3d.evaluation import Accuracy, score_vectors
 from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.model import MoonViT3D
+from moonvit3d.model.heads import Projector
 from moonvit3d.model.placement import resolve_dtype
 from moonvit3d.sampling import record_training
-from moonvit3d.training.data import check_lines, plan_media
-from moonvit3d.training.feed import Batch, Input, make_batch
-from moonvit3d.training.identity import identify_run, settle_sampling, weights_digest
-from moonvit3d.training.objective import TowerStage, autocast
+from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
+from moonvit3d.training.data import Pairs, check_lines, plan_media, write_split
 from moonvit3d.training.options import Options
-from moonvit3d.training.pairs import Pairs
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.training.state import RunIdentity
-from moonvit3d.training.towers import CachedVectors, TrainedVectors
+from moonvit3d.training.stages import CachedStage, Forward, Input, LiveStage, Minibatch, autocast, make_batch
 
+SPLIT_FILE = "moonvit3d-split.csv"
 _TEXTS_PER_CHUNK = 256
 
 
@@ -36,7 +33,7 @@ def sigmoid_loss(logits: Tensor, is_match: Tensor) -> Tensor:
 
 
 class RetrievalObjective:
-    """Trains the vectors to find their texts. `Objective` describes its members.
+    """Trains the vectors to find their texts.
 
     SigLIP's logit scale and bias stay as they are, like the text encoder that they are saved with.
 
@@ -72,19 +69,20 @@ class RetrievalObjective:
         self._text_vectors = self._encode_texts(TextEncoder(text_files, device, dtype))
         self._matches = {(example.path, example.text) for example in pairs.training}
         self._add_head(is_aligned=not options.text_model)
-        self.tower: TowerStage
+        self.stage: CachedStage | LiveStage
         if options.train == "tower":
-            self.tower, self._dtype = TrainedVectors(model, self.sampling, options.workers), dtype
+            self._drop_projector()
+            self.stage, self._dtype = LiveStage(model, "vectors", self.sampling, options.workers), dtype
         else:
-            self.tower, self._dtype = CachedVectors(model, dtype, options.cache, ranks), torch.float32
+            self.stage, self._dtype = CachedStage(model, "vectors", dtype, options.cache, ranks), torch.float32
 
         lines = [[self._prompt(example.text), example.path.name] for example in pairs.training]
         frozen = {"text_encoder_weights": weights_digest(text_files.tensors().values())}
         self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, self.sampling, ranks)
 
-    def compute_gradients(self, batch: Batch, loaded: Any) -> tuple[float, list[bool]]:
+    def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
         """Each clip meets every different text of the global batch. It is right if one of its own ranks first."""
-        clips, examples = self._forward(loaded), self._pairs.training
+        clips, examples = self._forward(forward), self._pairs.training
         texts = list(dict.fromkeys(examples[index].text for index in batch.samples))
         text_vectors = self._text_vectors[[self._text_index[text] for text in texts]].to(clips.device)
         logits = self._scale * clips @ text_vectors.T + self._bias  # (own clips, texts)
@@ -93,21 +91,23 @@ class RetrievalObjective:
 
         loss = sigmoid_loss(logits, is_match) / len(batch.samples)
         (loss * self._ranks.world_size).backward()  # gradients are averaged over the ranks
-        self.tower.backward()
+        self.stage.backward()
         return loss.item(), is_match.gather(1, logits.argmax(1, keepdim=True))[:, 0].tolist()
 
     @torch.no_grad()
-    def score_held_out(self) -> dict[str, Score]:
+    def score_held_out(self) -> dict[str, Accuracy]:
         """As `evaluate` scores them."""
-        kind, _, examples = self._pairs
+        kind, training, examples = self._pairs
         if not examples:
             return {}
+        if 2 * len(self._text_index) <= len({example.path for example in training + examples}):
+            kind = "label"  # texts that repeat are classes, and with those a recall flatters: any one clip will do
         clips, size = list(dict.fromkeys(example.path for example in examples)), self._options.batch_size
         chunks = (list(range(len(clips))[first : first + size]) for first in range(0, len(clips), size))
         batches = (make_batch(c, [[Input(clips[i], self.sampling)] for i in c], self._ranks) for c in chunks)
         own: dict[int, Tensor] = {}
-        for batch, loaded in self.tower.load(batches):
-            own |= zip(batch.own_samples, self._forward(loaded).cpu(), strict=True)
+        for batch, forward in self.stage.load(batches):
+            own |= zip(batch.own_samples, self._forward(forward).cpu(), strict=True)
         vectors = {index: vector for share in self._ranks.all_gather(own) for index, vector in share.items()}
 
         # A class is a rival even if no held-out clip has it.
@@ -122,11 +122,21 @@ class RetrievalObjective:
 
     def save(self, folder: Path) -> None:
         self._model.save_pretrained(folder)
+        if self._pairs.held_out:
+            write_split(self._pairs, folder / SPLIT_FILE)
 
-    def _forward(self, loaded: Any) -> Tensor:
+    def _forward(self, forward: Forward) -> Tensor:
         with autocast(self._model.device, self._dtype):
-            vectors: Tensor = self.tower.forward(loaded)
-        return vectors
+            return forward().values
+
+    def _drop_projector(self) -> None:
+        """This loss does not reach it, so it would no longer fit the tower."""
+        model = self._model
+        if model.config.projector != "none":
+            if self._ranks.rank == 0:
+                warnings.warn("The result has no projector, which would not fit the trained tower.", stacklevel=1)
+            model.config = replace(model.config, projector="none")
+            model.projector = Projector(model.config)
 
     def _prompt(self, text: str) -> str:
         return (self._model.config.text_template or "{}").replace("{}", text)
@@ -167,7 +177,6 @@ class RetrievalObjective:
 
 def _text_encoder_files(options: Options) -> TextEncoderFiles:
     """Reads only configs, so that a wrong choice is refused before any weights are fetched."""
-    require_extra("transformers", "Training for retrieval")
     source, text_model = options.model, options.text_model
     own = open_checkpoint(source).text_encoder_files
     if own and text_model:

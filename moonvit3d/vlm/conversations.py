@@ -1,13 +1,17 @@
 """Reads chat messages, in transformers' format or OpenAI's."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike, fsdecode
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from moonvit3d._utils.text import is_data_url, read_data_url
 from moonvit3d.inference.embedding import Embedding
-from moonvit3d.media import Media
+from moonvit3d.media import Media, Source
+from moonvit3d.media.files import open_path
 from moonvit3d.vlm.prompts import Message
 
 Inputs: TypeAlias = "Media | Embedding | list[Any] | tuple[Any, ...] | None"
@@ -23,6 +27,16 @@ class Attachment:
     """Marks media, since a path and a text are both strings."""
 
     media: "Media | Embedding"
+
+    @cached_property
+    def key(self) -> Hashable:
+        """A digest of the content, where that can be had. Otherwise it stands for this attachment alone."""
+        if isinstance(self.media, str | PathLike):
+            with open_path(fsdecode(self.media)) as file:
+                return hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload, no-any-return]
+        if isinstance(self.media, bytes):
+            return hashlib.sha256(self.media).digest()
+        return (isinstance(self.media, Source) and self.media.digest) or object()
 
 
 def _from_url(media: Any) -> Any:
@@ -52,17 +66,7 @@ def _read_message(message: Any) -> Message:
 
 
 def read_conversations(conversations: Any) -> list[list[Message]]:
-    """Parse transformers' chat format.
-
-    Args:
-        conversations: One conversation, which is a list of messages, or a list of conversations.
-
-    Returns:
-        The messages of each conversation.
-
-    Raises:
-        ValueError: A conversation, message or part is malformed.
-    """
+    """One conversation, which is a list of messages, or a list of them. A malformed one is a ValueError."""
     if not isinstance(conversations, list | tuple) or not conversations or not all(conversations):
         raise ValueError(f"A conversation is a list of one or more messages, such as [{_EXAMPLE}].")
     batch = [conversations] if isinstance(conversations[0], Mapping) else conversations
@@ -70,17 +74,7 @@ def read_conversations(conversations: Any) -> list[list[Message]]:
 
 
 def read_conversation(messages: Any) -> list[Message]:
-    """Parse one conversation that awaits an answer.
-
-    Args:
-        messages: A list of messages.
-
-    Returns:
-        The messages.
-
-    Raises:
-        ValueError: A message is malformed, or the assistant speaks last.
-    """
+    """Parse one conversation that awaits an answer."""
     (turns,) = read_conversations([messages] if isinstance(messages, list | tuple) else messages)
     if turns[-1].role == "assistant":
         raise ValueError("The last message is the assistant's, so there is nothing to answer. Add a user's message.")
@@ -88,17 +82,7 @@ def read_conversation(messages: Any) -> list[Message]:
 
 
 def read_loosely(messages: Any) -> list[Message]:
-    """Parse a conversation that another program will answer, and that may hold tool calls and other kinds of part.
-
-    Args:
-        messages: A list of messages.
-
-    Returns:
-        The messages, with an empty text in place of whatever is neither text nor media.
-
-    Raises:
-        ValueError: A message, or a text or media part, is malformed.
-    """
+    """Parse a conversation that another program will answer, and that may hold tool calls and other kinds of part."""
 
     def is_known(part: Any) -> bool:
         return not isinstance(part, Mapping) or part.get("type") in ("text", *_MEDIA_PARTS)
@@ -115,39 +99,16 @@ def read_loosely(messages: Any) -> list[Message]:
 
 
 def attach_all(media: Inputs) -> list[Attachment]:
-    """Mark inputs as media.
-
-    Args:
-        media: One input, a list of them, or None.
-
-    Returns:
-        One attachment for each input.
-    """
     return [
         Attachment(each) for each in (media if isinstance(media, list | tuple) else [] if media is None else [media])
     ]
 
 
 def attachments(messages: Sequence[Message]) -> list[Attachment]:
-    """Find the media of a conversation.
-
-    Args:
-        messages: The conversation.
-
-    Returns:
-        Its attachments, in reading order.
-    """
+    """In reading order."""
     return [part for message in messages for part in message.parts if isinstance(part, Attachment)]
 
 
 def substitute(messages: Sequence[Message], values: Mapping[Attachment, Any]) -> list[Message]:
-    """Replace the media of a conversation.
-
-    Args:
-        messages: The conversation.
-        values: What replaces each attachment.
-
-    Returns:
-        A copy of the messages.
-    """
+    """Replace the media of a conversation."""
     return [Message(m.role, [values[p] if isinstance(p, Attachment) else p for p in m.parts]) for m in messages]

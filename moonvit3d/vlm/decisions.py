@@ -1,43 +1,132 @@
 """Answers closed questions from the likelihood of their options."""
 
 from collections.abc import Sequence
-from itertools import islice
-from typing import Any
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moonvit3d._utils.text import require_unicode
-from moonvit3d.vlm.causal_lm import CausalLM, Continuation
-from moonvit3d.vlm.prompt_formats import MediaPlaceholder
-from moonvit3d.vlm.prompts import Message, PromptTokenizer, common_prefix
+from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
+from moonvit3d.vlm.prompts import MediaPlaceholder, Message, PromptTokenizer, common_prefix
 from moonvit3d.vlm.questions import Decision, Wording
 
 _SPARE_TOKENS = 3  # a reply may be tokenized differently after the prompt, and with a space before it
 
+
+class Continuation(NamedTuple):
+    """The token ids of a prompt, and of a reply that may follow it."""
+
+    prompt: list[int]
+    reply: list[int]
+
+
 Options = dict[Any, list[Continuation]]  # for each option, the continuations that mean it
 
 
-def reply_tokens(causal_lm: CausalLM, wordings: Sequence[Wording]) -> int:
-    """Measure how much context the replies need.
+class Scorer:
+    """Finds the likelihood of replies."""
 
-    Args:
-        causal_lm: The language model.
-        wordings: The questions.
+    def __init__(self, model: MoonViT3DForConditionalGeneration, prompts: PromptTokenizer) -> None:
+        self.model, self.prompts, self._config = model, prompts, model.language_model.config.get_text_config()
 
-    Returns:
-        An upper bound on the tokens of any reply.
-    """
+    def _inputs(self, ids: Sequence[int], tokens: Sequence[Tensor]) -> dict[str, Tensor]:
+        return self.prompts.pad([list(ids)]) | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
+
+    def log_likelihoods(self, continuations: Sequence[Continuation], tokens: Sequence[Tensor]) -> Tensor:
+        """Score continuations, in one forward pass if the model takes a block-causal mask.
+
+        Args:
+            continuations: The prefix that all their prompts share holds all the placeholders.
+            tokens: The visual tokens that fill them.
+
+        Returns:
+            float64 (continuations,) on the CPU: the log-probability of each reply after its prompt.
+        """
+        sequences = [(*prompt, *reply[:-1]) for prompt, reply in continuations]
+        counts = [len(reply) for _, reply in continuations]
+        window = getattr(self._config, "sliding_window", None) or getattr(self._config, "attention_chunk_size", None)
+        within_window = window is None or max(map(len, sequences)) <= window  # our mask would replace the model's own
+        together = len(set(sequences)) > 1 and within_window and self.takes_block_mask
+        all_logits = (self._shared_prefix_logits if together else self._separate_logits)(sequences, counts, tokens)
+
+        scores = [
+            logits.log_softmax(1)[range(len(reply)), reply].sum()
+            for logits, (_, reply) in zip(all_logits, continuations, strict=True)
+        ]
+        return torch.stack(scores).cpu().double()
+
+    @cached_property
+    def takes_block_mask(self) -> bool:
+        """Tried once on a few tokens: recurrent layers, ALiBi and flash attention refuse the mask, or ignore it."""
+        if not self.model.accepts("position_ids") or self._config._attn_implementation not in ("sdpa", "eager"):
+            return False
+        prompts, counts = [(11, 12, 13, 14, 15, 16), (11, 12, 21, 22), (11, 12, 31)], [1, 1, 1]
+        other_suffixes = [(11, 12, 41, 42, 43, 44), (11, 12, 51, 52), (11, 12, 31)]
+        try:
+            together, again = (
+                torch.cat(self._shared_prefix_logits(each, counts, [])) for each in (prompts, other_suffixes)
+            )
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            return False
+
+        alone, precision = (
+            torch.cat(self._separate_logits(prompts, counts, [])),
+            torch.finfo(self.model.language_model.dtype).eps,
+        )
+        no_leak = (together[-1] - again[-1]).norm() <= max(1e-5, precision) * again[-1].norm()
+        return bool(no_leak and (together - alone).norm() <= max(1e-4, 8 * precision) * alone.norm())
+
+    def _separate_logits(
+        self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int], tokens: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """For each sequence, the logits of its last `count` positions."""
+        runs = list(zip(sequences, counts, strict=True))
+        logits = {
+            (ids, count): self.model.logits_at(self._inputs(ids, tokens), torch.arange(-count, 0))[0]
+            for ids, count in dict.fromkeys(runs)
+        }
+        return [logits[run] for run in runs]
+
+    def _shared_prefix_logits(
+        self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int], tokens: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The same from one run on the sequences' prefix tree, in which a token attends only to its ancestors."""
+        nodes: dict[tuple[int, int], int] = {}  # (parent, token id) -> index; a parent comes before its children
+
+        def child(parent: int, token: int) -> int:
+            return nodes.setdefault((parent, token), len(nodes))
+
+        paths = [torch.tensor(list(accumulate(ids, child, initial=-1))[1:]) for ids in sequences]
+        inputs = self.model.language_inputs(**self._inputs([token for _, token in nodes], tokens))
+        embeddings, shared = inputs["inputs_embeds"], common_prefix(sequences)
+
+        positions = torch.arange(len(nodes))
+        visible = (positions < shared).repeat(len(nodes), 1)  # (queries, keys)
+        for path in paths:
+            positions[path] = torch.arange(len(path))
+            visible[path[shared:, None], path[shared:]] = True
+        mask = embeddings.new_zeros(visible.shape)
+        mask.masked_fill_(~visible.tril().to(mask.device), torch.finfo(mask.dtype).min)
+
+        inputs |= {"attention_mask": mask[None, None], "position_ids": positions[None].to(mask.device)}
+        ends = torch.cat([path[-count:] for path, count in zip(paths, counts, strict=True)])
+        return list(self.model.logits_at(inputs, ends)[0].split(list(counts)))
+
+
+def reply_tokens(tokenizer: Any, wordings: Sequence[Wording]) -> int:
+    """An upper bound on the tokens of any reply."""
     texts = [text for wording in wordings for replies in wording.replies.values() for text in replies]
     for text in texts:
         require_unicode(text)
-    encoded = causal_lm.tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    encoded = tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
     return max(map(len, encoded["input_ids"])) + _SPARE_TOKENS
 
 
 def score_options(
-    causal_lm: CausalLM,
-    tokenizer: PromptTokenizer,
+    scorer: Scorer,
     wordings: Sequence[Wording],
     media: Sequence[MediaPlaceholder],
     tokens: Sequence[Tensor],
@@ -48,8 +137,7 @@ def score_options(
     length nor how common it is counts. With no media, that would be zero, and the first term stands alone.
 
     Args:
-        causal_lm: The language model.
-        tokenizer: Its prompt tokenizer.
+        scorer: Has the language model.
         wordings: The questions.
         media: The placeholders of the media, which all questions share.
         tokens: Their visual tokens.
@@ -60,10 +148,10 @@ def score_options(
     Raises:
         ValueError: The tokenizer does not tell two options apart.
     """
-    scores = _log_likelihoods(causal_lm, tokenizer, wordings, media, tokens)
+    scores = _log_likelihoods(scorer, wordings, media, tokens)
     in_words = [index for index, wording in enumerate(wordings) if wording.in_words]
     if media and in_words:
-        priors = _log_likelihoods(causal_lm, tokenizer, [wordings[index] for index in in_words], [], [])
+        priors = _log_likelihoods(scorer, [wordings[index] for index in in_words], [], [])
         for index, prior in zip(in_words, priors, strict=True):
             scores[index] = {option: score - prior[option] for option, score in scores[index].items()}
 
@@ -75,16 +163,15 @@ def score_options(
 
 
 def _log_likelihoods(
-    causal_lm: CausalLM,
-    tokenizer: PromptTokenizer,
+    scorer: Scorer,
     wordings: Sequence[Wording],
     media: Sequence[MediaPlaceholder],
     tokens: Sequence[Tensor],
 ) -> list[dict[Any, Tensor]]:
     """One score for each question and option."""
-    questions = [_tokenize(tokenizer, media, wording) for wording in wordings]
+    questions = [_tokenize(scorer.prompts, media, wording) for wording in wordings]
     continuations = [each for options in questions for variants in options.values() for each in variants]
-    scores = iter(causal_lm.log_likelihoods(continuations, tokens))
+    scores = iter(scorer.log_likelihoods(continuations, tokens))
 
     def combine(count: int, in_words: bool) -> Tensor:
         """Spellings of one token share its probability. Phrasings count equally, however likely each is."""

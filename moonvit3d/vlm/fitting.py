@@ -1,119 +1,37 @@
-"""Chooses the sampling of each input of a prompt, so that the prompt fits the language model's context."""
+"""Decides what the language model is shown of each input, so that the prompt fits its context."""
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
+from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Source, can_reopen, open_media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import InputPlan, group_starts, plan_input
 from moonvit3d.sampling import Sampling, resolve_sampling
-from moonvit3d.vlm.conversations import Attachment
-from moonvit3d.vlm.prompt_formats import MediaPlaceholder
+from moonvit3d.vlm.conversations import Attachment, attachments, substitute
+from moonvit3d.vlm.prompts import MediaPlaceholder, Message
+from moonvit3d.vlm.selection import SUMMARY_FRAMES, FrameChooser
 
-# SmolVLM was trained at 1024, where a frame is more than twice the work.
-CPU_FRAME_PATCHES = 448
+_USUAL_ANSWER_TOKENS = 128
+_REMEMBERED_VIDEOS = 64
+_NOTHING = MediaPlaceholder([0.0], 0.0, [0])
 
-PromptLength = Callable[[Mapping[Attachment, MediaPlaceholder]], int]
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A prompt's planned size.
-
-    Attributes:
-        samplings: The sampling of each input, but for those that are encoded already or cannot be planned.
-        placeholders: The planned placeholder of each input.
-        prompt_tokens: The length of the longest prompt.
-        encoder_flops: The work of encoding the inputs.
-    """
-
-    samplings: dict[Attachment, Sampling]
-    placeholders: dict[Attachment, MediaPlaceholder]
-    prompt_tokens: int
-    encoder_flops: int
-
-    @property
-    def is_upper_bound(self) -> bool:
-        """Whether the pixels may make the prompt shorter, or the work less."""
-        return any(each.content_aware or each.reuse_patches for each in self.samplings.values())
+Placeholders = Mapping[Attachment, MediaPlaceholder]
 
 
-def with_cpu_patch_limit(model: MoonViT3D, sampling: Sampling, *, is_image: bool) -> Sampling:
-    """Apply the lower default resolution that video has on a CPU with an inflated tower, unless it was trained here.
+class View(NamedTuple):
+    """How one input is shown."""
 
-    Args:
-        model: The encoder's model.
-        sampling: What the caller asked for.
-        is_image: Images keep their resolution.
-
-    Returns:
-        The sampling to use.
-    """
-    config = model.config
-    slow = model.device.type == "cpu" and config.resize == "stretch" and config.max_frame_patches > CPU_FRAME_PATCHES
-    if slow and not is_image and sampling.max_patches is None and config.trained_on_groups is None:
-        return replace(sampling, max_patches=CPU_FRAME_PATCHES)
-    return sampling
-
-
-def fit_to_context(
-    model: MoonViT3D,
-    inputs: list[Attachment],
-    sampling: Sampling,
-    prompt_length: PromptLength,
-    limit: int | None,
-    *,
-    knows_only_frames: bool = False,
-    decoder: str = "pyav",
-) -> Fit:
-    """Choose the most detailed sampling with which the prompt fits.
-
-    Moving frames stay apart if the VLM needs that and there is room. Otherwise frames are pooled, and if that is
-    too long as well, one token budget for all inputs is lowered, with a warning. The longest shrink first.
-    Each try is measured by tokenizing, since every group brings a timestamp as well as its visual tokens.
-
-    Args:
-        model: The encoder's model.
-        inputs: The prompt's media.
-        sampling: What the caller asked for.
-        prompt_length: Gives the prompt's length with these placeholders.
-        limit: The most tokens that the prompt may have, or None.
-        knows_only_frames: Whether the VLM never learned from groups. An explicit `frames_per_group` overrides it.
-        decoder: The one that will decode the inputs.
-
-    Returns:
-        The first plan that fits.
-
-    Raises:
-        ValueError: No budget is small enough.
-        MediaError: An input cannot be opened.
-    """
-    sampling = resolve_sampling(sampling, model)
-    unknown = MediaPlaceholder([0.0], 0.0, [0])  # a stream that can be read only once is checked after it is encoded
-    fixed = {each: MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else unknown for each in inputs}
-    with ExitStack() as stack:
-        sources = {
-            each: stack.enter_context(open_media(each.media, decoder))
-            for each in inputs
-            if not isinstance(each.media, Embedding) and can_reopen(each.media)
-        }
-        prompt = _Prompt(model, sources, fixed, prompt_length, math.inf if limit is None else limit)
-        if knows_only_frames and sampling.frames_per_group is None:
-            split = replace(sampling, max_tokens=None, split_at_motion=True)  # it misreads a group with motion
-            return prompt.split_videos(sampling, split) or prompt.within_budget(sampling)
-        return prompt.within_budget(sampling)
-
-
-class _Planned(NamedTuple):
     sampling: Sampling
-    input_plan: InputPlan
     placeholder: MediaPlaceholder
+    input_plan: InputPlan | None = None  # None for what is encoded already, or can be read only once
+    samples: tuple[int, ...] | None = None  # where frames were chosen, which
 
     @property
     def tokens(self) -> int:
@@ -121,42 +39,148 @@ class _Planned(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Fit:
+    views: dict[Attachment, View]
+    prompt_tokens: int  # of the longest prompt
+    notes: tuple[str, ...] = ()  # of what was coarsened
+
+    @property
+    def looked_at(self) -> dict[int, list[float]]:
+        """The times of the chosen frames, by the place of their video among the inputs."""
+        return {place: view.placeholder.start_seconds for place, view in enumerate(self.views.values()) if view.samples}
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Fits the media of prompts into one VLM.
+
+    Attributes:
+        model: The encoder's model, or its config.
+        context_length: The language model's, or None for no limit.
+        count_tokens: Measures a prompt. Each try is measured, since every group brings a timestamp with its tokens.
+        knows_only_frames: The VLM never learned from groups, so it misreads one in which something moves.
+        chooser: Picks the frames of a video that is too long for such a VLM.
+        decoder: The one that will decode the inputs.
+        known_groups: Where the groups of recent videos begin, so that a follow-up need not decode them to see.
+    """
+
+    model: MoonViT3D | MoonViT3DConfig
+    context_length: int | None
+    count_tokens: Callable[[Sequence[Message]], int]
+    knows_only_frames: bool
+    chooser: FrameChooser
+    decoder: str = "pyav"
+    known_groups: dict[object, list[float]] = field(default_factory=dict)
+
+    @property
+    def config(self) -> MoonViT3DConfig:
+        return self.model if isinstance(self.model, MoonViT3DConfig) else self.model.config
+
+    def usual_room(self, messages: Sequence[Message]) -> int:
+        """The tokens to leave for an answer whose length is not known."""
+        return 0 if messages[-1].role == "assistant" else min(_USUAL_ANSWER_TOKENS, (self.context_length or 0) // 4)
+
+    def fit(
+        self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool = False
+    ) -> Fit:
+        """Choose the most detailed views with which the prompt fits.
+
+        A VLM that knows only frames is shown every frame that differs, or else the frames that the question is about.
+        Any other VLM, and any that is given a budget, gets pooled groups, and a lower budget if those are too long.
+
+        Args:
+            conversations: One or more, all with the same media. The first one's questions choose the frames.
+            sampling: What the caller asked for.
+            answer_tokens: How much context the longest conversation must leave.
+            progress: Whether to show a progress bar while a video is ranked.
+
+        Returns:
+            The first plan that fits. Its notes have been issued as warnings.
+
+        Raises:
+            ValueError: No budget is small enough.
+            MediaError: An input cannot be opened.
+        """
+        sampling, inputs = resolve_sampling(sampling, self.model), attachments(conversations[0])
+        fixed = {
+            each: View(sampling, MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else _NOTHING)
+            for each in inputs
+        }
+        with ExitStack() as stack:
+            sources = {
+                each: stack.enter_context(open_media(each.media, self.decoder))
+                for each in inputs
+                if not isinstance(each.media, Embedding) and can_reopen(each.media)
+            }
+            limit = math.inf if self.context_length is None else self.context_length - answer_tokens
+            prompt, fit = _Prompt(self, conversations, sources, fixed, limit), None
+            if self.knows_only_frames and sampling.frames_per_group is None:
+                fit = prompt.frame_by_frame(sampling, progress)
+            fit = fit or prompt.within_budget(sampling)
+        for note in fit.notes:
+            warnings.warn(note, stacklevel=5)
+        return fit
+
+    def length(self, conversations: list[list[Message]], placeholders: Placeholders) -> int:
+        return max(self.count_tokens(substitute(messages, placeholders)) for messages in conversations)
+
+    def check_length(self, conversations: list[list[Message]], placeholders: Placeholders, answer_tokens: int) -> None:
+        """For the media as they turned out, which `fit` cannot know of an `Embedding` or a pipe."""
+        if self.context_length is None:
+            return
+        if (length := self.length(conversations, placeholders)) > (limit := self.context_length - answer_tokens):
+            raise ValueError(
+                f"The prompt is {length:,} tokens, and the language model has room for {limit:,} beside its answer. "
+                "Shorten the text, or encode the media with Sampling(max_tokens=...)."
+            )
+
+
+@dataclass(frozen=True)
 class _Prompt:
     """The open inputs of one prompt, and the ways to fit them into `limit` tokens."""
 
-    model: MoonViT3D
+    planner: Planner
+    conversations: list[list[Message]]
     sources: dict[Attachment, Source]
-    fixed: dict[Attachment, MediaPlaceholder]  # of every input; empty for those in `sources`
-    length: PromptLength
+    fixed: dict[Attachment, View]  # of every input; empty for those in `sources`
     limit: float
 
-    def split_videos(self, sampling: Sampling, split: Sampling) -> Fit | None:
-        """Give `split` to each video that has room for it, the shortest first. None if no video has."""
-        planned = {each: self._plan(each, sampling) for each in self.sources}
+    def frame_by_frame(self, sampling: Sampling, progress: bool) -> Fit | None:
+        """Pools only near-identical frames, in the shortest videos first. None where groups have to be pooled."""
+        split = replace(sampling, max_tokens=None, split_at_motion=True)
+        views = {each: self._plan(each, sampling) for each in self.sources}
         # A video of unknown length plans no tokens, so nothing says that it has room.
-        videos = [each for each, source in self.sources.items() if not source.is_image and planned[each].tokens]
-        bounds = {each: self._plan(each, split) for each in videos}
+        bounds = {
+            each: self._plan(each, split) for each in views if not self.sources[each].is_image and views[each].tokens
+        }
         room = max(0, min(self.limit, sampling.max_tokens or math.inf))  # for one video's visual tokens
-        fit = self._fit(planned | bounds)
+        fit = self._fit(views | bounds)
         if fit.prompt_tokens <= self.limit and all(bound.tokens <= room for bound in bounds.values()):
             return fit  # even if every frame moves, so nothing need be decoded
 
-        best = None
+        may_choose = sampling.max_tokens is None and sampling.num_frames is None
+        if may_choose:  # each video is sure of its share of the room, whatever the shorter ones take
+            views |= self._reserve(bounds, views)[1]
+        too_long = dict(bounds)
         for video in sorted(bounds, key=lambda each: bounds[each].tokens):
             counted = self._count_groups(video, bounds[video], int(room))
-            if counted and (fit := self._fit(planned | {video: counted})).prompt_tokens <= self.limit:
-                planned[video], best = counted, fit
-        return best
+            if counted and self._fit(views | {video: counted}).prompt_tokens <= self.limit:
+                views[video] = counted
+                del too_long[video]
+        if may_choose:
+            views |= self._choose(too_long, views, progress)
+        fit = self._fit(views)
+        return fit if fit.prompt_tokens <= self.limit and (may_choose or len(too_long) < len(bounds)) else None
 
     def within_budget(self, sampling: Sampling) -> Fit:
-        """Lower `max_tokens` until the prompt fits, if it does not as it is."""
+        """Lower `max_tokens` until the prompt fits, if it does not as it is. The longest inputs shrink first."""
         fit = first = self._fit({each: self._plan(each, sampling) for each in self.sources})
         if not self.sources or fit.prompt_tokens <= self.limit:
             return fit
 
-        limit, text_tokens = int(self.limit), self.length(self.fixed)
+        limit, text_tokens = int(self.limit), self._fit({}).prompt_tokens
         while fit.prompt_tokens > limit:
-            largest = max(sum(fit.placeholders[each].tokens_per_group) for each in self.sources)
+            largest = max(fit.views[each].tokens for each in self.sources)
             budget = min(largest - 1, largest * (limit - text_tokens) // max(1, fit.prompt_tokens - text_tokens))
             try:
                 tried = replace(sampling, max_tokens=budget, split_at_cuts=False, split_at_motion=False)
@@ -167,36 +191,74 @@ class _Prompt:
                     "before the media. Shorten the text, or lower max_new_tokens or max_patches."
                 ) from error
 
-        shrunk = [each.name for key, each in self.sources.items() if fit.placeholders[key] != first.placeholders[key]]
+        shrunk = [
+            each.name
+            for key, each in self.sources.items()
+            if fit.views[key].placeholder != first.views[key].placeholder
+        ]
         dropped = "".join(f" and without {name}" for name in sampling.to_dict() if name.startswith("split_at"))
-        warnings.warn(
+        note = (
             f"{', '.join(shrunk)}: the prompt would be {first.prompt_tokens:,} tokens and the language model has room "
-            f"for {limit:,}, so it is sampled with max_tokens={budget}{dropped}.",
-            stacklevel=7,
+            f"for {limit:,}, so it is sampled with max_tokens={budget}{dropped}."
         )
-        return fit
+        return replace(fit, notes=(note,))
 
-    def _count_groups(self, video: Attachment, bound: _Planned, room: int) -> _Planned | None:
+    def _reserve(
+        self, videos: Mapping[Attachment, View], others: Mapping[Attachment, View]
+    ) -> tuple[int, dict[Attachment, View]]:
+        """How many frames each video has room for, and views that stand in for its choice: its longest timestamps."""
+        for most in range(SUMMARY_FRAMES, 0, -1):
+            samples = {each: range(len(bound.placeholder.start_seconds))[-most:] for each, bound in videos.items()}
+            views = {each: self._frames(bound, samples[each]) for each, bound in videos.items()}
+            if self._fit({**others, **views}).prompt_tokens <= self.limit:
+                break
+        return most, views
+
+    def _choose(
+        self, videos: Mapping[Attachment, View], others: Mapping[Attachment, View], progress: bool
+    ) -> dict[Attachment, View]:
+        most, views = self._reserve(videos, others)
+        if self._fit({**others, **views}).prompt_tokens > self.limit:
+            return views  # not even one frame fits, so nothing need be ranked
+        turns = (message.parts for message in self.conversations[0] if message.role == "user")
+        questions = [text for parts in turns if (text := " ".join(p for p in parts if isinstance(p, str)).strip())]
+        for each, bound in videos.items():
+            assert bound.input_plan
+            source, schedule = self.sources[each], bound.input_plan.schedule
+            samples = self.planner.chooser.choose(source, each.key, schedule, questions, most, progress)
+            views[each] = self._frames(bound, samples)
+        return views
+
+    def _frames(self, bound: View, samples: Sequence[int]) -> View:
+        whole = bound.placeholder
+        starts, tokens = [whole.start_seconds[sample] for sample in samples], whole.tokens_per_group[: len(samples)]
+        sampling = replace(bound.sampling, frames_per_group=1, split_at_motion=False, skip_unchanged=False)
+        placeholder = replace(whole, start_seconds=starts, tokens_per_group=tokens)
+        return View(sampling, placeholder, bound.input_plan, tuple(samples))
+
+    def _count_groups(self, video: Attachment, bound: View, room: int) -> View | None:
         """Decode the video to find its true groups. None as soon as they need more than `room` tokens."""
-        group_tokens = bound.placeholder.tokens_per_group[0]
+        assert bound.input_plan
+        group_tokens, known = bound.placeholder.tokens_per_group[0], self.planner.known_groups
         most = room // group_tokens
         if bound.input_plan.grids().total() > most and not bound.sampling.skip_unchanged:
             return None
-        starts = list(islice(group_starts(self.sources[video], bound.input_plan, bound.sampling), most + 1))
+        ever = (self.planner.context_length or room) // group_tokens + 1  # more never fit
+        if (starts := known.get(key := (video.key, bound.sampling, ever))) is None:
+            starts = list(islice(group_starts(self.sources[video], bound.input_plan, bound.sampling), ever))
+            if len(known) >= _REMEMBERED_VIDEOS:
+                known.clear()
+            known[key] = starts
         counted = replace(bound.placeholder, start_seconds=starts, tokens_per_group=[group_tokens] * len(starts))
         return bound._replace(placeholder=counted) if len(starts) <= most else None
 
-    def _plan(self, each: Attachment, sampling: Sampling) -> _Planned:
-        source, config = self.sources[each], self.model.config
-        sampling = with_cpu_patch_limit(self.model, sampling, is_image=source.is_image)
-        input_plan = plan_input(source, config, sampling)
+    def _plan(self, each: Attachment, sampling: Sampling) -> View:
+        config = self.planner.config
+        input_plan = plan_input(self.sources[each], config, sampling)
         placeholder = MediaPlaceholder.planned(input_plan, config, one_frame_per_group=sampling.splits_groups)
-        return _Planned(sampling, input_plan, placeholder)
+        return View(sampling, placeholder, input_plan)
 
-    def _fit(self, planned: Mapping[Attachment, _Planned]) -> Fit:
-        placeholders = self.fixed | {each: plan.placeholder for each, plan in planned.items()}
-        flops = sum(
-            plan.input_plan.flops(self.model.config, plan.sampling.method.frames_apart) for plan in planned.values()
-        )
-        samplings = {each: plan.sampling for each, plan in planned.items()}
-        return Fit(samplings, placeholders, self.length(placeholders), flops)
+    def _fit(self, views: Mapping[Attachment, View]) -> Fit:
+        views = self.fixed | dict(views)
+        placeholders = {each: view.placeholder for each, view in views.items()}
+        return Fit(views, self.planner.length(self.conversations, placeholders))

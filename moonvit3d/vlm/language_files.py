@@ -13,7 +13,7 @@ from moonvit3d.checkpoints.families.inflated import SMOLVLM
 from moonvit3d.checkpoints.families.native import NATIVE, VLM_DESCRIPTION
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
-from moonvit3d.vlm.prompt_formats import FORMATS
+from moonvit3d.vlm.prompts import FORMATS, PromptTokenizer
 
 FORMAT_VERSION = 1
 SUBFOLDER = "language_model"
@@ -50,27 +50,13 @@ def load_language_model(source: str | Path, *, device: torch.device, dtype: torc
 
 
 def is_vlm(checkpoint: Checkpoint) -> bool:
-    """Tell whether `VideoLM` can load a checkpoint.
-
-    Args:
-        checkpoint: An opened checkpoint.
-
-    Returns:
-        True for SmolVLM and for a saved VLM.
-    """
+    """True for SmolVLM and for a saved VLM."""
     family = checkpoint.family
     return family is SMOLVLM or (family is NATIVE and checkpoint.files.find(VLM_DESCRIPTION) is not None)
 
 
 def check_is_vlm(checkpoint: Checkpoint) -> None:
-    """Refuse a tower without a language model, before any weights are fetched.
-
-    Args:
-        checkpoint: An opened checkpoint.
-
-    Raises:
-        CheckpointError: It is neither SmolVLM nor a saved VLM.
-    """
+    """Refuse a tower without a language model, before any weights are fetched."""
     if not is_vlm(checkpoint):
         raise CheckpointError(
             f"{checkpoint.files.source}: has no language model that VideoLM can load. Use SmolVLM or a saved VLM; "
@@ -80,19 +66,7 @@ def check_is_vlm(checkpoint: Checkpoint) -> None:
 
 
 def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> LanguageParts:
-    """Load the language model of a VLM.
-
-    Args:
-        checkpoint: One that passed `check_is_vlm`.
-        device: Where the language model runs.
-        dtype: The dtype of its weights.
-
-    Returns:
-        The language model with its tokenizer and prompt format.
-
-    Raises:
-        CheckpointError: A file is missing or damaged, or has a later format version.
-    """
+    """Load the language model of a VLM."""
     files = checkpoint.files
     if checkpoint.family is SMOLVLM:
         return _load_smolvlm(files, checkpoint.raw_config["text_config"], device, dtype)
@@ -106,32 +80,14 @@ def load_language_parts(checkpoint: Checkpoint, device: torch.device, dtype: tor
 
 
 def knows_only_frames(checkpoint: Checkpoint) -> bool:
-    """Tell whether a checkpoint is a VLM that never learned from groups.
-
-    Args:
-        checkpoint: An opened checkpoint.
-
-    Returns:
-        True for SmolVLM, and for a VLM that was saved as such. The first release did not record it.
-    """
+    """True for SmolVLM, and for a VLM that was saved as one that never learned from groups."""
     if checkpoint.family is NATIVE and is_vlm(checkpoint):
         return _read_description(checkpoint.files).get("knows_only_frames") is True
     return checkpoint.family is SMOLVLM
 
 
 def read_prompt_format(checkpoint: Checkpoint, config: MoonViT3DConfig) -> str:
-    """Tell how a checkpoint's language model expects media. A tower that stands alone is known by its projector.
-
-    Args:
-        checkpoint: An opened checkpoint.
-        config: That of the model as it loaded, since the weights may show a projector that config.json omits.
-
-    Returns:
-        A key of `FORMATS`.
-
-    Raises:
-        CheckpointError: The format is not known.
-    """
+    """A key of `FORMATS`. A lone tower is known by its projector, which only the loaded `config` may show."""
     if checkpoint.family is NATIVE and is_vlm(checkpoint):
         return str(_read_description(checkpoint.files)["prompt_format"])
     if config.projector == "linear":
@@ -144,27 +100,32 @@ def read_prompt_format(checkpoint: Checkpoint, config: MoonViT3DConfig) -> str:
     )
 
 
-def load_vlm_tokenizer(checkpoint: Checkpoint) -> Any:
-    """Load a VLM's tokenizer without its language model.
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
 
-    Args:
-        checkpoint: An opened checkpoint.
 
-    Returns:
-        The tokenizer, or None if the checkpoint is no VLM.
+def stop_ids(generation_config: Any, tokenizer: Any) -> list[int]:
+    configured = generation_config.eos_token_id
+    ids = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(ids) if token is not None]
 
-    Raises:
-        CheckpointError: A file is missing or damaged.
-    """
-    files = checkpoint.files
+
+def load_prompt_tokenizer(checkpoint: Checkpoint) -> tuple[PromptTokenizer, int | None]:
+    """A VLM's, with its context length, without reading the language model's weights."""
+    files, name = checkpoint.files, read_prompt_format(checkpoint, checkpoint.config)
     if checkpoint.family is SMOLVLM:
-        return _load_smolvlm_tokenizer(files)
-    if not is_vlm(checkpoint):
-        return None
-    for name in _read_description(files)["files"]:
-        if not name.endswith(".safetensors"):
-            files.require(name)
-    return load_tokenizer(files.source, files.folder / SUBFOLDER)
+        tokenizer, config = _load_smolvlm_tokenizer(files), _smolvlm_config(checkpoint.raw_config["text_config"])
+        generation = _smolvlm_generation(tokenizer)
+    else:
+        for each in _read_description(files)["files"]:
+            if not each.endswith(".safetensors"):
+                files.require(each)
+        tokenizer = load_tokenizer(files.source, folder := files.folder / SUBFOLDER)
+        with quiet_transformers():
+            config = AutoConfig.for_model(**files.read_json(folder / "config.json"))
+        has_own = (path := folder / "generation_config.json").exists()
+        generation = GenerationConfig(eos_token_id=files.read_json(path).get("eos_token_id")) if has_own else config
+    return PromptTokenizer(tokenizer, name, stop_ids(generation, tokenizer)), context_length(config)
 
 
 def _read_description(files: CheckpointFiles) -> dict[str, Any]:
@@ -180,15 +141,23 @@ def _read_description(files: CheckpointFiles) -> dict[str, Any]:
 
 
 def _load_smolvlm(files: CheckpointFiles, text_config: Any, device: torch.device, dtype: torch.dtype) -> LanguageParts:
-    with quiet_transformers():
-        config = AutoConfig.for_model(**{"model_type": "llama"} | text_config)
+    config = _smolvlm_config(text_config)
     tensors = read_tensors(files, lambda name: name.startswith(("model.text_model.", "lm_head.")))
     tensors = {name.replace("model.text_model.", "model."): tensor for name, tensor in tensors.items()}
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = load_strictly(model_class, files.source, None, device, config=config, state_dict=tensors, dtype=dtype)
     tokenizer = _load_smolvlm_tokenizer(files)
-    model.generation_config = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
+    model.generation_config = _smolvlm_generation(tokenizer)
     return LanguageParts(model, tokenizer, "smolvlm", knows_only_frames=True)
+
+
+def _smolvlm_config(text_config: Any) -> Any:
+    with quiet_transformers():
+        return AutoConfig.for_model(**{"model_type": "llama"} | text_config)
+
+
+def _smolvlm_generation(tokenizer: Any) -> Any:
+    return GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids("<end_of_utterance>"))
 
 
 def _load_smolvlm_tokenizer(files: CheckpointFiles) -> Any:
@@ -203,18 +172,10 @@ def _load_smolvlm_tokenizer(files: CheckpointFiles) -> Any:
     return tokenizer
 
 
-def save_language_parts(folder: Path, parts: LanguageParts) -> None:
-    """Write the language model and `video_lm.json`.
-
-    Args:
-        folder: The VLM's folder.
-        parts: What to write.
-
-    Raises:
-        OSError: A file cannot be written.
-    """
+def save_language_parts(folder: Path, parts: LanguageParts, state_dict: Any = None) -> None:
+    """Write the language model and `video_lm.json`."""
     with quiet_transformers():
-        parts.model.save_pretrained(folder / SUBFOLDER)
+        parts.model.save_pretrained(folder / SUBFOLDER, state_dict=state_dict)
         parts.tokenizer.save_pretrained(folder / SUBFOLDER)
 
     written = sorted(path for path in (folder / SUBFOLDER).rglob("*") if path.is_file())
@@ -229,14 +190,7 @@ def save_language_parts(folder: Path, parts: LanguageParts) -> None:
 
 
 def saved_language_files(folder: Path) -> set[Path]:
-    """List the language model's files, as a save in this folder recorded them.
-
-    Args:
-        folder: Any folder.
-
-    Returns:
-        Those that lie in its `language_model/`; none if it holds no readable VLM.
-    """
+    """List the language model's files, as a save in this folder recorded them."""
     try:
         names = _read_description(CheckpointFiles(folder))["files"]
     except CheckpointError:

@@ -1,112 +1,149 @@
-"""Encodes the media of a prompt, within the language model's context."""
+"""Encodes the media of a prompt as they were planned, and keeps recent tokens for follow-ups."""
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from moonvit3d._utils.console import progress_bar
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.jobs import Job
+from moonvit3d.inference.pipeline import embed_each
 from moonvit3d.inference.speed import TYPICAL_EFFICIENCY, matmul_rate
-from moonvit3d.media import Media
+from moonvit3d.model import MoonViT3D
+from moonvit3d.preprocess import cost
 from moonvit3d.sampling import Sampling, resolve_sampling
-from moonvit3d.vlm.conversations import Attachment, attachments, substitute
-from moonvit3d.vlm.fitting import Fit, fit_to_context, with_cpu_patch_limit
-from moonvit3d.vlm.prompt_formats import MediaPlaceholder
-from moonvit3d.vlm.prompts import Message
+from moonvit3d.vlm.conversations import Attachment, attachments
+from moonvit3d.vlm.fitting import Fit, Planner, View
+from moonvit3d.vlm.prompts import MediaPlaceholder, Message
+
+
+class Shown(NamedTuple):
+    """The media of a prompt, encoded, in reading order."""
+
+    placeholders: dict[Attachment, MediaPlaceholder]
+    tokens: list[Tensor]
+    fit: Fit
+
+
+class Work:
+    """What a fit needs encoded. The caller runs `jobs`, which are what the cache lacks, and gives the results."""
+
+    def __init__(self, fit: Fit, model: MoonViT3D, recent: EmbeddingCache) -> None:
+        self._fit, self._recent = fit, recent
+        self._keys: dict[Attachment, list[Any]] = {}
+        self._known: dict[Hashable, Embedding] = {}
+        self._missing: list[list[Any]] = []  # for each job
+        self.jobs: list[Job] = []
+        self.flops = self.cache_hits = 0
+        for each, view in fit.views.items():
+            if isinstance(each.media, Embedding):
+                self._keys[each], self._known[each] = [each], each.media
+            else:
+                self._add(each, view, model)
+
+    def _add(self, each: Attachment, view: View, model: MoonViT3D) -> None:
+        # A follow-up leaves a smaller budget. Budgets that give the same frames and size share a key.
+        whole = each.key, model.identity, model.dtype, view.input_plan, replace(view.sampling, max_tokens=None)
+        self._keys[each] = keys = [(whole, sample) for sample in view.samples or [None]]
+        self._known |= {key: embedding for key in keys if (embedding := self._recent.get(key))}
+        waiting = {key for own in self._missing for key in own}
+        if not (missing := [key for key in keys if key not in self._known and key not in waiting]):
+            self.cache_hits += 1
+            return
+        samples = view.samples and [sample for _, sample in missing if sample is not None]
+        self._missing.append(list(missing))
+        self.jobs.append(Job(each.media, view.sampling, samples, keep_tokens=True))  # type: ignore[arg-type]
+        if view.input_plan and samples:
+            self.flops += len(samples) * cost.group_flops(model.config, (1, *view.input_plan.geometry[2:]))
+        elif view.input_plan:
+            self.flops += view.input_plan.flops(model.config, view.sampling.method.frames_apart)
+
+    def finish(self, results: Sequence[Embedding]) -> Shown:
+        for keys, job, embedding in zip(self._missing, self.jobs, results, strict=True):
+            pieces = [embedding] if job.samples is None else _split_groups(embedding)
+            for key, piece in zip(keys, pieces, strict=True):
+                self._known[key] = piece
+                if isinstance(key[0][0], bytes):  # what has no digest cannot be recognised later
+                    self._recent.put(key, piece)
+
+        placeholders, tokens = {}, []
+        for each, view in self._fit.views.items():
+            pieces = [self._known[key] for key in self._keys[each]]
+            placeholders[each] = view.placeholder if view.samples else MediaPlaceholder.of(pieces[0])
+            tokens.append(torch.cat([piece.tokens for piece in pieces if piece.tokens is not None]))
+        return Shown(placeholders, tokens, self._fit)
+
+
+def _split_groups(embedding: Embedding) -> list[Embedding]:
+    assert embedding.tokens is not None
+    names = ("vectors", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
+    return [
+        replace(embedding, tokens=tokens.clone(), **{name: getattr(embedding, name)[[group]] for name in names})
+        for group, tokens in enumerate(embedding.tokens.split(embedding.tokens_per_group.tolist()))
+    ]
 
 
 @dataclass(frozen=True)
 class MediaEncoder:
-    """Turns the media of conversations into placeholders and visual tokens.
+    """Plans and encodes in this process.
 
     Attributes:
         encoder: Encodes what is not an `Embedding` yet.
-        context_length: The language model's, or None for no limit.
-        count_tokens: Measures a prompt.
-        knows_only_frames: The VLM never learned from groups, so moving frames stay apart where they fit.
-        language_model: For the time estimate. None if it runs elsewhere.
+        planner: Decides what is shown.
         recent: Holds what earlier turns encoded.
+        language_model: For the time estimate. None if it runs elsewhere.
     """
 
     encoder: Encoder
-    context_length: int | None
-    count_tokens: Callable[[Sequence[Message]], int]
-    knows_only_frames: bool = False
+    planner: Planner
+    recent: EmbeddingCache
     language_model: Any = None
-    recent: EmbeddingCache | None = None
 
-    def fit(self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int) -> Fit:
-        """Plan what `encode` does with these arguments."""
-        return fit_to_context(
-            self.encoder.model,
-            attachments(conversations[0]),
-            sampling,
-            partial(self._prompt_length, conversations),
-            self._limit(answer_tokens),
-            knows_only_frames=self.knows_only_frames,
-            decoder=self.encoder.decoder,
-        )
-
-    def encode(
-        self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool
-    ) -> tuple[dict[Attachment, MediaPlaceholder], list[Tensor]]:
-        """Encode the media that the conversations share, once.
-
-        Args:
-            conversations: One or more, all with the same media.
-            sampling: What the caller asked for. A token budget is added if the prompt needs one.
-            answer_tokens: How much context the longest conversation must leave.
-            progress: Whether to print a time estimate and a progress bar on stderr.
-
-        Returns:
-            The placeholder of each input, and the inputs' visual tokens in order.
+    def show(
+        self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool = False
+    ) -> Shown:
+        """As `Planner.fit`, and then `encode`.
 
         Raises:
             ValueError: The prompt cannot fit, or an `Embedding` is from another model or method, or has no tokens.
             MediaError: An input cannot be read.
         """
-        inputs, model, limit = attachments(conversations[0]), self.encoder.model, self._limit(answer_tokens)
-        for each in inputs:
-            if isinstance(each.media, Embedding):
-                self._check_embedding(each.media, sampling)
-        if inputs and all(_has_other_sampling(each.media, sampling) for each in inputs):
-            warnings.warn(f"{sampling} has no effect on an Embedding. Pass the video or image itself.", stacklevel=4)
+        self.check_embeddings(attachments(conversations[0]), sampling)
+        shown = self.encode(self.planner.fit(conversations, sampling, answer_tokens, progress), progress)
+        self.planner.check_length(conversations, shown.placeholders, answer_tokens)
+        return shown
 
-        fit = self.fit(conversations, sampling, answer_tokens)
+    def encode(self, fit: Fit, progress: bool) -> Shown:
+        """With `progress`, it prints a time estimate and a progress bar on stderr."""
+        encoder, embeddings = self.encoder, []
+        work = Work(fit, encoder.model, self.recent)
         if progress:
-            self._print_time_estimate(fit)
+            self._print_time_estimate(fit, work.flops)
+        with progress_bar("Encoding", work.flops or None, show=progress and bool(work.jobs)) as advance:
+            options: dict[str, Any] = {"decoder": encoder.decoder, "workers": encoder.workers, "advance": advance}
+            with closing(embed_each(encoder.model, work.jobs, **options)) as results:
+                for embedding, error, _ in results:
+                    if embedding is None:
+                        raise error or AssertionError
+                    embeddings.append(embedding)
+        return work.finish(embeddings)
 
-        unplanned = with_cpu_patch_limit(model, sampling, is_image=False)
-        embeddings = {each: self._embed(each.media, fit.samplings.get(each, unplanned), progress) for each in inputs}
-        placeholders = {each: MediaPlaceholder.of(embedding) for each, embedding in embeddings.items()}
-        if limit is not None and (length := self._prompt_length(conversations, placeholders)) > limit:
-            raise ValueError(
-                f"The prompt is {length:,} tokens, and the language model has room for {limit:,} beside its answer. "
-                "Shorten the text, or encode the media with Sampling(max_tokens=...)."
-            )
-        return placeholders, [each.tokens for each in embeddings.values() if each.tokens is not None]
-
-    def _limit(self, answer_tokens: int) -> int | None:
-        return None if self.context_length is None else self.context_length - answer_tokens
-
-    def _prompt_length(
-        self, conversations: list[list[Message]], placeholders: Mapping[Attachment, MediaPlaceholder]
-    ) -> int:
-        return max(self.count_tokens(substitute(messages, placeholders)) for messages in conversations)
-
-    def _embed(self, media: "Media | Embedding", sampling: Sampling, progress: bool) -> Embedding:
-        if isinstance(media, Embedding):
-            return media
-        if self.recent:
-            return self.recent.encode(self.encoder, media, sampling, progress)
-        return self.encoder.encode([media], sampling, progress=progress)[0]
+    def check_embeddings(self, inputs: Sequence[Attachment], sampling: Sampling) -> None:
+        embeddings = [each.media for each in inputs if isinstance(each.media, Embedding)]
+        for embedding in embeddings:
+            self._check_embedding(embedding, sampling)
+        if inputs and len(inputs) == sum(not each.was_sampled_with(sampling) for each in embeddings):
+            warnings.warn(f"{sampling} has no effect on an Embedding. Pass the video or image itself.", stacklevel=4)
 
     def _check_embedding(self, embedding: Embedding, sampling: Sampling) -> None:
         model = self.encoder.model
@@ -122,7 +159,7 @@ class MediaEncoder:
         group_size = sampling.frames_per_group or embedding.sampling.frames_per_group
         wants_groups = group_size or sampling.frames_apart is False
         blurs_motion = embedding.grid_thw[:, 0].max() > 1 and not embedding.sampling.split_at_motion
-        if self.knows_only_frames and blurs_motion and not wants_groups:
+        if self.planner.knows_only_frames and blurs_motion and not wants_groups:
             raise ValueError(
                 f"This Embedding pools groups of frames, which {model.identity} never learned to read. Pass the video "
                 "itself, or embed it again with split_at_motion=True (--split-at-motion)."
@@ -131,19 +168,16 @@ class MediaEncoder:
         method = resolve_sampling(sampling, model).method._replace(pool_time_first=embedding.method.pool_time_first)
         embedding.require_method(method, str(model.identity))
 
-    def _print_time_estimate(self, fit: Fit) -> None:
+    def _print_time_estimate(self, fit: Fit, encoder_flops: int) -> None:
         tower, language_model = self.encoder.model, self.language_model
         prefill_flops = 2 * language_model.num_parameters(exclude_embeddings=True) * fit.prompt_tokens
         rate = cache(matmul_rate)  # the two may differ in device and dtype
-        seconds = fit.encoder_flops / rate(tower.device, tower.dtype)
+        seconds = encoder_flops / rate(tower.device, tower.dtype)
         seconds += prefill_flops / rate(language_model.device, language_model.dtype)
         wait = timedelta(seconds=max(1, round(seconds / TYPICAL_EFFICIENCY)))
-        caveat = "; less if little moves" if fit.is_upper_bound else ""
+        is_upper_bound = any(view.sampling.content_aware or view.sampling.reuse_patches for view in fit.views.values())
+        caveat = "; less if little moves" if is_upper_bound else ""
         print(
             f"Expect about {wait} before the answer begins ({fit.prompt_tokens:,} tokens of prompt{caveat}).",
             file=sys.stderr,
         )
-
-
-def _has_other_sampling(media: "Media | Embedding", sampling: Sampling) -> bool:
-    return isinstance(media, Embedding) and not media.was_sampled_with(sampling)

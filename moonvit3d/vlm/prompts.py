@@ -1,15 +1,24 @@
-"""From messages to token ids, with placeholders for the visual tokens."""
+"""From messages to token ids, with placeholders for the visual tokens, in each VLM's own format."""
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
+import torch
+from torch import Tensor
+
+from moonvit3d._utils.checks import require_package
 from moonvit3d._utils.text import require_unicode
-from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.media.schedule import clock
+from moonvit3d.preprocess import InputPlan
 
+IGNORED_LABEL = -100
+_TEMPLATE_SLACK = 8  # tokens by which a template may open a turn differently once it is history
 PLACEHOLDER = -1  # in place of a token id, so that no text can produce one
 
 # Marks that pass through the chat template. The text is cut at each, and the chunks are tokenized apart.
@@ -39,15 +48,76 @@ class Message:
     parts: Sequence[Any]  # text and media; by the time it is tokenized, each of the media is a `MediaPlaceholder`
 
 
-def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
-    """Measure how far sequences agree.
+@dataclass(frozen=True)
+class MediaPlaceholder:
+    """What a prompt needs to know of one image or video.
 
-    Args:
-        sequences: One or more lists of token ids.
-
-    Returns:
-        The length of their longest common prefix.
+    Attributes:
+        start_seconds: The start of each group.
+        end_seconds: The end of the last group; 0 for an image.
+        tokens_per_group: The number of visual tokens of each group.
     """
+
+    start_seconds: list[float]
+    end_seconds: float
+    tokens_per_group: list[int]
+
+    @classmethod
+    def of(cls, groups: Any, which: slice = slice(None)) -> Self:
+        """Of an `Embedding`, or of those groups of a `Packed` that belong to one input."""
+        starts, ends = groups.start_seconds[which].tolist(), groups.end_seconds[which].tolist()
+        return cls(starts, ends[-1], groups.tokens_per_group[which].tolist())
+
+    @classmethod
+    def planned(cls, input_plan: InputPlan, config: MoonViT3DConfig, *, one_frame_per_group: bool = False) -> Self:
+        """Before decoding. `one_frame_per_group` assumes the most groups that splitting can give."""
+        schedule, samples = input_plan.schedule, input_plan.schedule.samples or 0
+        stride = 1 if one_frame_per_group else input_plan.frames_per_group
+        starts = [schedule.seconds(sample) for sample in range(0, samples, stride)]
+        tokens = config.count_tokens(input_plan.geometry.rows, input_plan.geometry.columns)
+        return cls(starts, schedule.seconds(samples), [tokens] * len(starts))
+
+    @property
+    def is_image(self) -> bool:
+        return self.end_seconds == 0
+
+
+# Each takes the text that stands for one group's tokens. Saved VLMs name these, so what they write must not change.
+def _smolvlm(media: MediaPlaceholder, tokens_mark: str) -> str:
+    """A group takes the place of one frame in SmolVLM's own prompt."""
+    picture = f"<fake_token_around_image><global-img>{tokens_mark}<fake_token_around_image>"
+    if media.is_image:
+        return picture
+
+    require_package("num2words", "transformers", "SmolVLM's video prompt")
+    from num2words import num2words
+
+    count, duration = num2words(len(media.start_seconds)), timedelta(seconds=int(media.end_seconds))
+    frames = "".join(f"\nFrame from {int(s) // 60:02d}:{int(s) % 60:02d}:{picture}" for s in media.start_seconds)
+    return f"You are provided the following series of {count} frames from a {duration} [H:MM:SS] video.\n{frames}\n\n"
+
+
+def _kimi(media: MediaPlaceholder, tokens_mark: str) -> str:
+    if media.is_image:
+        return f"<|media_begin|>image<|media_content|>{tokens_mark}<|media_end|>"
+    return "".join(
+        f"{clock(s)}<|media_begin|>video<|media_content|>{tokens_mark}<|media_end|>" for s in media.start_seconds
+    )
+
+
+def _plain(media: MediaPlaceholder, tokens_mark: str) -> str:
+    """Ordinary text, so that the language model needs no new token."""
+    return (
+        f"Image:{tokens_mark}\n"
+        if media.is_image
+        else "".join(f"{clock(s)} Video:{tokens_mark}\n" for s in media.start_seconds)
+    )
+
+
+FORMATS: dict[str, Callable[[MediaPlaceholder, str], str]] = {"smolvlm": _smolvlm, "kimi": _kimi, "plain": _plain}
+
+
+def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
     shortest = min(map(len, sequences))
     return next((i for i in range(shortest) if any(ids[i] != sequences[0][i] for ids in sequences)), shortest)
 
@@ -58,21 +128,25 @@ class PromptTokenizer:
     Args:
         tokenizer: A transformers tokenizer.
         format_name: A key of `FORMATS`.
+        stop_ids: The tokens that end an answer.
     """
 
-    def __init__(self, tokenizer: Any, format_name: str) -> None:
-        self._tokenizer, self.format_name = tokenizer, format_name
+    def __init__(self, tokenizer: Any, format_name: str, stop_ids: Sequence[int]) -> None:
+        self.tokenizer, self.format_name, self._stop_ids = tokenizer, format_name, stop_ids
         added = tokenizer.added_tokens_decoder.values()
         markup = {t.content for t in added if t.special or re.fullmatch(r"[<\[].+[>\]]", t.content)}
         markup = {token for token in markup | set(tokenizer.all_special_tokens) if len(token) > 1}
-        self._markup_start = re.compile(f"(?={'|'.join(map(re.escape, markup)) or '(?!)'}).", re.DOTALL)
+        self.markup_start = re.compile(f"(?={'|'.join(map(re.escape, markup)) or '(?!)'}).", re.DOTALL)
 
-    def tokenize(self, messages: Sequence[Message], *, reply: str | None = None) -> list[int]:
-        """Tokenize a conversation. Unless the assistant speaks last, the prompt opens its turn.
+    def tokenize(
+        self, messages: Sequence[Message], *, reply: str | None = None, open_turn: bool | None = None
+    ) -> list[int]:
+        """Tokenize a conversation.
 
         Args:
             messages: Their parts are texts and `MediaPlaceholder`s.
             reply: How the assistant's turn begins.
+            open_turn: Whether to open that turn. By default, unless the assistant speaks last.
 
         Returns:
             Token ids, with `PLACEHOLDER` for each visual token.
@@ -80,10 +154,10 @@ class PromptTokenizer:
         Raises:
             ValueError: A text is not valid Unicode, or the template drops or repeats media.
         """
-        open_turn = messages[-1].role != "assistant"
-        text = self._tokenizer.apply_chat_template(
+        open_turn = messages[-1].role != "assistant" if open_turn is None else open_turn
+        text = self.tokenizer.apply_chat_template(
             [{"role": message.role, "content": self._content(message.parts)} for message in messages],
-            chat_template=None if self._tokenizer.chat_template else _PLAIN_TEMPLATE,
+            chat_template=None if self.tokenizer.chat_template else _PLAIN_TEMPLATE,
             add_generation_prompt=open_turn,
             tokenize=False,
         )
@@ -99,30 +173,53 @@ class PromptTokenizer:
             raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
 
         chunks = re.split(f"({_TOKENS_MARK}|{_SPLIT_MARK})", text)
-        encoded = self._tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
+        encoded = self.tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
         ids, remaining = list(encoded[0]), iter(counts)
         for mark, following in zip(chunks[1::2], encoded[1:], strict=True):
             ids += [PLACEHOLDER] * (next(remaining) if mark == _TOKENS_MARK else 0) + following
         return ids
 
     def count(self, messages: Sequence[Message]) -> int:
-        """Measure a conversation.
-
-        Args:
-            messages: As for `tokenize`.
-
-        Returns:
-            The length of its prompt, in tokens.
-        """
         return len(self.tokenize(messages))
 
-    def engine_template(self) -> str:
-        """Write a chat template for an engine.
+    def label(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """Token ids and labels. Each of the assistant's turns is labelled, with the token that closes it."""
+        ids = self.tokenize(messages)
+        labels, end = [IGNORED_LABEL] * len(ids), 0
+        for turn in [turn for turn, message in enumerate(messages) if message.role == "assistant" and turn]:
+            prompt = self.tokenize(messages[:turn], open_turn=True)
+            if (start := common_prefix([ids, prompt])) < len(prompt) - _TEMPLATE_SLACK:
+                raise ValueError("The chat template rewrites earlier turns. Train on one answer at a time.")
+            stops = (place + 1 for place in range(start, len(ids)) if ids[place] in self._stop_ids)
+            end = min(next(stops, len(ids)), len(self.tokenize(messages[: turn + 1])))
+            labels[start:end] = ids[start:end]
+        if not end:
+            raise ValueError("A conversation to train on needs an answer: a message whose role is 'assistant'.")
+        return ids[:end], labels[:end]  # what follows the last answer is never generated
 
-        Returns:
-            One that gives `tokenize`'s prompt from messages whose media are already marks and embedded parts.
-        """
-        template = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else _PLAIN_TEMPLATE
+    def pad(
+        self, rows: Sequence[list[int]], labels: Sequence[list[int]] | None = None, *, on_left: bool = True
+    ) -> dict[str, Tensor]:
+        """The model's arguments for these prompts, but for the media."""
+        length, filler = max(map(len, rows)), self.tokenizer.pad_token_id or 0
+
+        def padded(rows: Sequence[list[int]], value: int) -> Tensor:
+            gaps = ([value] * (length - len(row)) for row in rows)
+            return torch.tensor([gap + row if on_left else row + gap for row, gap in zip(rows, gaps, strict=True)])
+
+        ids = padded(rows, filler)
+        inputs = {"input_ids": ids.where(ids != PLACEHOLDER, filler), "visual_mask": ids == PLACEHOLDER}
+        inputs["attention_mask"] = padded([[1] * len(row) for row in rows], 0)
+        return inputs | ({"labels": padded(labels, IGNORED_LABEL)} if labels else {})
+
+    def show(self, ids: Sequence[int]) -> str:
+        """The prompt as text, for reading."""
+        runs = ((is_visual, list(run)) for is_visual, run in groupby(ids, key=lambda token: token == PLACEHOLDER))
+        return "".join(f"<{len(run)} tokens>" if is_visual else self.tokenizer.decode(run) for is_visual, run in runs)
+
+    def engine_template(self) -> str:
+        """A chat template that gives `tokenize`'s prompt from messages whose media are marks and embedded parts."""
+        template = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else _PLAIN_TEMPLATE
         if self.format_name == "smolvlm":
             template = f"{{% filter replace{_SMOLVLM_SPACING!r} %}}{template}{{% endfilter %}}"
         return f"{_JOIN_PARTS}{template}"
@@ -139,4 +236,4 @@ class PromptTokenizer:
     def _escape_special_tokens(self, text: str) -> str:
         """A split after the first character of each special token keeps the tokenizer from seeing it."""
         require_unicode(text)
-        return self._markup_start.sub(lambda first: first[0] + _SPLIT_MARK, text)
+        return self.markup_start.sub(lambda first: first[0] + _SPLIT_MARK, text)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class Decision:
     """The result of one closed question."""
 
     probabilities: dict[Any, float]  # over exactly the question's options; they sum to 1 and are not calibrated
+    looked_at: dict[int, list[float]] = field(default_factory=dict)  # as `Answer.looked_at`
 
     @property
     def answer(self) -> Any:
@@ -45,7 +46,7 @@ class Question:
         if not isinstance(self.text, str) or not self.text.strip():
             raise ValueError(f"A question needs a text, not {self.text!r}.")
 
-    def _wording(self) -> Wording:
+    def wording(self) -> Wording:
         raise NotImplementedError
 
 
@@ -84,7 +85,7 @@ class YesNo(Question):
         ValueError: The text is empty.
     """
 
-    def _wording(self) -> Wording:
+    def wording(self) -> Wording:
         return Wording(f"{self.text}\nAnswer yes or no.", {"yes": ["Yes", "yes"], "no": ["No", "no"]})
 
 
@@ -106,7 +107,7 @@ class Choice(Question):
         super().__post_init__()
         object.__setattr__(self, "options", _distinct("options", self.options))
 
-    def _wording(self) -> Wording:
+    def wording(self) -> Wording:
         return _in_words(self.text, self.options)
 
 
@@ -133,7 +134,7 @@ class Score(Question):
         )
         object.__setattr__(self, "levels", _distinct("levels", levels))
 
-    def _wording(self) -> Wording:
+    def wording(self) -> Wording:
         assert isinstance(self.levels, tuple)
         numbers = {level: str(level).strip() for level in self.levels}
         if not all(re.fullmatch(r"-?\d+(\.\d+)?", number) for number in numbers.values()):

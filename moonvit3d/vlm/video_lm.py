@@ -1,7 +1,8 @@
-"""A vision-language model: an encoder and a causal language model."""
+"""Asking a VLM about files: it plans, encodes and caches around the transformers model."""
 
 import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -10,20 +11,16 @@ import torch
 from torch import Tensor
 
 from moonvit3d._utils.atomic import atomic_folder
-from moonvit3d._utils.checks import require_int, require_merged
+from moonvit3d._utils.checks import is_peft_model, require_int, require_merged
 from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.hub import quiet_transformers
-from moonvit3d.checkpoints import check_save_folder, open_checkpoint
-from moonvit3d.checkpoints.identity import fingerprint
+from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.model import MoonViT3D
-from moonvit3d.model.heads import Projector
 from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
-from moonvit3d.vlm.causal_lm import CausalLM
 from moonvit3d.vlm.conversations import (
-    Attachment,
     Inputs,
     attach_all,
     attachments,
@@ -31,31 +28,78 @@ from moonvit3d.vlm.conversations import (
     read_conversations,
     substitute,
 )
-from moonvit3d.vlm.decisions import reply_tokens, score_options
-from moonvit3d.vlm.media_encoding import MediaEncoder
-from moonvit3d.vlm.prompt_formats import MediaPlaceholder
+from moonvit3d.vlm.decisions import Scorer, reply_tokens, score_options
+from moonvit3d.vlm.fitting import Fit, Planner
+from moonvit3d.vlm.generation import Decoding, Generator
+from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
+from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
+from moonvit3d.vlm.processor import MoonViT3DVlmProcessor
 from moonvit3d.vlm.prompts import Message, PromptTokenizer
 from moonvit3d.vlm.questions import Decision, Question
+from moonvit3d.vlm.selection import FrameChooser
 
-_PREPARE_ANSWER_TOKENS = 256  # tokens left for an answer whose length `prepare` cannot know
+
+class Answer(str):
+    """The text of an answer.
+
+    Attributes:
+        looked_at: For each video whose frames were chosen, by its place among the inputs, their times in seconds.
+    """
+
+    looked_at: dict[int, list[float]]
 
 
 class VideoLM:
-    """A vision-language model, made by `from_pretrained` or `attach`.
+    """A vision-language model. `from_pretrained` and `attach` make one too.
+
+    Args:
+        model: From `AutoModelForImageTextToText`. It may have peft's adapters inside it.
+        search_model: Chooses the frames of long videos: a model with a text encoder, or its name. None spreads them.
+        decoder: "pyav" or "decord".
+        workers: Threads that open, decode and resize.
+        **hub_options: For fetching the search model.
 
     Attributes:
+        model: The transformers model, which can be trained.
         encoder: The `Encoder`, whose embeddings are accepted wherever media is.
-        language_model: The transformers causal language model.
-        tokenizer: Its tokenizer.
+        tokenizer: The language model's.
     """
 
-    def __init__(self, encoder: Encoder, parts: language_files.LanguageParts) -> None:
-        self.encoder, self.language_model, self.tokenizer = encoder, parts.model, parts.tokenizer
-        self._causal_lm = CausalLM(parts.model, parts.tokenizer)
-        self._prompt_tokenizer = PromptTokenizer(parts.tokenizer, parts.prompt_format)
-        self._untrained_projector = parts.untrained_projector
-        self._single_frame_projector = _projector_fingerprint(encoder.model) if parts.knows_only_frames else None
-        self._chat_cache = EmbeddingCache()
+    def __init__(
+        self,
+        model: MoonViT3DForConditionalGeneration,
+        *,
+        search_model: Encoder | StrPath | None = DEFAULT_MODEL,
+        decoder: str = "pyav",
+        workers: int | None = None,
+        **hub_options: Any,
+    ) -> None:
+        self.model = model = model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
+        self.encoder, self.tokenizer = Encoder(model.vision, decoder=decoder, workers=workers), model.parts.tokenizer
+        self.prompts = PromptTokenizer(self.tokenizer, model.parts.prompt_format, model.stop_ids)
+        self.generator = Generator(model)
+        chooser = FrameChooser(search_model, device=model.vision.device, **hub_options)
+        self._planner = Planner(model.vision, model.context_length, self.prompts.count, False, chooser, decoder)
+        self._scorer, self._recent = Scorer(model, self.prompts), EmbeddingCache()
+
+    @property
+    def language_model(self) -> Any:
+        """The transformers causal language model."""
+        return self.model.language_model
+
+    @language_model.setter
+    def language_model(self, language_model: Any) -> None:
+        self.model.language_model = language_model
+
+    @property
+    def planner(self) -> Planner:
+        """For the model as it is now, since training changes what it can be shown."""
+        return replace(self._planner, knows_only_frames=self.model.knows_only_frames)
+
+    @property
+    def processor(self) -> MoonViT3DVlmProcessor:
+        """Makes the inputs of `model`."""
+        return MoonViT3DVlmProcessor(self.planner, self.prompts)
 
     @classmethod
     def from_pretrained(
@@ -68,6 +112,7 @@ class VideoLM:
         quantize: str | None = None,
         decoder: str = "pyav",
         workers: int | None = None,
+        search_model: Encoder | StrPath | None = DEFAULT_MODEL,
         revision: str | None = None,
         cache_dir: StrPath | None = None,
         token: str | bool | None = None,
@@ -83,6 +128,7 @@ class VideoLM:
             quantize: "int8" quantizes the tower.
             decoder: "pyav" or "decord".
             workers: Threads that open, decode and resize.
+            search_model: Chooses the frames of long videos. It is loaded when one first needs it.
             revision: A branch, tag or commit on the hub.
             cache_dir: Where hub files are kept.
             token: A hub token, or False to send none.
@@ -103,7 +149,9 @@ class VideoLM:
         encoder = Encoder.from_pretrained(
             source, decoder=decoder, workers=workers, revision=checkpoint.files.revision, **running, **hub
         )
-        return cls(encoder, language_files.load_language_parts(checkpoint, encoder.model.device, encoder.model.dtype))
+        parts = language_files.load_language_parts(checkpoint, encoder.model.device, encoder.model.dtype)
+        model = MoonViT3DForConditionalGeneration(encoder.model, parts)
+        return cls(model, search_model=search_model, decoder=decoder, workers=workers, **hub)
 
     @classmethod
     def attach(cls, encoder: Encoder, language_model: Any, tokenizer: Any, *, merge: int = 2) -> Self:
@@ -128,26 +176,13 @@ class VideoLM:
                 "A quantized tower cannot be trained or saved. Load the encoder without quantize= before attaching."
             )
 
-        table = language_model.get_input_embeddings().weight
-        config = replace(encoder.config, merge_size=merge, projector="prenorm_mlp", text_hidden_size=table.shape[1])
-        config = replace(config, trained_on_groups=None, trained_with_reuse=None)  # that is no record of these tokens
-        source = encoder.model
-        with torch.device("meta"):
-            model = MoonViT3D(config, backend=source.tower.backend)
-        model.tower.load_state_dict(copy.deepcopy(source.tower.state_dict()), assign=True)
-        model.vector_head = copy.deepcopy(source.vector_head)
-        model.projector = Projector(config).to(source.device, source.dtype)
-
-        prompt_format = "kimi" if "<|media_begin|>" in tokenizer.get_vocab() else "plain"
-        parts = language_files.LanguageParts(
-            language_model.eval(), tokenizer, prompt_format, _projector_fingerprint(model)
-        )
-        return cls(Encoder(model.eval(), decoder=encoder.decoder, workers=encoder.workers), parts)
+        model = MoonViT3DForConditionalGeneration.attach(encoder.model, language_model, tokenizer, merge)
+        return cls(model, decoder=encoder.decoder, workers=encoder.workers)
 
     @property
     def context_length(self) -> int | None:
         """The most tokens of prompt and answer together, or None if the language model states no limit."""
-        return self._causal_lm.context_length
+        return self.model.context_length
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder, which `Encoder.from_pretrained` can load too.
@@ -160,25 +195,7 @@ class VideoLM:
             CheckpointError: The folder holds another model.
             OSError: The folder cannot be written.
         """
-        require_merged(self.language_model, "The language model")
-        check_save_folder(folder, for_vlm=True)
-        self._note_training()
-        untrained = self._untrained_projector if self._is_untrained() else None
-        folder = expand_home(folder).absolute()
-        earlier_files = language_files.saved_language_files(folder)
-        with atomic_folder(folder) as staged:
-            self.encoder.save_pretrained(staged)
-            parts = language_files.LanguageParts(
-                self.language_model,
-                self.tokenizer,
-                self._prompt_tokenizer.format_name,
-                untrained,
-                self._knows_only_frames(),
-            )
-            language_files.save_language_parts(staged, parts)
-
-        for stale in earlier_files - language_files.saved_language_files(folder):
-            stale.unlink()  # transformers would still read an earlier chat template or weight file
+        self.model.save_pretrained(folder)
 
     def save_for_engine(self, folder: StrPath) -> None:
         """Write the language model alone, for vLLM to load, with a chat template that gives `ask`'s prompt.
@@ -194,7 +211,7 @@ class VideoLM:
         if (folder := expand_home(folder)).exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ValueError(f"{folder}: is not an empty folder. Choose a new one.")
         tokenizer = copy.deepcopy(self.tokenizer)
-        tokenizer.chat_template = self._prompt_tokenizer.engine_template()
+        tokenizer.chat_template = self.prompts.engine_template()
         with atomic_folder(folder) as staged, quiet_transformers():
             self.language_model.save_pretrained(staged)
             tokenizer.save_pretrained(staged)
@@ -217,13 +234,13 @@ class VideoLM:
         """
         prompts, tokens = [], []
         for messages in read_conversations(conversations):
-            answer_tokens = min(_PREPARE_ANSWER_TOKENS, (self._causal_lm.context_length or 0) // 4)
-            if messages[-1].role == "assistant":
-                answer_tokens = 0
-            placeholders, own_tokens = self._encode_media([messages], sampling, answer_tokens)
-            prompts.append(self._prompt_tokenizer.tokenize(substitute(messages, placeholders)))
-            tokens += own_tokens
-        return self._causal_lm.inputs(prompts, tokens)
+            media = self._media_encoder(messages)
+            shown = media.show([messages], sampling_or_default(sampling), media.planner.usual_room(messages))
+            prompts.append(self.prompts.tokenize(substitute(messages, shown.placeholders)))
+            tokens += shown.tokens
+        return self.model.language_inputs(
+            **self.prompts.pad(prompts), visual_tokens=torch.cat(tokens) if tokens else None
+        )
 
     @torch.no_grad()
     def ask(
@@ -235,10 +252,10 @@ class VideoLM:
         max_new_tokens: int = 128,
         progress: bool = False,
         on_text: Callable[[str], None] | None = None,
-    ) -> str:
+    ) -> Answer:
         """Generate the answer to a question, greedily.
 
-        With SmolVLM, only frames that agree are pooled, while the context has room and `frames_per_group` is unset.
+        SmolVLM is shown a video frame by frame. Of one that is too long, it sees the frames that the question is about.
 
         Args:
             media: An image, a video or an `Embedding` from `.encoder`; a list of them; or None.
@@ -256,12 +273,8 @@ class VideoLM:
             ValueError: The question is empty, the prompt cannot fit, or an `Embedding` is from another model.
             MediaError: An input cannot be read.
         """
-        max_new_tokens = require_int("max_new_tokens", max_new_tokens)
         messages = [Message("user", [*attach_all(media), Question(question).text])]
-        placeholders, tokens = self._encode_media([messages], sampling, max_new_tokens, progress)
-        return self._causal_lm.generate(
-            self._prompt_tokenizer.tokenize(substitute(messages, placeholders)), tokens, max_new_tokens, on_text
-        )
+        return self._answer(messages, sampling, max_new_tokens, progress, on_text)
 
     @torch.no_grad()
     def chat(
@@ -272,7 +285,7 @@ class VideoLM:
         max_new_tokens: int = 128,
         progress: bool = False,
         on_text: Callable[[str], None] | None = None,
-    ) -> str:
+    ) -> Answer:
         """Generate the next turn of a conversation, greedily. A follow-up does not encode a file or bytes again.
 
         Args:
@@ -289,11 +302,7 @@ class VideoLM:
             ValueError: A message is malformed, the assistant speaks last, or the prompt cannot fit.
             MediaError: An input cannot be read.
         """
-        max_new_tokens, turns = require_int("max_new_tokens", max_new_tokens), read_conversation(messages)
-        placeholders, tokens = self._encode_media([turns], sampling, max_new_tokens, progress, self._chat_cache)
-        return self._causal_lm.generate(
-            self._prompt_tokenizer.tokenize(substitute(turns, placeholders)), tokens, max_new_tokens, on_text
-        )
+        return self._answer(read_conversation(messages), sampling, max_new_tokens, progress, on_text)
 
     @torch.no_grad()
     def decide(
@@ -309,7 +318,7 @@ class VideoLM:
             progress: Whether to print a time estimate and a progress bar on stderr.
 
         Returns:
-            For each question, its `.answer` and `.probabilities`.
+            For each question, its `.answer`, `.probabilities` and `.looked_at`.
 
         Raises:
             ValueError: As for `ask`, or the tokenizer does not tell the options apart.
@@ -320,55 +329,60 @@ class VideoLM:
         if not questions:
             return []
 
-        inputs, wordings = attach_all(media), [question._wording() for question in questions]
-        conversations = [[Message("user", [*inputs, wording.prompt])] for wording in wordings]
-        answer_tokens = reply_tokens(self._causal_lm, wordings)
-        placeholders, tokens = self._encode_media(conversations, sampling, answer_tokens, progress)
-        return score_options(self._causal_lm, self._prompt_tokenizer, wordings, list(placeholders.values()), tokens)
+        inputs, wordings, sampling = attach_all(media), [q.wording() for q in questions], sampling_or_default(sampling)
+        prompts = [[Message("user", [*inputs, wording.prompt])] for wording in wordings]
+        encoding, room = self._media_encoder(prompts[0]), reply_tokens(self.tokenizer, wordings)
+        encoding.check_embeddings(inputs, sampling)
+
+        def fit_for(question: Question) -> Fit:
+            return encoding.planner.fit(
+                [[Message("user", [*inputs, question.text])], *prompts], sampling, room, progress
+            )
+
+        # Where frames are chosen, each question has its own. Questions that see the same are scored together.
+        first = fit_for(questions[0])
+        fits = [first, *(fit_for(question) if first.looked_at else first for question in questions[1:])]
+        alike, decisions = defaultdict(list), dict[int, Decision]()
+        for number, fit in enumerate(fits):
+            alike[str(fit.looked_at)].append(number)
+        for numbers in alike.values():
+            placeholders, tokens, fit = encoding.encode(fits[numbers[0]], progress)
+            encoding.planner.check_length(prompts, placeholders, room)
+            scored = score_options(self._scorer, [wordings[n] for n in numbers], list(placeholders.values()), tokens)
+            decisions |= {n: replace(each, looked_at=fit.looked_at) for n, each in zip(numbers, scored, strict=True)}
+        return [decisions[number] for number in range(len(questions))]
+
+    def inputs_for(self, messages: list[Message], shown: Shown) -> dict[str, Tensor]:
+        """The model's arguments for a conversation whose media are encoded."""
+        inputs = self.prompts.pad([self.prompts.tokenize(substitute(messages, shown.placeholders))])
+        return inputs | ({"visual_tokens": torch.cat(shown.tokens)} if shown.tokens else {})
 
     def __repr__(self) -> str:
         return f"VideoLM({self.encoder!r}, language_model={type(self.language_model).__name__})"
 
-    def _encode_media(
+    def _answer(
         self,
-        conversations: list[list[Message]],
+        messages: list[Message],
         sampling: Sampling | None,
-        answer_tokens: int,
-        progress: bool = False,
-        cache: EmbeddingCache | None = None,
-    ) -> tuple[dict[Attachment, MediaPlaceholder], list[Tensor]]:
-        self._note_training()
-        if attachments(conversations[0]) and self._is_untrained():
+        max_new_tokens: int,
+        progress: bool,
+        on_text: Callable[[str], None] | None,
+    ) -> Answer:
+        def pass_on(text: str) -> None:
+            if text and on_text:
+                on_text(text)
+
+        decoding = Decoding(max_new_tokens=require_int("max_new_tokens", max_new_tokens))
+        shown = self._media_encoder(messages).show([messages], sampling_or_default(sampling), max_new_tokens, progress)
+        answer = Answer(self.generator.complete(self.inputs_for(messages, shown), decoding, pass_on).text)
+        answer.looked_at = shown.fit.looked_at
+        return answer
+
+    def _media_encoder(self, messages: list[Message]) -> MediaEncoder:
+        if attachments(messages) and self.model.is_untrained:
             warnings.warn(
                 "The projector is untrained, so the language model cannot read the media. "
                 "Train it with `moonvit3d train`.",
                 stacklevel=3,
             )
-        only_frames = bool(attachments(conversations[0])) and self._knows_only_frames()  # which hashes the projector
-        media_encoder = MediaEncoder(
-            self.encoder, self.context_length, self._prompt_tokenizer.count, only_frames, self.language_model, cache
-        )
-        return media_encoder.encode(conversations, sampling_or_default(sampling), answer_tokens, progress)
-
-    def _note_training(self) -> None:
-        """A projector that changed with no record was trained through `MoonViT3D.forward`, and so on joint groups."""
-        model, initial = self.encoder.model, self._untrained_projector or self._single_frame_projector
-        if model.attends_jointly or model.config.trained_apart or initial is None:
-            return
-        if initial != _projector_fingerprint(model):
-            model.config = replace(model.config, learned_groups=True)
-
-    def _is_untrained(self) -> bool:
-        initial = self._untrained_projector
-        return initial is not None and initial == _projector_fingerprint(self.encoder.model)
-
-    def _knows_only_frames(self) -> bool:
-        """True of SmolVLM until its tower or its projector is trained."""
-        model, initial = self.encoder.model, self._single_frame_projector
-        return initial is not None and not model.attends_jointly and initial == _projector_fingerprint(model)
-
-
-def _projector_fingerprint(model: MoonViT3D) -> str:
-    """Of one matrix in bfloat16, so that changing the dtype does not pass for training."""
-    last = [weight for weight in model.projector.parameters() if weight.dim() == 2][-1]
-    return fingerprint(model.config, {"weight": last.to(torch.bfloat16)})
+        return MediaEncoder(self.encoder, self.planner, self._recent, self.language_model)

@@ -1,33 +1,34 @@
-"""The training loop, which all objectives share."""
+"""The training loop, which both objectives share, with its log and its token budgets."""
 
+import json
 import math
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from moonvit3d._utils.atomic import exclusive_folder
+from moonvit3d._utils.atomic import atomic_file, exclusive_folder, naming_write_errors
 from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import expand_home
 from moonvit3d.checkpoints import check_save_folder
+from moonvit3d.evaluation import Accuracy
 from moonvit3d.training.answers import AnswerObjective
-from moonvit3d.training.data import batch_for, read_samples
-from moonvit3d.training.feed import Batch, Input, make_batch
-from moonvit3d.training.metrics import check_log, log_step, rewind_log
-from moonvit3d.training.objective import Objective
+from moonvit3d.training.checkpoint import SavedState, save_state
+from moonvit3d.training.data import batch_for, read_conversations_file, read_pairs
 from moonvit3d.training.options import Options
-from moonvit3d.training.pairs import read_pairs
 from moonvit3d.training.ranks import Ranks, join_torchrun
 from moonvit3d.training.retrieval import RetrievalObjective
-from moonvit3d.training.state import SavedState, save_state
-from moonvit3d.training.toggle import Toggle
+from moonvit3d.training.stages import Forward, Input, Minibatch, make_batch
 
+Objective = AnswerObjective | RetrievalObjective
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 _MAX_GRADIENT_NORM = 1.0
 _NEW_PARAMETERS = ("projector.", "vector_head.projection.", "tower.positions.time")  # the time table starts at zero
@@ -54,13 +55,11 @@ def train(options: Options, *, progress: bool = False) -> bool:
         raise ValueError(f"{options.output}: holds a model, which training would overwrite. Choose a new folder.")
     if options.output.resolve() == expand_home(options.model).resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
-    if not resuming:
-        check_log(options.output / METRICS)
 
     build = (
         partial(RetrievalObjective, options, read_pairs(options.data, options.held_out))
         if options.objective == "retrieval"
-        else partial(AnswerObjective, options, read_samples(options.data))
+        else partial(AnswerObjective, options, read_conversations_file(options.data))
     )
     resumed = SavedState.read(options.output / CHECKPOINT).run if resuming else None
     with join_torchrun(options.device) as device:
@@ -84,7 +83,7 @@ class Trainer:
 
     def __init__(self, options: Options, objective: Objective, ranks: Ranks, progress: bool) -> None:
         self._options, self._objective, self._ranks, self._progress = options, objective, ranks, progress
-        self._parameters = objective.tower.parameters
+        self._parameters = objective.stage.parameters
         self._toggle = Toggle(len(objective.media), options.toggle_every)
         # One group per parameter, in order, so that the checkpoint can name each one's state.
         rates = {True: options.head_learning_rate, False: options.tower_learning_rate}
@@ -98,32 +97,39 @@ class Trainer:
     def run(self) -> None:
         """Do the steps that are left, and save the model. It raises what `train` raises."""
         options, is_main_rank, metrics = self._options, self._ranks.rank == 0, self._options.output / METRICS
+        before = after = self._score(0)  # of the model as it was given, also in a resumed run
         done = self._resume()
         if is_main_rank:
-            rewind_log(metrics, done)
+            _rewind_log(metrics, done)
             self._check_toggle_has_effect()
         if done and self._progress:
             print(f"Resuming: {done:,} of {options.steps:,} steps are done.", file=sys.stderr)
 
         with progress_bar("Training", options.steps - done, show=self._progress) as advance:
-            before = {} if done else self._score("held_out_before", 0)
             start = time.perf_counter()
-            for step, batch, loaded in self._load_steps(done):
-                record = self._step(step, batch, loaded)
+            for step, batch, forward in self._load_steps(done):
+                record = self._step(step, batch, forward)
                 seconds = time.perf_counter() - start
                 rate = options.head_learning_rate * options.learning_rate_factor(step)
                 is_saved = (step + 1) % options.save_every == 0 or step + 1 == options.steps
-                record |= (before if step == 0 else {}) | (self._score("held_out", step + 1) if is_saved else {})
+                after = self._score(step + 1) if is_saved else {}
+                for key, scores in (("held_out_before", before if step == 0 else {}), ("held_out", after)):
+                    record |= {key: {name: score.value for name, score in scores.items()}} if scores else {}
                 if is_main_rank:
-                    log_step(metrics, step + 1, rate, seconds, **record)
+                    with naming_write_errors(metrics), metrics.open("a") as log:
+                        log.write(
+                            json.dumps({"step": step + 1, **record, "learning_rate": rate, "seconds": seconds}) + "\n"
+                        )
                 if is_saved:
                     self._saved_step = step + 1
                     if is_main_rank:
                         save_state(self._checkpoint, step + 1, *self._state)
                 advance(1)
                 start = time.perf_counter()
+        after = self._score(done) if done == options.steps else after
         if is_main_rank:
             self._objective.save(options.output)
+            self._report_gain(before, after)
 
     def _resume(self) -> int:
         """Gives the number of steps that are done."""
@@ -151,22 +157,22 @@ class Trainer:
                 stacklevel=2,
             )
 
-    def _load_steps(self, first: int) -> Iterator[tuple[int, Batch, Any]]:
+    def _load_steps(self, first: int) -> Iterator[tuple[int, Minibatch, Forward]]:
         for steps in self._toggle.phases(first, self._options.steps):
-            for step, (batch, loaded) in zip(steps, self._objective.tower.load(map(self._batch, steps)), strict=True):
-                yield step, batch, loaded
+            for step, (batch, forward) in zip(steps, self._objective.stage.load(map(self._batch, steps)), strict=True):
+                yield step, batch, forward
 
-    def _batch(self, step: int) -> Batch:
+    def _batch(self, step: int) -> Minibatch:
         options, media, free = self._options, self._objective.media, self._objective.sampling
         budgeted = replace(free, max_tokens=options.toggle_tokens)
         samples = batch_for(step, range(len(media)), options.batch_size, options.seed)
         inputs = [[Input(p, budgeted if self._toggle.is_budgeted(i) else free) for p in media[i]] for i in samples]
         return make_batch(samples, inputs, self._ranks)
 
-    def _step(self, step: int, batch: Batch, loaded: Any) -> dict[str, Any]:
+    def _step(self, step: int, batch: Minibatch, forward: Forward) -> dict[str, Any]:
         """Updates the weights, and gives the figures for the log."""
         self._optimizer.zero_grad()
-        shares = self._ranks.all_gather(self._objective.compute_gradients(batch, loaded))
+        shares = self._ranks.all_gather(self._objective.compute_gradients(batch, forward))
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         record = {"loss": sum(loss for loss, _ in shares), "gradient_norm": norm.item()}
         if not all(map(math.isfinite, record.values())):
@@ -186,9 +192,71 @@ class Trainer:
             record |= {"right": sum(is_right), "budgeted": sum(map(self._toggle.is_budgeted, batch.samples))}
         return record
 
-    def _score(self, key: str, steps_done: int) -> dict[str, Any]:
+    def _score(self, steps_done: int) -> dict[str, Accuracy]:
         scores = self._objective.score_held_out()
         if scores and self._progress:
             listed = ", ".join(f"{name} {score}" for name, score in scores.items())
             print(f"Held out, after {steps_done:,} steps, in percent: {listed}", file=sys.stderr)
-        return {key: {name: score.value for name, score in scores.items()}} if scores else {}
+        return scores
+
+    def _report_gain(self, before: dict[str, Accuracy], after: dict[str, Accuracy]) -> None:
+        if (name := next(iter(before), None)) is None:
+            return
+        change = f"{name} went from {100 * before[name].value:.1f}% to {100 * after[name].value:.1f}%"
+        if self._progress:
+            print(f"On the held-out clips, {change}.")
+        if after[name].value <= before[name].high:
+            warnings.warn(
+                f"Training shows no gain on the held-out clips: {change}, which is not beyond the 95% interval of the "
+                "first figure. Add more clips, and more varied ones, before you use this model.",
+                stacklevel=2,
+            )
+
+
+def _rewind_log(path: Path, steps: int) -> None:
+    """Drops the lines that a killed run wrote after its last checkpoint. A new run sets any earlier log aside."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    if lines and not steps:
+        path.rename(next(each for n in count(1) if not (each := path.with_suffix(f".{n}.jsonl")).exists()))
+    with atomic_file(path) as staged:
+        staged.write_bytes(b"".join(lines[:steps]))
+
+
+class Toggle:
+    """Decides which samples get the token budget. Every rank holds the same record.
+
+    A budgeted phase settles its samples as it begins, so that its batches can be decoded ahead of the steps.
+
+    Args:
+        samples: The size of the data set.
+        every: The steps of one phase, or None for a single free phase.
+
+    Attributes:
+        tensors: What a checkpoint must keep, by name.
+    """
+
+    def __init__(self, samples: int, every: int | None) -> None:
+        self._every = every
+        self._solved = torch.zeros(samples, dtype=torch.bool)  # right when it was last seen
+        self._budgeted = torch.zeros(samples, dtype=torch.bool)  # in the current phase
+        self.tensors = {"toggle/solved": self._solved, "toggle/budgeted": self._budgeted} if every else {}
+
+    def phases(self, first: int, end: int) -> Iterator[range]:
+        """The steps of each phase, from step `first`. Take the next one only when these are done."""
+        every = self._every or end
+        while first < end:
+            phase, within = divmod(first, every)
+            if not within:
+                self._budgeted.copy_(self._solved & (phase % 2 == 1))
+            stop = min(end, (phase + 1) * every)
+            yield range(first, stop)
+            first = stop
+
+    def is_budgeted(self, sample: int) -> bool:
+        """Whether the current phase holds the sample with this index to the budget."""
+        return bool(self._budgeted[sample])
+
+    def record(self, results: Sequence[tuple[int, bool]]) -> None:
+        """Each sample's index, and whether the model got it right."""
+        for sample, is_right in results:
+            self._solved[sample] = is_right

@@ -1,8 +1,10 @@
-"""The training checkpoint: one safetensors file with the trained weights, the optimizer and the step."""
+"""The training checkpoint, and what tells one run from another: content, not paths, so that its files may move."""
 
+import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +13,12 @@ from torch import Tensor, nn
 
 from moonvit3d._utils.checks import require_int
 from moonvit3d._utils.tensor_files import load_tensors, save_tensors
-from moonvit3d.config import VIDEO_LIMITS
+from moonvit3d.config import VIDEO_LIMITS, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
+from moonvit3d.model import MoonViT3D
+from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.training.options import Options
+from moonvit3d.training.ranks import Ranks
 
 FORMAT = "moonvit3d.training"
 FORMAT_VERSION = 3
@@ -20,6 +26,9 @@ FORMAT_VERSION = 3
 LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
 _REMEDY = "Restore it, or delete it to train from the start."
 _ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
+_FIXED_OPTIONS = ("lm", "batch_size", "tower_learning_rate", "merge", "seed")
+_VALUES_PER_TENSOR = 251
+_BLOCKS_PER_FILE, _BLOCK_BYTES = 16, 2**18  # files up to 4 MiB are read whole
 
 Parameters = Mapping[str, nn.Parameter]
 
@@ -49,19 +58,7 @@ def save_state(
     optimizer: torch.optim.Optimizer,
     buffers: Mapping[str, Tensor],
 ) -> None:
-    """Replace the checkpoint atomically.
-
-    Args:
-        path: The file.
-        step: How many steps are done.
-        run: Which run it belongs to.
-        parameters: The trained parameters by name.
-        optimizer: Their AdamW.
-        buffers: Other state, by name.
-
-    Raises:
-        OSError: The file cannot be written.
-    """
+    """Replace the checkpoint atomically."""
     tensors = {f"weights/{name}": parameter.data for name, parameter in parameters.items()} | dict(buffers)
     for name, parameter in parameters.items():
         tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(parameter, {}).items()}
@@ -80,17 +77,7 @@ class SavedState:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Read and check a checkpoint.
-
-        Args:
-            path: The file.
-
-        Returns:
-            Its content.
-
-        Raises:
-            CheckpointError: It is damaged, of another kind or of a later format version.
-        """
+        """Read and check a checkpoint."""
         tensors, metadata = load_tensors(
             path, FORMAT, FORMAT_VERSION, kind="a training checkpoint", remedy=_REMEDY, error=CheckpointError
         )
@@ -109,17 +96,7 @@ class SavedState:
     def restore(
         self, run: RunIdentity, parameters: Parameters, optimizer: torch.optim.Optimizer, buffers: Mapping[str, Tensor]
     ) -> None:
-        """Load the weights and the optimizer's state.
-
-        Args:
-            run: The run that resumes.
-            parameters: Its trained parameters by name, in the optimizer's order.
-            optimizer: Their AdamW.
-            buffers: Its other state, which is filled in place.
-
-        Raises:
-            CheckpointError: The checkpoint belongs to another run, or its tensors do not fit.
-        """
+        """Load the weights and the optimizer's state."""
         self._check_run(run)
         self._check_tensors(parameters, buffers)
 
@@ -155,3 +132,90 @@ class SavedState:
         found = {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in self.tensors.items()}
         if wrong := [key for key in sorted(expected | found) if expected.get(key) != found.get(key)]:
             raise CheckpointError(f"{self.path}: is damaged, since {wrong[0]!r} does not fit the model. {_REMEDY}")
+
+
+def identify_run(
+    options: Options,
+    lines: object,
+    media: Sequence[Sequence[Path]],
+    frozen: dict[str, str],
+    fingerprint: str,
+    config: MoonViT3DConfig,
+    sampling: Sampling,
+    ranks: Ranks,
+) -> RunIdentity:
+    """Describe a run. Every rank must call this, since they share the reading of the media.
+
+    Args:
+        options: The run's options.
+        lines: The texts and the media's base names of all training samples, as plain values.
+        media: The files of each sample.
+        frozen: Digests of the frozen language model or text encoder, by name.
+        fingerprint: Of the model that training starts from.
+        config: Of the model that is trained.
+        sampling: From `settle_sampling`.
+        ranks: The process group.
+
+    Returns:
+        The same identity on every rank.
+
+    Raises:
+        OSError: A media file cannot be read.
+    """
+    settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *LATER_SETTINGS)}
+    settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}
+    settings |= {"data": _json_digest(lines), "model": fingerprint, "sampling": options.sampling.to_dict()}
+    contents = {"media": _media_digest(media, ranks), **frozen}
+    return RunIdentity(settings, contents, config.video_limits, sampling.method._asdict())
+
+
+def settle_sampling(options: Options, model: MoonViT3D, resumed: RunIdentity | None) -> Sampling:
+    """The run's sampling, with its method spelled out. A resumed run goes on as it began, video limits included."""
+    given, config = options.sampling, model.config
+    if resumed:
+        model.config = replace(config, **resumed.video_limits)  # type: ignore[arg-type]
+    if resumed and resumed.method:
+        given = replace(given, **resumed.method)
+    elif options.train == "tower" or (resumed and options.objective == "answers"):
+        # The time table needs joint attention. Before version 3, a projector was trained with it too.
+        given = replace(given, frames_apart=given.method.frames_apart, reuse_patches=given.method.reuse_patches)
+    elif resumed and config.trained_on_groups is None and config.vector_pooling == "attention":
+        # Before version 3, a head was trained with patch reuse wherever a 2D tower attended per frame.
+        reuses = not model.attends_jointly and given.frames_apart is not False and given.reuse_patches is not False
+        given = replace(given, reuse_patches=reuses or given.reuse_patches)
+    sampling = resolve_sampling(given, model)
+    return replace(sampling, **sampling.method._asdict())
+
+
+def _json_digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    """Of its size and of blocks spread evenly over it, so that long videos do not slow every start."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS_PER_FILE)):
+            file.seek(offset)
+            digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def _media_digest(media: Sequence[Sequence[Path]], ranks: Ranks) -> str:
+    paths = [path for paths in media for path in paths]
+    distinct = list(dict.fromkeys(paths))
+    with ThreadPoolExecutor(4) as pool:
+        by_rank = ranks.all_gather(list(pool.map(_file_digest, distinct[ranks.rank :: ranks.world_size])))
+
+    digests = {path: by_rank[i % ranks.world_size][i // ranks.world_size] for i, path in enumerate(distinct)}
+    return _json_digest([digests[path] for path in paths])
+
+
+def weights_digest(tensors: Iterable[Tensor]) -> str:
+    """Of a sample of every tensor, in bfloat16, so that it is quick and the same on a CPU and a GPU.
+
+    Names and order do not count, since they change between versions of transformers.
+    """
+    samples = (p.detach().flatten()[:: p.numel() // _VALUES_PER_TENSOR + 1] for p in tensors)
+    return _json_digest(sorted(_json_digest(values.to(torch.bfloat16).tolist()) for values in samples))

@@ -1,0 +1,148 @@
+"""Chat messages for a language model that runs elsewhere, with vLLM's `prompt_embeds` in place of their media."""
+
+import base64
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moonvit3d._utils.checks import require_int
+from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.inference.cache import EmbeddingCache
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.sampling import Sampling, sampling_or_default
+from moonvit3d.vlm import language_files
+from moonvit3d.vlm.conversations import read_loosely
+from moonvit3d.vlm.fitting import Planner
+from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
+from moonvit3d.vlm.prompts import FORMATS, MediaPlaceholder, Message, PromptTokenizer
+from moonvit3d.vlm.selection import FrameChooser
+from moonvit3d.vlm.video_lm import VideoLM
+
+Messages = Sequence[Mapping[str, Any]]
+_TOKENS_MARK = "\0"
+_BYTES_PER_TOKEN = 3  # English has about 4, and Chinese about 4.5
+# Kimi's tokenizer is remote code, so its special tokens are known by their form.
+_KIMI_MARKUP_START = re.compile(r"(?=<\|[^\s|]{1,40}\|>|</?think>|\[(?:BOS|EOS|EOT|PAD|UNK)\]).")
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+class ChatFormat:
+    """How one model's prompts hold media. It never loads the language model's weights.
+
+    Args:
+        model: A VLM; or the encoder of SmolVLM, of Kimi K2.5 or of a saved VLM.
+
+    Raises:
+        CheckpointError: The encoder belongs to no language model whose format is known.
+    """
+
+    def __init__(self, model: VideoLM | Encoder) -> None:
+        self._prompts: PromptTokenizer | None
+        if isinstance(model, VideoLM):
+            self.encoder, self._prompts, self._planner = model.encoder, model.prompts, model.planner
+            self._name = model.prompts.format_name
+            return
+        if not isinstance(model, Encoder) or (identity := model.model.identity).source is None:
+            raise ValueError("The prompt format is that of a checkpoint. Pass a VideoLM, or an Encoder as it loaded.")
+
+        self.encoder, checkpoint = model, open_checkpoint(identity.source, revision=identity.revision)
+        self._name = language_files.read_prompt_format(checkpoint, model.config)
+        self._prompts = (
+            language_files.load_prompt_tokenizer(checkpoint)[0] if language_files.is_vlm(checkpoint) else None
+        )
+        count = self._prompts.count if self._prompts else self._estimate_tokens
+        only_frames, chooser = language_files.knows_only_frames(checkpoint), FrameChooser(device=model.model.device)
+        self._planner = Planner(model.model, None, count, only_frames, chooser, model.decoder)
+
+    def planner(self, context_length: int | None) -> Planner:
+        return replace(self._planner, context_length=context_length)
+
+    def write(self, messages: Messages, turns: list[Message], shown: Shown) -> list[dict[str, Any]]:
+        """`messages`, which were read as `turns`, with embedded parts for their media and no live special token."""
+        placeholders = shown.placeholders
+        written = dict(zip(placeholders, map(self._write_media, placeholders.values(), shown.tokens), strict=True))
+        converted = []
+        for message, turn in zip(messages, turns, strict=True):
+            converted.append(self.neutralise({**message, "content": None} if written.keys() & turn.parts else message))
+            if isinstance(message.get("content"), list):
+                content = converted[-1]["content"] = list[Any]()
+                pairs = zip(message["content"], turn.parts, strict=True)
+                for is_media, run in groupby(pairs, key=lambda pair: pair[1] in written):
+                    given, read = zip(*run, strict=True)
+                    content += [new for each in read for new in written[each]] if is_media else self._inert(list(given))
+        return converted
+
+    def neutralise(self, value: Any) -> Any:
+        """The engine tokenizes the text, so each special token in it gets a zero-width space."""
+        if isinstance(value, str):
+            start = self._prompts.markup_start if self._prompts else _KIMI_MARKUP_START
+            return start.sub(lambda first: first[0] + _ZERO_WIDTH_SPACE, value)
+        if isinstance(value, Mapping):
+            return {self.neutralise(key): self.neutralise(each) for key, each in value.items()}
+        return [self.neutralise(each) for each in value] if isinstance(value, list) else value
+
+    def _inert(self, parts: list[Any]) -> list[Any]:
+        """The engine joins neighbouring parts, which could make a special token of two halves."""
+        inert = self.neutralise(parts)
+        texts = [str(part.get(part.get("type"), "")) for part in inert]
+        if self.neutralise("".join(texts)) == "".join(texts):
+            return list(inert)
+        return [{"type": "text", "text": self.neutralise("".join(texts))}]
+
+    def _write_media(self, media: MediaPlaceholder, tokens: Tensor) -> list[dict[str, str]]:
+        ending = "\n" if media.is_image and self._prompts is None else ""  # as K2.5's own template writes an image
+        first, *texts = (FORMATS[self._name](media, _TOKENS_MARK) + ending).split(_TOKENS_MARK)
+        parts = [{"type": "text", "text": first}]
+        for group, text in zip(tokens.split(media.tokens_per_group), texts, strict=True):
+            torch.save(group.clone(), file := io.BytesIO())  # a view would bring its whole storage
+            parts.append({"type": "prompt_embeds", "data": base64.b64encode(file.getbuffer()).decode()})
+            parts.append({"type": "text", "text": text})
+        return parts
+
+    def _estimate_tokens(self, messages: Sequence[Message]) -> int:
+        """On the high side, for a model whose tokenizer cannot be loaded."""
+        return sum(
+            len(part.encode(errors="replace")) // _BYTES_PER_TOKEN
+            if isinstance(part, str)
+            else sum(part.tokens_per_group) + len(FORMATS[self._name](part, "")) // _BYTES_PER_TOKEN
+            for message in messages
+            for part in message.parts
+        )
+
+
+def to_prompt_embeds(
+    model: VideoLM | Encoder,
+    messages: Messages,
+    *,
+    sampling: Sampling | None = None,
+    context_length: int | None = None,
+    max_new_tokens: int = 128,
+) -> list[dict[str, Any]]:
+    """Turn each image and video of a conversation into timestamps, marks and vLLM's `prompt_embeds` parts.
+
+    Args:
+        model: The encoder of SmolVLM, of Kimi K2.5 or of a saved VLM; or a VLM.
+        messages: In OpenAI's or transformers' chat format. Media are local files, `data:` URLs or `Embedding`s.
+        sampling: Which frames are used, and how large.
+        context_length: The engine's. With it, a video that is too long gets a token budget, with a warning.
+        max_new_tokens: How much of that context to leave for the answer.
+
+    Returns:
+        New messages for vLLM's chat route. Special tokens in their texts are made inert.
+
+    Raises:
+        CheckpointError: The model's prompt format is not known.
+        ValueError: A message is malformed, or the prompt cannot fit.
+        MediaError: An input cannot be read.
+    """
+    chat_format, turns = ChatFormat(model), read_loosely(messages)
+    planner = chat_format.planner(None if context_length is None else require_int("context_length", context_length))
+    encoding = MediaEncoder(chat_format.encoder, planner, EmbeddingCache(0))
+    shown = encoding.show([turns], sampling_or_default(sampling), require_int("max_new_tokens", max_new_tokens))
+    return chat_format.write(messages, turns, shown)
