@@ -14,13 +14,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+from moonvit3d.training.trainer import METRICS, train
 from PIL import ImageEnhance, ImageOps
 
 from material import THINGS, moving_view, photo, write_video
 from measuring import SIGLIP, publish
 from moonvit3d import Sampling
 from moonvit3d.training.options import Options
-from moonvit3d.training.trainer import METRICS, train
 from moonvit3d.vlm import VideoLM
 
 LANGUAGE_MODEL, QUESTION = "HuggingFaceTB/SmolLM2-135M-Instruct", "What does the clip show? One word."

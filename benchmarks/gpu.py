@@ -32,8 +32,8 @@ from torch import Tensor  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
 from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig  # noqa: E402
+from moonvit3d.architectures import ARCHITECTURES  # noqa: E402
 from moonvit3d.checkpoints.families import moonshot  # noqa: E402
-from moonvit3d.checkpoints.families.architectures import ARCHITECTURES  # noqa: E402
 from moonvit3d.config import Grid  # noqa: E402
 from moonvit3d.model.layout import offsets_of, packed_layout  # noqa: E402
 from moonvit3d.preprocess import cost  # noqa: E402

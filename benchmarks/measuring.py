@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from moonvit3d.benchmark.report import hardware, write_json
-from moonvit3d.model.backends.cpu_kernels import has_bfloat16
+from moonvit3d.benchmark.results import hardware, write_json
+from moonvit3d.model.backends.primitives import has_bfloat16
 
 RESULTS = Path(__file__).parent / "results"
 SIGLIP = "google/siglip-base-patch16-224"

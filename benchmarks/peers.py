@@ -29,9 +29,9 @@ from onnxruntime.quantization import quantize_dynamic
 from measuring import interleave, publish, ratio, spread
 from moonvit3d import MoonViT3D, MoonViT3DConfig
 from moonvit3d.checkpoints.families import moonshot
-from moonvit3d.model.backends import onednn
-from moonvit3d.model.backends.cpu_kernels import describe_kernels, has_bfloat16
+from moonvit3d.model.backends import primitives
 from moonvit3d.model.backends.int8 import Int8Linear
+from moonvit3d.model.backends.primitives import describe_kernels, has_bfloat16
 from moonvit3d.model.dense import DenseMoonViT3D
 from moonvit3d.preprocess import cost
 from moonvit3d.sampling import Method
@@ -51,7 +51,7 @@ def ours(model: MoonViT3D, frames: torch.Tensor, grids: list[list[int]], suffix:
         return variant.vectors_and_tokens(patches, torch.tensor(grids), Method(), with_tokens=False)[0]
 
     variants = {"float32": model, "bfloat16": copy.deepcopy(model).bfloat16(), "int8": copy.deepcopy(model)}
-    variants["int8"]._quantize()
+    variants["int8"].quantize_int8()
     return {f"ours {precision}{suffix}": partial(run, variants[precision]) for precision in PRECISIONS}
 
 
@@ -111,8 +111,8 @@ def products() -> tuple[Contenders, int]:
     """The MLP's first product in each precision, ten times over: the limit of this hardware."""
     x, layer = torch.randn(1024, 1152), torch.nn.Linear(1152, 4304, bias=False)
     once = {
-        "float32": partial(onednn.linear, x, layer.weight),
-        "bfloat16": partial(onednn.linear, x.bfloat16(), layer.weight.bfloat16()),
+        "float32": partial(primitives.linear, x, layer.weight),
+        "bfloat16": partial(primitives.linear, x.bfloat16(), layer.weight.bfloat16()),
         "int8": partial(Int8Linear(layer).product, Rows(x.byte()), torch.bfloat16 if has_bfloat16() else x.dtype),
     }
 

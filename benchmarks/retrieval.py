@@ -22,6 +22,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from moonvit3d.training.feed import FeatureCache, Input
+from moonvit3d.training.pairs import read_pairs
+from moonvit3d.training.towers import head_input_model
+from moonvit3d.training.trainer import METRICS, Trainer, train
 from torch import Tensor
 
 from material import write_video
@@ -31,13 +35,9 @@ from moonvit3d.evaluation import Score, evaluate, read_labels, score_vectors
 from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
 from moonvit3d.evaluation.labels import Example
 from moonvit3d.model.heads import motion_weights
-from moonvit3d.training.feed import FeatureCache, Input
 from moonvit3d.training.options import Options
-from moonvit3d.training.pairs import read_pairs
 from moonvit3d.training.ranks import Ranks
 from moonvit3d.training.retrieval import RetrievalObjective
-from moonvit3d.training.towers import head_input_model
-from moonvit3d.training.trainer import METRICS, Trainer, train
 
 SEEDS, RUN = (0, 1, 2), {"steps": 100, "batch_size": 32}
 LEARNING_RATES, PROBE_PENALTIES = (5e-5, 2e-4, 1e-3, 5e-3), (1e-2, 1e-3, 1e-4, 1e-5)  # the first of equals wins

@@ -12,9 +12,11 @@ from torch.fx.experimental import _config as shape_config
 from moonvit3d._utils.atomic import atomic_folder
 from moonvit3d._utils.checks import require_extra
 from moonvit3d._utils.files import StrPath, check_output_file, expand_home
+from moonvit3d.checkpoints import check_save_folder, open_checkpoint, save_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.dense import DenseMoonViT3D
+from moonvit3d.model.loading import read_strictly
 
 FORMAT_VERSION = 1
 OPSET = 20  # the first with Gelu. Later ones have Attention, which fewer runtimes read, and which they fuse anyway
@@ -158,3 +160,14 @@ def describe_preprocessing(config: MoonViT3DConfig) -> str:
         "fill a group: run a shorter group separately.",
     ]
     return "\n".join(f"{number}. {step}" for number, step in enumerate(steps, 1))
+
+
+def extract_encoder(source: StrPath, folder: StrPath) -> None:
+    """Like loading and then saving, but the tensors keep the dtype that they were stored in."""
+    if Path(folder).resolve() == Path(source).resolve():
+        raise ValueError(f"{folder}: the output would overwrite the source. Choose another folder.")
+    check_save_folder(folder)
+    checkpoint = open_checkpoint(source)
+    _, config, stored = read_strictly(checkpoint, MoonViT3D)
+    tensors = {name: tensor.clone() for name, tensor in stored.items()}
+    save_checkpoint(folder, config, tensors, checkpoint.text_encoder_files, checkpoint.rounded_from)

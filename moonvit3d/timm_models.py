@@ -14,8 +14,8 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
+from moonvit3d import architectures
 from moonvit3d._utils.checks import require_choice, require_number
-from moonvit3d.checkpoints.families import architectures
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D, dense
 

@@ -56,6 +56,22 @@ def attention(kernels):
         assert_close(kernels.attention(qkv, offsets(lengths), weights), expected)
 
 
+def quantized_attention(kernels, tolerance=2e-2):
+    """8-bit rounding of normal values is 0.7% in each of four operands. Keys with a large mean cost nothing."""
+    cases = [([1], 64), ([15, 16, 17], 72), ([63, 64, 65, 2], 128), ([95, 96, 97, 301], 72), ([33, 7], 3), ([9], 127)]
+    for (lengths, head_size), dtype, weighted in product(cases, FLOATS, (False, True)):
+        qkv = randn(sum(lengths), 3, 2, head_size, dtype=dtype)
+        qkv[:, 1] += 20
+        weights = randn(sum(lengths)).exp_() if weighted else None
+        expected = reference.attention(qkv.double(), offsets(lengths), exact(weights))
+        actual = kernels.attention(qkv, offsets(lengths), weights, quantized=True)
+        assert_close(actual, expected, max(tolerance, TOLERANCE[dtype]))
+
+    qkv = randn(192, 3, 1, 128, scale=0, shift=1)  # the largest sums that there can be
+    qkv[::2, 1] = -1
+    assert_close(kernels.attention(qkv, offsets([192]), quantized=True), torch.ones(192, 1, 128).double(), 1e-4)
+
+
 def attention_with_large_logits(kernels):
     """Logits near +-300 overflow or vanish in a plain exp. float32 holds them to 3e-5, which bounds the error."""
     for sign, dtype in product((1, -1), FLOATS):
@@ -127,7 +143,7 @@ def rope(kernels):
 
 CHECKS = [
     attention, attention_with_large_logits, attention_keeps_nan_in_its_sequence, attention_to_other_rows,
-    convert_and_gelu, add_and_norm, rope,
+    quantized_attention, convert_and_gelu, add_and_norm, rope,
 ]  # fmt: skip
 
 if __name__ == "__main__":

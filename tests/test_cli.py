@@ -2,7 +2,6 @@ import json
 import logging
 import shutil
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,14 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 import moonvit3d
-from helpers import DATA, K25, MEDIA, SAMPLE, TINY_SIGLIP, copy_checkpoint, needs_triton, noise, run_cli, run_python
-from material import write_video
+from helpers import DATA, K25, MEDIA, SAMPLE, TINY_SIGLIP, copy_checkpoint, needs_triton, run_cli, run_python
 from moonvit3d import Embedding, Encoder, Sampling
-from moonvit3d.benchmark import report
-from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
-from moonvit3d.cli import app, benchmarking
+from moonvit3d.cli import app
 from moonvit3d.cli.options import Loading, sampling_flags
-from moonvit3d.model import placement
+from moonvit3d.model import loading
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 VLM = DATA / "formats" / "pair-v1"
@@ -27,7 +23,6 @@ def test_help_does_not_import_torch():
     result = run_python("-X", "importtime", "-m", "moonvit3d", "embed", "--help")
     assert "--max-patches" in result.stdout
     assert "torch" not in result.stderr
-    assert tuple(ARCHITECTURES) == benchmarking.ARCHITECTURES
 
 
 def test_version(capsys):
@@ -93,8 +88,8 @@ def test_sampling_flags_give_the_sampling_back(tmp_path, capsys, sampling):
 )
 def test_the_precision_that_commands_choose(monkeypatch, model, cpu, options, expected):
     monkeypatch.undo()
-    monkeypatch.setattr(placement, "has_bfloat16", lambda: "bfloat16" in cpu)
-    monkeypatch.setattr(placement, "has_fast_int8", lambda: "int8" in cpu)
+    monkeypatch.setattr(loading, "has_bfloat16", lambda: "bfloat16" in cpu)
+    monkeypatch.setattr(loading, "has_fast_int8", lambda: "int8" in cpu)
     chosen = Loading(str(model), device="cpu", **options).load(fastest=True).model
     assert (chosen.dtype, chosen.identity.quantize) == expected
     exact = Encoder.from_pretrained(model, device="cpu").model
@@ -108,7 +103,7 @@ def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch
     monkeypatch.undo()
     loaded, load = [], VideoLM.from_pretrained
     monkeypatch.setattr(VideoLM, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1])
-    monkeypatch.setattr(placement, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(loading, "has_bfloat16", lambda: True)
     common, stored = ("--model", VLM, "--device", "cpu"), tmp_path / "float32.safetensors"
     run_cli(capsys, "embed", MEDIA / "grey.jpg", "-o", stored, *common)
     for media in (MEDIA / "grey.jpg", stored):
@@ -121,7 +116,7 @@ def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch
 def test_search_jobs_run_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch):
     dtypes, load = [], Encoder.from_pretrained
     monkeypatch.setattr(Encoder, "from_pretrained", lambda *a, **k: dtypes.append(k["dtype"]) or load(*a, **k))
-    monkeypatch.setattr(placement, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(loading, "has_bfloat16", lambda: True)
     photo, search = MEDIA / "grey.jpg", ("search", tmp_path / "index", "--like", MEDIA / "grey.jpg")
     for command in (
         ("index", photo, "-o", tmp_path / "index", "--model", K25, "--workers", 1),
@@ -207,64 +202,3 @@ def test_tokens_that_would_not_fit_are_refused_before_the_weights_load(tmp_path,
     assert (
         "--no-tokens" in run_cli(capsys, "embed", SAMPLE, "-o", tmp_path / "out", "--model", tmp_path, "--fps", 3e5)[2]
     )
-
-
-def test_benchmark(tmp_path, capsys):
-    status, out, _ = run_cli(
-        capsys, "benchmark", "--model", K25, "--frames", "9", "--size", "84x56", "-o", tmp_path / "b"
-    )
-    assert (status, out.startswith("Expect about")) == (0, True)
-    (row,) = json.loads((tmp_path / "b.json").read_text())["rows"]
-    assert (row["frames"], row["tokens"], row["out_of_memory"]) == (9, 18, False)
-    assert row["flops_per_second"] == row["flops"] / row["seconds"]
-    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_running_out_of_memory_is_a_row(tmp_path, capsys):
-    options = "--model", "k2.5", "--frames", "1,4", "--memory-limit-gb", 0.05, "-o", tmp_path / "b"
-    status, out, _ = run_cli(capsys, "benchmark", *options)
-    assert (status, out.count("out of memory"), "random weights" in out) == (0, 2, True)
-
-
-def test_benchmark_on_a_video(tmp_path, capsys):
-    slides = [noise(56, 84, seed=frame // 20) for frame in range(38)]
-    video = write_video(tmp_path / "$a_^$.mkv", slides, fps=2, codec="ffv1", pixel_format="bgr0")
-    status, out, err = run_cli(capsys, "benchmark", "--model", K25, "--video", video, "-o", tmp_path / "b")
-    assert (status, "only 38 frames" in out, "2 of 10" in out) == (0, True, True), err
-    first, _, last = rows = json.loads((tmp_path / "b.json").read_text())["rows"]
-    assert [(row["frames"], row["groups_encoded"]) for row in rows] == [(1, 1), (4, 1), (38, 2)]
-    assert last["over_one_frame"] == last["seconds"] / first["exact_seconds"]
-    assert last["exact_over_one_frame"] == last["exact_seconds"] / first["exact_seconds"]
-    assert last["lowest_cosine"] < last["mean_cosine"] < 1  # the last group is shorter than the one that stands in
-    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize("counts", [[1, 4, 8], [1, 2, 3, 4, 16, 64, 256, 1000, 1500, 2000]], ids=str)
-def test_the_plots_labels_do_not_overlap(tmp_path, monkeypatch, counts):
-    from matplotlib.figure import Figure
-
-    figures = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
-    keys = "frames", "seconds", "frames_per_second", "tokens", "flops_per_second", "peak_memory_bytes"
-    report.write_plot(tmp_path / "b.png", "", {"": [dict.fromkeys(keys, n) | {"out_of_memory": False} for n in counts]})
-    figures[0].draw_without_rendering()
-    for axes in figures[0].axes:
-        boxes = [label.get_window_extent() for label in axes.get_xticklabels(which="both") if label.get_text()]
-        assert len(boxes) >= 3
-        assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        ("--frames", "0"),
-        ("--frames", "1,,2"),
-        ("--size", "224"),
-        ("--size", "0x9"),
-        ("--fps", "2"),
-        ("--size", "9x9", "--video", SAMPLE),
-        ("--video", MEDIA / "grey.jpg"),
-    ],
-)
-def test_nonsense_benchmarks(capsys, option):
-    assert option[0] in run_cli(capsys, "benchmark", "--model", "k2.5", *option)[2]

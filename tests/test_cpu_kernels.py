@@ -10,9 +10,11 @@ import psutil
 import pytest
 import torch
 
-from cpu_kernel_checks import CHECKS, offsets
+from cpu_kernel_checks import CHECKS, offsets, quantized_attention
 from helpers import ROOT, run_python
 from moonvit3d_kernels.cpu import build, library, ops
+from moonvit3d_kernels.cpu.reference import Rows
+from moonvit3d_kernels.reference import Keys
 
 MARGIN = 1024
 needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
@@ -76,6 +78,9 @@ def test_the_switch_forces_a_narrower_set(monkeypatch):
     for name in (None, *library.available()):
         monkeypatch.setenv(library.SWITCH, name or "none")
         assert library.chosen() == name
+    monkeypatch.delenv(library.SWITCH)
+    monkeypatch.setattr(library, "available", lambda: tuple(build.INSTRUCTION_SETS))
+    assert library.chosen() == "avx512_bf16"
     monkeypatch.setenv(library.SWITCH, "mmx")
     with pytest.raises(ValueError, match="must be one of none, portable"):
         library.chosen()
@@ -93,3 +98,44 @@ def test_a_wheel_has_the_kernels_if_there_is_a_compiler(tmp_path, compiler):
         library.available() if compiled else ()
     )
     assert wheel.name.endswith("-any.whl") != compiled
+
+
+@needs_compiler
+def test_the_arithmetic_of_vnni_attention_in_emulation(tmp_path):
+    emulated = ops.Kernels(build.compile_library("portable", tmp_path, ["-O1", "-DEMULATE_VNNI"]))
+    torch.manual_seed(0)
+    quantized_attention(emulated)
+    qkv = torch.randn(50, 3, 2, 72)
+    assert not torch.equal(*(emulated.attention(qkv, offsets([50]), quantized=each) for each in (False, True)))
+
+
+@pytest.mark.skipif("avx2" not in library.available(), reason="needs AVX2")
+def test_16_bit_attention_is_close_to_float32():
+    torch.manual_seed(0)
+    quantized_attention(ops.Kernels(build.library_path("avx2")), 1e-3)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(
+            lambda kernels, qkv, each=each: kernels.attention(qkv, torch.tensor(each))
+            for each in ([0, 10**6, 8], [-5, 8], [2, 8], [0, 9], [0.0, 8.0], [[0, 8]], [0, 2**32 + 4, 8])
+        ),
+        lambda kernels, qkv: kernels.attention(qkv.half(), offsets([8])),
+        lambda kernels, qkv: kernels.attention(qkv.byte(), offsets([8])),
+        lambda kernels, qkv: kernels.attention(qkv[:, :2], offsets([8])),
+        lambda kernels, qkv: kernels.attention(qkv, offsets([8]), torch.ones(7)),
+        lambda kernels, qkv: kernels.attention(qkv, offsets([8]), keys=Keys(torch.tensor([8]), offsets([1]), None)),
+        lambda kernels, qkv: kernels.attention(qkv, offsets([4, 4]), keys=Keys(torch.arange(8), offsets([8]), None)),
+        lambda kernels, qkv: kernels.convert(Rows(qkv.flatten(1).byte()), torch.float32),
+        lambda kernels, qkv: kernels.convert(Rows(qkv.flatten(1), torch.ones(7, 1)), torch.float32),
+        lambda kernels, qkv: kernels.gelu(Rows(qkv.flatten(1), None, torch.ones(24).bfloat16()), torch.float32),
+        lambda kernels, qkv: kernels.norm(qkv.flatten(1), torch.ones(24), torch.ones(2), 1e-5, False, torch.float32),
+        lambda kernels, qkv: kernels.rope(Rows(qkv.flatten(1)), None, qkv.byte()),
+    ],
+)
+def test_what_c_would_trip_over_is_refused(call):
+    with pytest.raises(ValueError, match=r"must|expected"):
+        call(widest(), torch.ones(8, 3, 2, 4))

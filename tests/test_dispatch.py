@@ -1,6 +1,7 @@
 """Choosing a back end. The GPU is played by stand-ins, so this runs anywhere."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers import K25, KERNEL_DEVICE, needs_triton, run_python
 from moonvit3d import Encoder
-from moonvit3d.model import placement
-from moonvit3d.model.backends import onednn, selection, self_check
+from moonvit3d.model import loading
+from moonvit3d.model.backends import primitives, selection
 from moonvit3d.model.backends.reference import Backend
-from moonvit3d.model.backends.triton import TritonBackend, VarlenBackend
+from moonvit3d.model.backends.triton import SdpaBackend, TritonBackend, VarlenBackend
 from moonvit3d_kernels.cpu import library
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -21,6 +22,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 class Right(Backend):
     name = "stand-in"
     built = 0
+    seconds = 2
 
     def __init__(self, device, dtype):
         type(self).built += 1
@@ -63,16 +65,17 @@ class WrongAfter256Keys(Right):
 
 @pytest.fixture
 def choose_on_a_gpu(monkeypatch):
-    run_ops = self_check._run_ops
-    monkeypatch.setattr(self_check, "_run_ops", lambda backend, device, *rest: run_ops(backend, CPU, *rest))
-    self_check.passes_self_check.cache_clear()
+    run_ops = selection._run_ops
+    monkeypatch.setattr(selection, "_run_ops", lambda backend, device, *rest: run_ops(backend, CPU, *rest))
+    monkeypatch.setattr(selection, "attention_seconds", lambda backend, *_: backend.seconds)
+    selection.fastest_on_gpu.cache_clear()
 
     def choose(*stand_ins):
         monkeypatch.setattr(selection, "gpu_candidates", lambda *_: stand_ins)
         return type(selection.choose_backend("auto", GPU, torch.bfloat16, 72))
 
     yield choose
-    self_check.passes_self_check.cache_clear()
+    selection.fastest_on_gpu.cache_clear()
 
 
 def test_auto_checks_once_and_leaves_the_random_state_alone(choose_on_a_gpu):
@@ -93,6 +96,19 @@ def test_auto_falls_back_with_one_warning(choose_on_a_gpu, stand_in):
     assert len(caught) == 1
 
 
+def test_auto_keeps_the_fastest_of_those_that_are_right(choose_on_a_gpu):
+    slow, fast = (type("Timed", (Right,), {"seconds": seconds}) for seconds in (3, 1))
+    with pytest.warns(UserWarning, match="differs"):
+        assert choose_on_a_gpu(slow, type("Fastest", (WrongOutput,), {"seconds": 0}), fast, Right) is fast
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_timing_leaves_out_the_first_run(monkeypatch, gradients):
+    monkeypatch.setattr(selection, "_TYPICAL_LENGTHS", [8, 8, 3])
+    monkeypatch.setattr(selection, "time", SimpleNamespace(perf_counter=iter([0, 1, 0, 7, 0, 5, 0, 6]).__next__))
+    assert selection.attention_seconds(Backend(), CPU, torch.float32, 8, gradients) == 5
+
+
 def test_the_next_candidate_comes_before_torch(choose_on_a_gpu):
     with pytest.warns(UserWarning, match="not used"):
         assert choose_on_a_gpu(Crashes, Right) is Right
@@ -107,22 +123,18 @@ def test_the_self_check_is_first_met_inside_a_checkpoint(choose_on_a_gpu):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "head_size", "cudnn", "expected"),
-    [
-        ((9, 0), torch.bfloat16, 128, True, [VarlenBackend, TritonBackend]),
-        ((9, 0), torch.bfloat16, 128, False, [TritonBackend]),
-        ((9, 0), torch.bfloat16, 128, "unknown to this torch", [TritonBackend]),
-        ((9, 0), torch.bfloat16, 72, True, [TritonBackend]),
-        ((9, 0), torch.float32, 128, True, [TritonBackend]),
-        ((8, 0), torch.bfloat16, 128, True, [TritonBackend]),
-    ],
+    ("capability", "dtype", "more"),
+    [((9, 0), torch.bfloat16, [VarlenBackend]), ((9, 0), torch.float32, []), ((7, 5), torch.float16, [])],
 )
-def test_the_rule(monkeypatch, capability, dtype, head_size, cudnn, expected):
+def test_the_candidates(monkeypatch, capability, dtype, more):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr("torch.nn.attention.varlen._should_use_cudnn", lambda index: cudnn, raising=False)
-    if isinstance(cudnn, str):
-        monkeypatch.delattr("torch.nn.attention.varlen._should_use_cudnn")
-    assert selection.gpu_candidates(GPU, dtype, head_size) == expected
+    assert selection.gpu_candidates(GPU, dtype) == [TritonBackend, SdpaBackend, *more]
+
+
+def passes_self_check(candidate, dtype, head_size, gradients):
+    device = torch.device(KERNEL_DEVICE)
+    error = selection.largest_error(candidate(device, dtype), device, dtype, head_size, gradients)
+    return error <= selection.TOLERANCE[dtype]
 
 
 @needs_triton
@@ -131,7 +143,8 @@ def test_the_rule(monkeypatch, capability, dtype, head_size, cudnn, expected):
     ("dtype", "head_size", "gradients"), [(torch.float32, 72, False), (torch.float16, 64, True)], ids=str
 )
 def test_the_real_kernels_pass_the_self_check(dtype, head_size, gradients):
-    assert self_check.passes_self_check(TritonBackend, torch.device(KERNEL_DEVICE), dtype, head_size, gradients)
+    assert passes_self_check(TritonBackend, dtype, head_size, gradients)
+    assert passes_self_check(SdpaBackend, dtype, head_size, gradients)
 
 
 @needs_triton
@@ -144,16 +157,14 @@ def test_varlen_attn_gets_the_right_arguments(monkeypatch):
         return torch.cat([F.scaled_dot_product_attention(*part) for part in parts], dim=1).transpose(0, 1)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", stand_in)
-    assert self_check.passes_self_check.__wrapped__(
-        VarlenBackend, torch.device(KERNEL_DEVICE), torch.float32, 128, False
-    )
+    assert passes_self_check(VarlenBackend, torch.float32, 128, False)
 
 
 @pytest.mark.parametrize(("supported", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_default_dtype(monkeypatch, supported, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: supported)
-    assert placement.resolve_dtype(None, GPU) == expected
-    assert placement.resolve_dtype(None, CPU) == torch.float32
+    assert loading.resolve_dtype(None, GPU) == expected
+    assert loading.resolve_dtype(None, CPU) == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -181,11 +192,11 @@ def test_cpu_by_name_runs_or_fails():
 
 @pytest.mark.parametrize("broken", [lambda x, *_: torch.ops.mkldnn.gone(x), lambda x, weight, bias: x @ weight.T])
 def test_a_private_op_that_is_gone_or_has_changed_is_not_used(monkeypatch, broken):
-    monkeypatch.setattr(onednn, "_linear", broken)
-    monkeypatch.setattr(onednn, "_mkl_is_faster", lambda: False)
-    monkeypatch.setattr(onednn, "_works", onednn._works.__wrapped__)
+    monkeypatch.setattr(primitives, "_linear", broken)
+    monkeypatch.setattr(primitives, "_mkl_is_faster", lambda: False)
+    monkeypatch.setattr(primitives, "_works", primitives._works.__wrapped__)
     arguments = torch.randn(3, 8), torch.randn(4, 8), torch.randn(4)
-    assert torch.equal(onednn.linear(*arguments), F.linear(*arguments))
+    assert torch.equal(primitives.linear(*arguments), F.linear(*arguments))
 
 
 @pytest.mark.skipif(KERNEL_DEVICE != "cpu", reason="the interpreter is not in use")

@@ -10,8 +10,18 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, noise, relative_error, run_python, small_config
-from moonvit3d import Clip, Embedding, Encoder, MediaError, MoonViT3D, MoonViT3DConfig, Sampling, pack, plan
-from moonvit3d.checkpoints.families import architectures
+from moonvit3d import (
+    Clip,
+    Embedding,
+    Encoder,
+    MediaError,
+    MoonViT3D,
+    MoonViT3DConfig,
+    Sampling,
+    architectures,
+    pack,
+    plan,
+)
 
 FIELDS = ("tokens", "vectors", "vector", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
 

@@ -13,7 +13,7 @@ import moonvit3d.timm_models  # noqa: F401
 from helpers import CHECKPOINTS, K25, ROOT, copy_checkpoint, noise, relative_error, run_cli, small_config
 from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, export
 from moonvit3d._utils import checks
-from moonvit3d.checkpoints.families.architectures import ARCHITECTURES
+from moonvit3d.architectures import ARCHITECTURES
 from moonvit3d.export import describe_preprocessing, export_onnx, export_program
 from moonvit3d.model.dense import DenseMoonViT3D
 

@@ -18,7 +18,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="int8 is for 
 
 
 @on_x86
-def testvectors_and_tokens_stay_close_on_real_weights(siglip, tmp_path):
+def test_vectors_and_tokens_stay_close_on_real_weights(siglip, tmp_path):
     quantized, sampling = Encoder.from_pretrained(SIGLIP, quantize="int8"), Sampling(fps=0.5, frames_per_group=1)
     actual, expected = quantized.encode(SAMPLE, sampling), siglip.encode(SAMPLE, sampling)
     cosines = (actual.vectors * expected.vectors).sum(1)

@@ -11,8 +11,7 @@ import torch
 
 from helpers import MEDIA, SAMPLE, noise, relative_error
 from material import CLIPS, footage, photo, slide, write_lecture, write_video
-from moonvit3d import Clip, MediaError, MoonViT3DConfig, Sampling, pack, plan
-from moonvit3d.checkpoints.families import architectures
+from moonvit3d import Clip, MediaError, MoonViT3DConfig, Sampling, architectures, pack, plan
 
 SKIP, CUTS = Sampling(skip_unchanged=True), Sampling(split_at_cuts=True)
 SMOLVLM = replace(architectures.SIGLIP_BASE, position_table_size=(32, 32), merge_size=4, max_frame_patches=1024)

@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import KERNEL_DEVICE, needs_triton, random_patches, relative_error, small_config
 from moonvit3d import MoonViT3D, MoonViT3DConfig
+from moonvit3d.export import extract_encoder
 from moonvit3d.model.backends.triton import VarlenBackend
-from moonvit3d.model.extraction import extract_encoder
 from moonvit3d.model.layout import packed_layout
 from moonvit3d.preprocess import cost
 from moonvit3d_kernels import reference

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from helpers import CHECKPOINTS, copy_checkpoint, edit_json, noise, relative_error, tiny_siglip
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling, plan
-from moonvit3d.checkpoints.families.architectures import K3, K25
+from moonvit3d.architectures import K3, K25
 
 K3_FINGERPRINT = "879bd1a056516835b90e4fec6fb07e5e53cb960d04c50321320df7b355f784ee"  # as release 0.1.0 gave it
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import openai
@@ -13,11 +14,14 @@ import psutil
 import pytest
 import torch
 
+import faulty_decoder
 from helpers import K25, MEDIA, SAMPLE, listening_hosts, relative_error, run_cli, tiny_siglip
 from moonvit3d import Encoder, Sampling
 from moonvit3d.index import build_index
-from moonvit3d.media.video import VideoSource
-from moonvit3d.model import placement
+from moonvit3d.inference.jobs import search_job
+from moonvit3d.inference.pipeline import embed_each
+from moonvit3d.media import opening
+from moonvit3d.sampling import search_sampling
 from moonvit3d.serve import app
 from servers import connected, held, serving, user, wait_until
 
@@ -59,11 +63,15 @@ def test_media_get_the_vectors_of_a_new_index(served, encoder, tmp_path):
     rows = pd.read_parquet(tmp_path / "index")
     response = served.embed(IMAGE, SAMPLE, groups=True, encoding_format="float")
     groups = response.data[1].groups
-    assert [(each["start_seconds"], each["end_seconds"]) for each in groups] == [(0, 2), (2, 4), (4, 6)]
+    assert [(each["start_seconds"], each["end_seconds"]) for each in groups] == list(
+        zip(rows["start_seconds"], rows["end_seconds"], strict=True)
+    )
+    assert (len(groups), groups[-1]["end_seconds"]) == (12, 6)
     indexed = torch.tensor([row.tolist() for row in rows["embedding"]])
     assert relative_error(torch.tensor([each["embedding"] for each in groups]), indexed) < 1e-5
 
-    expected = encoder.encode([IMAGE, SAMPLE], Sampling(frames_apart=True, reuse_patches=True))
+    jobs = [search_job(each, search_sampling(None, encoder.model), encoder.config) for each in (IMAGE, SAMPLE)]
+    expected = [result.embedding for result in embed_each(encoder.model, jobs)]
     assert relative_error(vectors(response), torch.stack([each.vector for each in expected])) < 1e-5
     assert response.usage.prompt_tokens == sum(len(each.tokens) for each in expected)
 
@@ -135,19 +143,18 @@ def test_a_long_video_starves_nobody_and_stops_when_its_client_leaves(tiny):
 
 
 def test_probing_stops_when_the_client_leaves(tiny, monkeypatch):
-    scans, scan = [], VideoSource.frame_times
+    def children_are_busy():
+        children = psutil.Process().children(recursive=True)
+        time.sleep(0.1)
+        with suppress(psutil.NoSuchProcess):
+            return any(child.status() == psutil.STATUS_RUNNING for child in children)
 
-    def scan_for_a_minute(source):
-        for _ in range(6000):
-            scans.append(scan(source))
-            time.sleep(0.01)
-
-    monkeypatch.setattr(VideoSource, "frame_times", scan_for_a_minute)
+    monkeypatch.setattr(opening, "_open_content", faulty_decoder.open_by_content)
     with serving(tiny) as served:
-        with served.impatient("/v1/embeddings", ENDLESS | {"sampling": {"num_frames": 2}}):
-            wait_until(lambda: scans)
+        with served.impatient("/v1/embeddings", {"messages": [user(b"spin")]}):
+            wait_until(children_are_busy)
         wait_until(lambda: served.metric("requests_total", status="499"))
-    assert len(scans) < 6000
+        assert not all(children_are_busy() for _ in range(30))
 
 
 def test_a_full_queue_gives_429(tiny):
@@ -180,11 +187,10 @@ def test_the_command_binds_loopback_and_finishes_its_work_on_sigterm(tiny):
             process.kill()
 
 
-def test_the_command_takes_bfloat16_and_a_key_from_the_environment(capsys, monkeypatch):
+def test_the_command_takes_the_fastest_precision_and_a_key_from_the_environment(capsys, monkeypatch):
     calls = []
     monkeypatch.setattr(app, "serve", lambda *arguments: calls.append(arguments))
-    monkeypatch.setattr(placement, "has_bfloat16", lambda: True)
     monkeypatch.setenv("MOONVIT3D_API_KEY", "secret")
     assert run_cli(capsys, "serve", "--host", "0.0.0.0", "--device", "cpu")[0] == 0
     ((_, loading, settings),) = calls
-    assert (loading["dtype"], settings.api_key, "secret" in repr(settings)) == ("bfloat16", "secret", False)
+    assert (loading["quantize"], settings.api_key, "secret" in repr(settings)) == ("auto", "secret", False)

@@ -208,7 +208,8 @@ def test_commas_and_quotes_inside_a_text_are_no_values():
 
 
 def test_slow_senders_keep_nobody_out_and_have_a_deadline(tiny, monkeypatch):
-    head = b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 9999\r\n\r\n"
+    head = b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n"
+    head += b"Content-Type: application/json\r\n\r\n"
     with serving(tiny, {"requests": 1}) as served:
         with socket.create_connection(("127.0.0.1", served.port)) as slow:
             slow.sendall(head + b" ")

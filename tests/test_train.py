@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import K25, MEDIA, relative_error, run_cli, run_python, tiny_language_model, torchrun
+from helpers import K25, MEDIA, SAMPLE, relative_error, run_cli, run_python, tiny_language_model, torchrun
 from moonvit3d import Encoder
 from moonvit3d.model.tower import Tower
 from moonvit3d.training import answers
@@ -199,11 +199,14 @@ def test_training_never_overwrites_a_model(folder, tmp_path, capsys, tiny):
         assert "overwrite" in run_cli(capsys, *command(folder, output))[2]
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoint.safetensors"])
-def test_training_leaves_another_programs_files_alone(folder, tmp_path, capsys, name):
-    (tmp_path / name).write_text(content := '{"step": 1, "loss": 2.5}\n')
+def test_training_leaves_another_programs_files_alone(folder, tmp_path, capsys):
+    for name in ("metrics.jsonl", "checkpoint.safetensors"):
+        (tmp_path / name).write_text(content := '{"step": 1, "loss": 2.5}\n')
     status, _, err = run_cli(capsys, *command(folder, tmp_path))
     assert (status, name in err, (tmp_path / name).read_text()) == (1, True, content)
+    (tmp_path / name).unlink()
+    assert run_cli(capsys, *command(folder, tmp_path))[0] == 0
+    assert (tmp_path / "metrics.1.jsonl").read_text() == content
 
 
 def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_path, capsys, monkeypatch):
@@ -214,9 +217,10 @@ def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_p
     assert (run_cli(capsys, *command(folder, tmp_path, "--steps", 1))[0], metrics(tmp_path, "step")) == (0, [1])
 
 
-def test_the_suggested_command_repeats_the_sampling(folder, tmp_path, capsys):
+def test_the_suggested_command_repeats_the_sampling_that_the_model_does_not_store(folder, tmp_path, capsys):
     out = run_cli(capsys, *command(folder, tmp_path / "my vlm", "--steps", 1, "--fps", 0.5, "--skip-unchanged"))[1]
-    assert shlex.split(out)[-4:] == ["--model", str(tmp_path / "my vlm"), "--fps=0.5", "--skip-unchanged"]
+    assert shlex.split(out)[-3:] == ["--model", str(tmp_path / "my vlm"), "--skip-unchanged"]
+    assert Encoder.from_pretrained(tmp_path / "my vlm").encode(SAMPLE).sampling.fps == 0.5
 
 
 def test_a_home_folder_that_the_shell_left_unexpanded(folder, tmp_path, capsys, monkeypatch):

@@ -20,7 +20,7 @@ from moonvit3d.evaluation import evaluate
 from moonvit3d.index import build_index, search
 from moonvit3d.model.tower import Tower
 from moonvit3d.sampling import search_sampling
-from moonvit3d.training import feed
+from moonvit3d.training import stages
 from moonvit3d.training.data import read_pairs
 from servers import serving
 
@@ -97,14 +97,14 @@ def test_the_first_loss_is_siglips_with_equal_texts_as_positives(folder, tmp_pat
     logits = torch.e**3 * vectors @ encoder.encode_text(TEXTS).T - 2
     expected = F.binary_cross_entropy_with_logits(logits, torch.eye(2).repeat_interleave(4, 0), reduction="sum") / 8
     log = train(capsys, folder, tmp_path, "--steps", 1, data="pairs.jsonl")
-    assert (log[0]["loss"], "recall@1" in log[0]["held_out"]) == (pytest.approx(expected.item(), rel=1e-4), True)
+    assert (log[0]["loss"], "top-1" in log[0]["held_out"]) == (pytest.approx(expected.item(), rel=1e-4), True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_trained_tower_records_joint_groups_and_decodes_in_other_processes(folder, tmp_path, capsys, dtype):
-    decoded_here, pack_each = [], feed.pack_each
+    decoded_here, pack_each = [], stages.pack_each
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(feed, "pack_each", lambda *arguments: decoded_here.append(1) or pack_each(*arguments))
+        patch.setattr(stages, "pack_each", lambda *arguments: decoded_here.append(1) or pack_each(*arguments))
         log = train(capsys, folder, tmp_path, "--train", "tower", "--dtype", dtype)
     model = Encoder.from_pretrained(tmp_path).model
     assert (decoded_here, log[-1]["loss"] < log[0]["loss"]) == ([], True)
@@ -253,8 +253,7 @@ def test_the_suggested_evaluation_repeats_the_held_out_score(folder, tmp_path, c
     _, out, err = run_cli(capsys, *arguments)
     suggested = shlex.split(out.partition("Try: moonvit3d")[2])
     table = run_cli(capsys, *suggested, "--dtype", "float32")[1]
-    assert "it goes {}" in suggested
-    assert "4 clips of the val split" in table
+    assert "4 clips of the test split" in table
     assert re.findall(r"top-1 (.*?\))", err)[-1] in table.splitlines()[2]
     assert "Resuming: 4 of 4 steps are done." in run_cli(capsys, *arguments)[2]
 
@@ -280,3 +279,22 @@ def test_a_file_without_splits_has_a_tenth_of_its_clips_held_out(tmp_path):
     _, training, held_out = read_pairs(path, None)
     assert (len(training), len(held_out), len({example.path for example in held_out})) == (90, 10, 5)
     assert read_pairs(path, "none").held_out == []
+
+
+def test_the_suggested_evaluation_scores_only_the_tenth_that_was_held_out(folder, tmp_path, capsys):
+    rows = [
+        f"{shutil.copy(folder / f'{text}0.mkv', tmp_path / f'{text}{n}.mkv')},{text}"
+        for n in range(25)
+        for text in TEXTS
+    ]
+    (table := tmp_path / "whole.csv").write_text("\n".join(["path,label", *rows]))
+    with pytest.warns(UserWarning, match="no gain on the held-out clips"):
+        _, out, _ = run_cli(capsys, *command(folder, tmp_path / "run", "--steps", 1, data=table))
+    assert "On the held-out clips, top-1 went from" in out
+    assert "5 clips of the test split" in run_cli(capsys, *shlex.split(out.partition("Try: moonvit3d")[2]))[1]
+
+
+def test_a_trained_tower_is_saved_without_the_projector_that_no_longer_fits(folder, tmp_path, capsys):
+    with pytest.warns(UserWarning, match="has no projector"):
+        train(capsys, folder, tmp_path, "--model", K25, "--text-model", folder / "siglip", "--train", "tower")
+    assert Encoder.from_pretrained(tmp_path).config.projector == "none"

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from moonvit3d.vlm.prompt_formats import FORMATS, MediaPlaceholder
 from transformers.video_utils import VideoMetadata
 
 from helpers import (
@@ -26,7 +25,7 @@ from helpers import (
 from material import footage, photo
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling
 from moonvit3d.vlm import Choice, Score, VideoLM, YesNo, splice
-from moonvit3d.vlm.prompts import PLACEHOLDER, Message
+from moonvit3d.vlm.prompts import FORMATS, PLACEHOLDER, MediaPlaceholder, Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
 

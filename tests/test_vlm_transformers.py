@@ -87,12 +87,10 @@ def arguments(kind, folder, **others):
 def test_trainer_trains_saves_and_resumes(folder, tmp_path):
     model, processor = load(folder)
     dataset, batch = [{"messages": MIXED}, {"messages": TEXT_ONLY}], processor.collate([MIXED])
-    before, settings = (
-        model(**batch).loss,
-        arguments(TrainingArguments, tmp_path, save_steps=3, gradient_checkpointing=True),
-    )
+    before = model(**batch).loss.item()
+    settings = arguments(TrainingArguments, tmp_path, save_steps=3, gradient_checkpointing=True)
     Trainer(model, settings, processor.collate, dataset, processing_class=processor).train()
-    after = load(tmp_path / "checkpoint-6")[0](**batch).loss
+    after = load(tmp_path / "checkpoint-6")[0](**batch).loss.item()
     assert after == pytest.approx(model.eval()(**batch).loss.item()) and after < before - 0.1
 
     halfway = tmp_path / "checkpoint-3"

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moonvit3d_kernels.attention_kernels import attention_dkv_kernel, attention_dq_kernel, attention_forward_kernel
 from moonvit3d_kernels.launch import on_device_of
+from moonvit3d_kernels.reference import check_attention
 from moonvit3d_kernels.tiles import Tile, backward_tile, block_table, forward_tile, split_head
 
 
@@ -33,6 +34,7 @@ def _empty_outputs(qkv: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 def launch_forward(
     qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None, tile: Tile | None = None
 ) -> tuple[Tensor, Tensor]:
+    check_attention(qkv, cu_seqlens, key_weights)
     output, log_sum_exp = _empty_outputs(qkv)
     with on_device_of(qkv):
         tile = tile or forward_tile(qkv.shape[-1], qkv.dtype, weighted=key_weights is not None)

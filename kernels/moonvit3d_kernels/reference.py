@@ -21,6 +21,25 @@ class Keys(NamedTuple):
     queries: Tensor  # (patches,): where in `rows` each row appears as a key of its own sequence
 
 
+def require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise ValueError(f"{rule}.")
+
+
+def check_offsets(cu_seqlens: Tensor, total: int) -> None:
+    require(cu_seqlens.ndim == 1 and cu_seqlens.dtype in (torch.int32, torch.int64), "cu_seqlens must be integers")
+    offsets = cu_seqlens.tolist()
+    is_rising = offsets[:1] == [0] and offsets[-1] == total and offsets == sorted(offsets)
+    require(is_rising, f"cu_seqlens must rise from 0 to {total}, and is {offsets[:8]}")
+
+
+def check_attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None) -> None:
+    """Raise a ValueError for arguments that would make a kernel read or write outside its buffers."""
+    require(qkv.ndim == 4 and qkv.shape[1] == 3, f"qkv must be (patches, 3, heads, d), not {tuple(qkv.shape)}")
+    require(key_weights is None or key_weights.shape == qkv.shape[:1], "key_weights must have one value a patch")
+    check_offsets(cu_seqlens, len(qkv))
+
+
 def attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None) -> Tensor:
     """Non-causal attention inside each sequence: (patches, 3, heads, d) -> (patches, heads, d).
 
@@ -39,7 +58,7 @@ def _attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None) -> T
     outputs = []
     for (length, count), run, bias in zip(runs, qkv.split(sizes), biases, strict=True):
         q, k, v = rearrange(run, "(s n) three heads d -> three s heads n d", s=count).unbind()
-        mask = None if bias is None else bias.view(count, 1, 1, length)
+        mask = None if bias is None else bias.view(count, 1, 1, length).clone()  # a GPU needs it aligned
         outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "s heads n d -> (s n) heads d"))
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
 

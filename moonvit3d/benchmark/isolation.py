@@ -1,9 +1,9 @@
-"""Runs a measurement in a fresh process, which has its own peak memory and may run out of memory safely."""
+"""Runs measurements in a fresh process, which has its own peak memory and may run out of memory safely."""
 
 import multiprocessing
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,52 +22,57 @@ def reset_peak_memory() -> None:
 
 
 def peak_memory_bytes() -> int:
-    """Returns the most resident memory since the last reset."""
+    """The most resident memory since the last reset."""
     (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kibibytes)
 
 
-def _child(function: Callable[[], object], connection: Connection) -> None:
+def _child(measure: Callable[[], Iterable[object]], connection: Connection) -> None:
     try:
-        connection.send(function())
+        for result in measure():
+            connection.send(result)
+        connection.send(StopIteration())
     except Exception as error:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-        connection.send(None if exhausted else error)
+        exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        connection.send(MemoryError() if exhausted else error)
 
 
-def run_isolated(function: Callable[[], Result], memory_limit_bytes: int) -> Result | None:
-    """Call a function in a new process. Its exceptions are raised here.
+def isolated(measure: Callable[[], Iterable[Result]], memory_limit_bytes: float) -> Iterator[Result]:
+    """Run a generator in a new process. Its exceptions are raised here.
 
     Args:
-        function: Must be picklable.
+        measure: Must be picklable.
         memory_limit_bytes: The process is ended when its resident memory passes this.
 
-    Returns:
-        The function's result, or None if it ran out of memory.
+    Yields:
+        What the generator yields.
 
     Raises:
+        MemoryError: It ran out of memory.
         ChildProcessError: The process died of another cause.
     """
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(function, sender))
+    child = context.Process(target=_child, args=(measure, sender))
     child.start()
     sender.close()
     try:
-        # Watched rather than capped by rlimit, which counts address space: torch reserves far more than it uses.
-        while not receiver.poll(_WATCH_SECONDS):
-            with suppress(psutil.NoSuchProcess):
-                if psutil.Process(child.pid).memory_info().rss > memory_limit_bytes:
-                    return None
-        result: Result | Exception | None = receiver.recv()
+        while True:
+            # Watched rather than capped by rlimit, which counts address space: torch reserves far more than it uses.
+            while not receiver.poll(_WATCH_SECONDS):
+                with suppress(psutil.NoSuchProcess):
+                    if psutil.Process(child.pid).memory_info().rss > memory_limit_bytes:
+                        raise MemoryError
+            if isinstance(result := receiver.recv(), StopIteration):
+                return
+            if isinstance(result, Exception):
+                raise result
+            yield result
     except EOFError:
         child.join()
         if child.exitcode == -signal.SIGKILL:  # the kernel's out-of-memory killer
-            return None
+            raise MemoryError from None
         raise ChildProcessError(f"A measurement's process ended with status {child.exitcode}.") from None
     finally:
         child.kill()
         child.join()
-    if isinstance(result, Exception):
-        raise result
-    return result

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from moonvit3d.benchmark.scaling import time_repeatedly
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.benchmark.workload import Workload
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.planning import Plan, plan
 from moonvit3d.media import Source
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, resolve_sampling
 
 TABLE_HEADER = (
-    f"{'':8}{'exact':>22}{'skipping and reusing':>22}{'groups':>14}{'cosine to exact':>18}\n"
+    f"{'':8}{'exact':>22}{'skipping unchanged':>22}{'groups':>14}{'cosine to exact':>18}\n"
     f"{'frames':>8}{'seconds':>10}{'x 1 frame':>12}{'seconds':>10}{'x 1 frame':>12}"
     f"{'encoded':>14}{'mean':>9}{'lowest':>9}"
 )
@@ -31,13 +31,13 @@ class Excerpt:
 
 
 def choose_excerpts(
-    source: Source, config: MoonViT3DConfig, frame_counts: Sequence[int], *, fps: float | None, frames_apart: bool
+    source: Source, workload: Workload, frame_counts: Sequence[int], *, fps: float | None, frames_apart: bool | None
 ) -> list[Excerpt]:
     """Settle what to measure, without loading weights.
 
     Args:
         source: The video.
-        config: The model's.
+        workload: Gives the model.
         frame_counts: How many frames to take. A count that the video does not reach becomes its length.
         fps: Samples per second; by default the model's.
         frames_apart: As in `Sampling`.
@@ -50,8 +50,10 @@ def choose_excerpts(
     """
     if source.is_image:
         raise ValueError(f"{source.name}: is an image. --video takes a video.")
-    sampling = Sampling(fps=fps, ignore_video_limits=True, frames_apart=frames_apart)
-    rate = fps or source.own_fps or config.fps
+    config = workload.config
+    sampling = resolve_sampling(Sampling(fps=fps, ignore_video_limits=True, frames_apart=frames_apart), config)
+    sampling = replace(sampling, frames_per_group=workload.own_config.frames_per_group)
+    rate = sampling.fps or source.own_fps or config.fps
     excerpts: dict[int, Excerpt] = {}
     for frames in sorted({1, *frame_counts}):
         shortened = replace(sampling, end_seconds=frames / rate)
@@ -60,11 +62,11 @@ def choose_excerpts(
     return list(excerpts.values())
 
 
-def measure_excerpts(encoder: Encoder, path: str, excerpts: Sequence[Excerpt]) -> Iterator[dict[str, Any]]:
-    """Time each excerpt from the file to its vectors, exactly and with `skip_unchanged` and `reuse_patches`.
+def measure_excerpts(workload: Workload, path: str, excerpts: Sequence[Excerpt]) -> Iterator[dict[str, Any]]:
+    """Time each excerpt from the file to its vectors, exactly and with `skip_unchanged`.
 
     Args:
-        encoder: The model.
+        workload: Gives the model.
         path: The video.
         excerpts: From `choose_excerpts`.
 
@@ -74,11 +76,12 @@ def measure_excerpts(encoder: Encoder, path: str, excerpts: Sequence[Excerpt]) -
     Raises:
         MediaError: The video cannot be read.
     """
+    encoder = Encoder(workload.load())
     encoder.encode(path, excerpts[0].sampling, tokens=False)  # warms up
     one_frame = None
     for excerpt in excerpts:
         exact, exact_seconds = _time(encoder, path, excerpt.sampling)
-        cheap, seconds = _time(encoder, path, replace(excerpt.sampling, skip_unchanged=True, reuse_patches=True))
+        cheap, seconds = _time(encoder, path, replace(excerpt.sampling, skip_unchanged=True))
         one_frame = one_frame or exact_seconds
         # A skipped group is represented by the last one that was encoded.
         standing_in = torch.searchsorted(cheap.start_seconds, exact.start_seconds, right=True) - 1
@@ -93,7 +96,6 @@ def measure_excerpts(encoder: Encoder, path: str, excerpts: Sequence[Excerpt]) -
             "groups_encoded": len(cheap.vectors),
             "mean_cosine": cosines.mean().item(),
             "lowest_cosine": cosines.min().item(),
-            "out_of_memory": False,
         }
 
 

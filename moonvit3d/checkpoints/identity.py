@@ -22,8 +22,9 @@ def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
     """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow."""
     defaults = MoonViT3DConfig().to_dict() | {name: getattr(config, name) for name in UNFINGERPRINTED}
     settings = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
+    is_serial = any(tensor.is_mps for tensor in tensors.values())  # its ops crash when several threads call them
     with ThreadPoolExecutor(4) as pool:
-        digests = dict(zip(tensors, pool.map(_digest, tensors.values()), strict=True))
+        digests = dict(zip(tensors, (map if is_serial else pool.map)(_digest, tensors.values()), strict=True))
     return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
 
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import moonvit3d
 from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import require_room_for_tokens
-from moonvit3d.cli.options import FramesApart, Json, Loading, Model, with_option_groups
+from moonvit3d.cli.options import FramesApart, Json, Loading, ModelOrArchitecture, with_option_groups
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
@@ -47,7 +47,7 @@ def embed(
 
 
 @with_option_groups
-def plan(media: Input, sampling: Sampling, model: Model = DEFAULT_MODEL, as_json: Json = False) -> None:
+def plan(media: Input, sampling: Sampling, model: ModelOrArchitecture = DEFAULT_MODEL, as_json: Json = False) -> None:
     """Show what embedding an input would take.
 
     No weights are fetched.
@@ -78,7 +78,7 @@ def extract(source: Source, folder: Annotated[Path, Argument(metavar="FOLDER", h
     Example:
       moonvit3d extract moonshotai/Kimi-K2.5 k25-tower
     """
-    from moonvit3d.model.extraction import extract_encoder
+    from moonvit3d.export import extract_encoder
 
     extract_encoder(source, folder)
     print(f"Saved {source}'s vision encoder to {folder}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from moonvit3d.architectures import ARCHITECTURES
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 SOME_FILES_FAILED = 3  # an exit status
 
 Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
+ModelOrArchitecture = Annotated[
+    str, Option("--model", help=f"A hub id, a folder, or with no download one of: {', '.join(ARCHITECTURES)}.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
 Dtype = Annotated[

@@ -10,7 +10,7 @@ from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
 from moonvit3d.index.parts import Rows
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.jobs import Job
+from moonvit3d.inference.jobs import search_job
 from moonvit3d.inference.pipeline import embed_each
 from moonvit3d.media import Source
 from moonvit3d.preprocess import plan_input
@@ -49,8 +49,7 @@ def encode_pieces(
 ) -> Generator[FileResult, None, None]:
     """One result for each piece, in order."""
     # Moonshot's families, and the indexes that pool frames, keep Pillow's exact bytes.
-    shrink_early = encoder.config.resize == "stretch" and sampling.frames_per_group == 1
-    jobs = [Job(path, sampling, samples, shrink_early=shrink_early) for path, samples in pieces]
+    jobs = [search_job(path, sampling, encoder.config, samples) for path, samples in pieces]
     results = embed_each(encoder.model, jobs, decoder=encoder.decoder, workers=encoder.workers, advance=advance)
     with closing(results):
         for embedding, error, messages in results:

@@ -28,6 +28,11 @@ class Job:
     at_once: bool = False  # no group waits for others to share its batch; always so for a live input
 
 
+def search_job(media: Media, sampling: Sampling, config: MoonViT3DConfig, samples: Sequence[int] | None = None) -> Job:
+    """For vectors alone. Moonshot's families, and groups, keep Pillow's exact bytes."""
+    return Job(media, sampling, samples, shrink_early=config.resize == "stretch" and sampling.frames_per_group == 1)
+
+
 @dataclass(frozen=True)
 class Started:
     name: str

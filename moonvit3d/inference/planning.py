@@ -1,18 +1,27 @@
-"""What encoding an input will take, from the config and the file's metadata. No weights are read."""
+"""What encoding an input will take, from the config and the file's metadata, and how fast this hardware is."""
 
 import math
+import statistics
+import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
 
 from moonvit3d._utils.files import StrPath
+from moonvit3d.architectures import ARCHITECTURES, is_architecture
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, open_media
 from moonvit3d.media.schedule import require_length
+from moonvit3d.model.backends.selection import choose_backend
 from moonvit3d.preprocess import InputPlan, cost, plan_input
 from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default
 
 _FLOAT32_BYTES = 4
+TYPICAL_EFFICIENCY = 0.8  # of `matmul_rate`, for a whole model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +43,7 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
 
     Args:
         media: An image or a video.
-        source_or_config: A hub id, a folder or a config.
+        source_or_config: A hub id, a folder, a config, or the name of an architecture, such as "k2.5".
         sampling: Which frames to use, and how large.
 
     Returns:
@@ -49,7 +58,7 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
         require_length(source, "plan")
         config = source_or_config
         if not isinstance(config, MoonViT3DConfig):
-            config = open_checkpoint(config).config
+            config = ARCHITECTURES[str(config)] if is_architecture(config) else open_checkpoint(config).config
         sampling = resolve_sampling(sampling, config)
         return _summarise(plan_input(source, config, sampling), config, sampling)
 
@@ -77,3 +86,18 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
         grid_hw=(rows, columns),
         is_upper_bound=(sampling.content_aware or sampling.method.reuse_patches) and frames > 1,
     )
+
+
+@cache
+@torch.no_grad()
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of the MLP's first product, as the back end runs it: the practical limit of this hardware."""
+    rows = 1024 if device.type == "cpu" else 16384
+    x, weight = (torch.ones(size, 1152, device=device, dtype=dtype) for size in (rows, 4304))
+    seconds = []
+    with choose_backend("auto" if device.type == "cpu" else "torch", device, dtype, head_size=72).linear_layers():
+        for _ in range(6):
+            start = time.perf_counter()
+            F.linear(x, weight)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+    return 2 * rows * 1152 * 4304 / statistics.median(seconds[1:])

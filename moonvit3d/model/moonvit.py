@@ -15,8 +15,7 @@ from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
-from moonvit3d.model.loading import load_model
-from moonvit3d.model.placement import fastest_cpu_precision, resolve_device, resolve_dtype
+from moonvit3d.model.loading import fastest_cpu_precision, load_model, resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
 from moonvit3d.sampling import Method, Sampling, resolve_sampling, sampling_or_default
 
@@ -247,12 +246,13 @@ class MoonViT3D(nn.Module):
         model, identity = load_model(checkpoint, partial(cls, backend=backend), device, dtype)
         model._identity, model.text_encoder_files = identity, checkpoint.text_encoder_files
         if quantize == "int8":
-            model._quantize()
+            model.quantize_int8()
         with torch.no_grad():
             model.tower.resolve_backend()  # a back end that cannot run says so now
         return model
 
-    def _quantize(self) -> None:
+    def quantize_int8(self) -> None:
+        """What `quantize="int8"` does after loading."""
         with self._identity.quantizing(self.config, self, "int8"):
             quantize_blocks(self.tower.blocks)
 

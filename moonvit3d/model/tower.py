@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moonvit3d._utils.checks import require_int
 from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.model.backends.fusing import teach_flop_counters
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.backends.selection import choose_backend
 from moonvit3d.model.block import Block, make_norm
@@ -134,7 +135,9 @@ class Tower(nn.Module):
     def resolve_backend(self) -> Backend:
         """The back end for one batch, given where the weights are now."""
         weight = self.patch_embed.weight
-        return choose_backend(self.backend, weight.device, weight.dtype, self.config.head_size)
+        backend = choose_backend(self.backend, weight.device, weight.dtype, self.config.head_size)
+        teach_flop_counters()
+        return backend
 
     @never_compiled
     def _layout(self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool = False) -> PackedLayout:

@@ -66,5 +66,5 @@ def cut_patches(frames: Sequence[Pixels], geometry: Geometry, config: MoonViT3DC
 def normalise(patches: Tensor, config: MoonViT3DConfig) -> Tensor:
     """uint8 to float32, on the device where the patches are."""
     statistics = torch.tensor([config.image_mean, config.image_std], device="cpu", pin_memory=patches.is_cuda)
-    mean, std = statistics.to(patches.device, non_blocking=True)[..., None, None]
+    mean, std = statistics.to(patches.device, non_blocking=patches.is_cuda)[..., None, None]
     return patches.to(torch.float32).div_(255).sub_(mean).div_(std)

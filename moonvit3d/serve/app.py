@@ -47,7 +47,11 @@ class _Request(Request):
 class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        return lambda request: handle(_Request(request.scope, request.receive))
+
+        async def handle_bounded(request: Request) -> Response:
+            return await handle(_Request(request.scope, request.receive))
+
+        return handle_bounded
 
 
 def create_app(model: Encoder | VideoLM, name: str, settings: ServerSettings) -> FastAPI:

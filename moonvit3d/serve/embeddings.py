@@ -10,7 +10,7 @@ from torch import Tensor
 from moonvit3d._utils.text import fill_template
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.jobs import Job
+from moonvit3d.inference.jobs import Job, search_job
 from moonvit3d.media import Source
 from moonvit3d.sampling import Sampling, search_sampling
 from moonvit3d.serve.inputs import check_frames, check_tokens, open_inputs
@@ -68,7 +68,9 @@ class Embeddings:
         sampling = search_sampling(request.sampling_over(settings.sampling), encoder.model)
         async with open_inputs(request.media_urls(), settings, encoder.decoder) as inputs:
             await inputs.run(self._check, inputs.sources, sampling)
-            embeddings = await self._worker.embed([Job(source, sampling) for source in inputs.sources])
+            embeddings = await self._worker.embed(
+                [search_job(each, sampling, encoder.config) for each in inputs.sources]
+            )
 
         items = [
             {"embedding": _write(embedding.vector, request)}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moonvit3d.evaluation import Accuracy
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.model.placement import resolve_dtype
+from moonvit3d.model.loading import resolve_dtype
 from moonvit3d.sampling import record_training
 from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
 from moonvit3d.training.data import Conversation, check_lines, plan_media

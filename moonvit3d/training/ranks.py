@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moonvit3d.model.placement import resolve_device
+from moonvit3d.model.loading import resolve_device
 
 Value = TypeVar("Value")
 _BUCKET_BYTES = 25 * 2**20  # as in DistributedDataParallel

@@ -15,7 +15,7 @@ from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
-from moonvit3d.model.placement import resolve_dtype
+from moonvit3d.model.loading import resolve_dtype
 from moonvit3d.sampling import record_training
 from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
 from moonvit3d.training.data import Pairs, check_lines, plan_media, write_split

@@ -83,7 +83,7 @@ class Generator:
             max_new_tokens=min(decoding.max_new_tokens, room),
             logits_processor=LogitsProcessorList([_Sampler(decoding)] if decoding.temperature else []),
             stopping_criteria=StoppingCriteriaList([answer]),
-            **{"past_key_values": past.cache} if past else {},
+            **{"cache": past.cache} if past else {},
         )
         self._past = past
         is_stopped = answer.update(output, is_last=True) or int(output[-1]) in model.stop_ids
@@ -94,7 +94,7 @@ class Generator:
         model, prompt = self._model, embeddings[0]
         language_model = model.language_model
         fresh = DynamicCache(config=language_model.config)
-        if not model.accepts("past_key_values") or any(type(layer) is not DynamicLayer for layer in fresh.layers):
+        if not model.accepts("cache") or any(type(layer) is not DynamicLayer for layer in fresh.layers):
             return None
         with _LOCK:
             past, self._past = self._past, None
@@ -115,7 +115,7 @@ class Generator:
         for first in range(done, len(prompt) - _PREFILL_TOKENS, _PREFILL_TOKENS):
             check()
             chunk = embeddings[:, first : first + _PREFILL_TOKENS]
-            language_model(inputs_embeds=chunk, past_key_values=cache, use_cache=True, **keeps)
+            language_model(inputs_embeds=chunk, cache=cache, use_cache=True, **keeps)
         return _Past(weights, prompt, cache)
 
 

@@ -18,7 +18,7 @@ from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
 from moonvit3d.inference.pipeline import embed_each
-from moonvit3d.inference.speed import TYPICAL_EFFICIENCY, matmul_rate
+from moonvit3d.inference.planning import TYPICAL_EFFICIENCY, matmul_rate
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import cost
 from moonvit3d.sampling import Sampling, resolve_sampling

@@ -19,7 +19,7 @@ from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.jobs import Job
+from moonvit3d.inference.jobs import search_job
 from moonvit3d.inference.pipeline import embed_each
 from moonvit3d.media import Schedule, Source
 from moonvit3d.sampling import Sampling, resolve_sampling
@@ -128,7 +128,7 @@ class FrameChooser:
         if ranking := self._rankings.get((key, sampling)):
             return ranking
         with progress_bar("Ranking frames", 1, show=progress) as advance:
-            jobs = [Job(source, sampling, shrink_early=encoder.config.resize == "stretch")]
+            jobs = [search_job(source, sampling, encoder.config)]
             with closing(embed_each(encoder.model, jobs, advance=advance, count_inputs=True)) as results:
                 ranking, error, _ = next(results)
         if ranking is None:

@@ -10,7 +10,7 @@
 
 #include "vectors.h"
 
-#ifdef __AVX512BF16__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -48,9 +48,39 @@ struct BFloat16Products {
 using BFloat16Products = Float32Products;
 #endif
 
+// For int8 models. Keys and values lie within +-TOP. Queries, offset by QUERY_ZERO, and weights are the vector operand.
+#if defined(__AVX512VNNI__) || defined(EMULATE_VNNI)
+#define INTEGER_PRODUCTS
+struct IntegerProducts {
+    using Level = int8_t;
+    static constexpr int PER_WORD = 4, TOP = 127, TOP_WEIGHT = 255, QUERY_ZERO = 128;
+
+    static INLINE Ints multiply_add(Ints sum, uint32_t a, Words b) {
+#ifdef EMULATE_VNNI  // lets any CPU test the arithmetic
+        for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(b >> shift & 255) * int32_t{int8_t(a >> shift)};
+        return sum;
+#else
+        return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)b, _mm512_set1_epi32(a));
+#endif
+    }
+};
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#define INTEGER_PRODUCTS
+struct IntegerProducts {
+    using Level = int16_t;
+    static constexpr int PER_WORD = 2, TOP = 4095, TOP_WEIGHT = 4095, QUERY_ZERO = 0;  // 128 products fit in 31 bits
+
+    static INLINE Ints multiply_add(Ints sum, uint32_t a, Words b) {
+        sum += (Ints)_mm256_madd_epi16((__m256i)b, _mm256_set1_epi32(a));
+        asm("" : "+x"(sum));  // or the compiler does all of a step's products first, and runs out of registers
+        return sum;
+    }
+};
+#endif
+
 // tile[row] += sum over step of a[row, step] * b[step]
-template <typename Products, int VECTORS>
-INLINE void multiply_tile(Floats (&tile)[TILE_ROWS][VECTORS], const uint32_t* a, int row_stride, int step_stride,
+template <typename Products, typename Sums, int VECTORS>
+INLINE void multiply_tile(Sums (&tile)[TILE_ROWS][VECTORS], const uint32_t* a, int row_stride, int step_stride,
                           const Words (*b)[VECTORS], int steps) {
     for (int step = 0; step < steps; step++, a += step_stride)
 #pragma GCC unroll 6
@@ -58,6 +88,15 @@ INLINE void multiply_tile(Floats (&tile)[TILE_ROWS][VECTORS], const uint32_t* a,
 #pragma GCC unroll 4
             for (int v = 0; v < VECTORS; v++)
                 tile[row][v] = Products::multiply_add(tile[row][v], a[row * row_stride], b[step][v]);
+}
+
+// (channels, queries) to the rows of the output.
+template <typename Element, int VECTORS>
+INLINE void store_transposed(Element* rows, int width, const Floats (*out)[VECTORS], int queries, int channels) {
+    for (int query = 0; query < queries; query++, rows += width) {
+        const float* column = reinterpret_cast<const float*>(out) + query;
+        for (int channel = 0; channel < channels; channel++) store(rows + channel, column[channel * VECTORS * LANES]);
+    }
 }
 
 struct Arguments {
@@ -124,11 +163,7 @@ class Head {
 
         for (int channel = 0; channel < size; channel++)
             for (int v = 0; v < VECTORS; v++) out[channel][v] *= 1 / row_sum[v];
-        for (int query = 0; query < count; query++) {
-            const float* column = reinterpret_cast<const float*>(out) + query;
-            Element* row = output + (first + query) * width;
-            for (int channel = 0; channel < size; channel++) store(row + channel, column[channel * VECTORS * LANES]);
-        }
+        store_transposed(output + first * width, width, out, count, size);
     }
 
   private:
@@ -204,6 +239,177 @@ class Head {
     std::vector<float> bias;  // (keys,): the log of each key's weight, in units of unscaled scores
 };
 
+#ifdef INTEGER_PRODUCTS
+// As Head, with both products on integers. Queries and keys are scaled per row, values per channel, and weights by
+// the largest in their block of keys, so that many small ones are not rounded away beside one large one.
+template <typename Element>
+class QuantizedHead {
+  public:
+    explicit QuantizedHead(const Arguments& arguments)
+        : args(arguments), size(args.head_size), width(args.heads * size), words(ceil_div(size, PER_WORD)),
+          channels(round_up(size, TILE_ROWS)) {}
+
+    void load(int sequence, int head) {
+        qkv = static_cast<const Element*>(args.qkv) + head * size;
+        output = static_cast<Element*>(args.output) + head * size;
+        const int first = args.cu_keys[sequence], count = args.cu_keys[sequence + 1] - first, size = this->size;
+        auto row_of = [&](int key) -> int64_t { return args.key_rows ? args.key_rows[first + key] : first + key; };
+
+        float k_mean[MAX_CHANNELS] = {}, v_inverse[MAX_CHANNELS];  // the softmax is blind to the keys' mean
+        std::fill_n(v_scale, MAX_CHANNELS, 1e-30f);
+        for (int key = 0; key < count; key++) {
+            const Element* row = qkv + (3 * row_of(key) + 1) * width;
+            for (int c = 0; c < size; c++) {
+                k_mean[c] += to_float(row[c]) * (1.0f / count);
+                v_scale[c] = std::max(v_scale[c], std::abs(to_float(row[width + c])) * (1.0f / Products::TOP));
+            }
+        }
+        for (int c = 0; c < size; c++) v_inverse[c] = 1 / v_scale[c];
+
+        keys = round_up(count, 2 * TILE_ROWS);  // whole tiles, and whole words
+        k.assign(int64_t{keys} * words, 0);
+        v.assign(int64_t{keys} / PER_WORD * channels, 0);
+        terms.assign(keys, {0, 0, -INFINITY});
+        for (int key = 0; key < count; key++) {
+            const Element* row = qkv + (3 * row_of(key) + 1) * width;
+            Level levels[MAX_CHANNELS] = {};
+            terms[key].scale = quantize(row, k_mean, 0, levels);
+            terms[key].bias = args.key_weights ? std::log2(args.key_weights[row_of(key)]) : 0;
+            for (int c = 0; c < size; c++) terms[key].start -= Products::QUERY_ZERO * levels[c];
+            std::memcpy(&k[int64_t{key} * words], levels, 4 * words);
+
+            uint32_t* packed = &v[int64_t{key} / PER_WORD * channels];
+            for (int c = 0; c < size; c++)
+                packed[c] |= (nearest(to_float(row[width + c]) * v_inverse[c]) & MASK) << key % PER_WORD * BITS;
+        }
+    }
+
+    template <int VECTORS = TILE_VECTORS>
+    void attend(int64_t first, int count) const {
+        if constexpr (VECTORS > 1)
+            if (count <= (VECTORS - 1) * LANES) return attend<VECTORS - 1>(first, count);
+
+        static constexpr float NO_MEAN[MAX_CHANNELS] = {};
+        Words q[MAX_CHANNELS][VECTORS];
+        Floats q_scale[VECTORS] = {};
+        std::memset(q, 0, words * sizeof q[0]);
+        for (int query = 0; query < count; query++) {
+            Level levels[MAX_CHANNELS] = {};
+            float scale = quantize(qkv + 3 * (first + query) * width, NO_MEAN, Products::QUERY_ZERO, levels);
+            q_scale[query / LANES][query % LANES] = scale * LOG2_E / std::sqrt(float(size));
+            for (int word = 0; word < words; word++)
+                q[word][query / LANES][query % LANES] = reinterpret_cast<const uint32_t*>(levels)[word];
+        }
+
+        Floats out[MAX_CHANNELS][VECTORS], row_max[VECTORS], row_sum[VECTORS] = {};
+        std::memset(out, 0, channels * sizeof out[0]);
+        std::fill_n(row_max, VECTORS, broadcast(-3e38f));
+        for (int key = 0; key < keys; key += BLOCK_N) {
+            Floats scores[BLOCK_N][VECTORS], block_max[VECTORS], decay[VECTORS], gain[VECTORS];
+            Words weights[BLOCK_N / PER_WORD][VECTORS];
+            int block_keys = std::min(BLOCK_N, keys - key);
+            score(scores, block_max, q, q_scale, key, block_keys);
+            for (int v = 0; v < VECTORS; v++) {
+                Floats new_max = maximum(row_max[v], block_max[v]);
+                decay[v] = exp2_lanes<6>(row_max[v] - new_max);
+                gain[v] = exp2_lanes<6>(block_max[v] - new_max);
+                row_sum[v] = row_sum[v] * decay[v] + weigh(weights, scores, v, block_max[v], block_keys) * gain[v];
+                row_max[v] = new_max;
+            }
+            accumulate(out, decay, gain, weights, key, block_keys);
+        }
+
+        for (int channel = 0; channel < size; channel++)
+            for (int v = 0; v < VECTORS; v++) out[channel][v] *= v_scale[channel] * (1 / row_sum[v]);
+        store_transposed(output + first * width, width, out, count, size);
+    }
+
+  private:
+    using Products = IntegerProducts;
+    using Level = Products::Level;
+    static constexpr int PER_WORD = Products::PER_WORD, BITS = 32 / PER_WORD;
+    static constexpr uint32_t MASK = (1u << BITS) - 1;
+
+    static INLINE uint32_t nearest(float x) { return bit_cast<uint32_t>(x + 0x1.8p23f); }  // in the lowest bits
+    static INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+    // Gives the scale.
+    INLINE float quantize(const Element* row, const float* mean, int zero, Level* __restrict levels) const {
+        const int size = this->size;
+        uint32_t peak = bit_cast<uint32_t>(1e-30f);  // compared as integers, which vectorises
+        for (int c = 0; c < size; c++) peak = std::max(peak, bit_cast<uint32_t>(to_float(row[c]) - mean[c]) & 0x7fffffff);
+        const float scale = bit_cast<float>(peak) / Products::TOP, inverse = 1 / scale;
+        for (int c = 0; c < size; c++) levels[c] = Level(nearest((to_float(row[c]) - mean[c]) * inverse) + zero);
+        return scale;
+    }
+
+    // The scores, as powers of two, and each query's largest.
+    template <int VECTORS>
+    void score(Floats (*scores)[VECTORS], Floats* block_max, const Words (*q)[VECTORS], const Floats* q_scale,
+               int first_key, int block_keys) const {
+        std::fill_n(block_max, VECTORS, broadcast(-3e38f));
+        for (int key = 0; key < block_keys; key += TILE_ROWS) {
+            const KeyTerms* term = &terms[first_key + key];
+            Ints tile[TILE_ROWS][VECTORS];
+            for (int row = 0; row < TILE_ROWS; row++)
+                for (int v = 0; v < VECTORS; v++) tile[row][v] = Ints{} + (Products::QUERY_ZERO ? term[row].start : 0);
+            multiply_tile<Products>(tile, &k[int64_t{first_key + key} * words], words, 1, q, words);
+#pragma GCC unroll 6
+            for (int row = 0; row < TILE_ROWS; row++)
+                for (int v = 0; v < VECTORS; v++) {
+                    scores[key + row][v] = to_floats(tile[row][v]) * term[row].scale * q_scale[v] + term[row].bias;
+                    block_max[v] = maximum(block_max[v], scores[key + row][v]);
+                }
+        }
+    }
+
+    // Packs the weights of one vector of queries, and gives their sum.
+    template <int VECTORS>
+    static INLINE Floats weigh(Words (*weights)[VECTORS], const Floats (*scores)[VECTORS], int v, Floats top, int keys) {
+        Words sum = {};
+        for (int key = 0; key < keys; key += PER_WORD) {
+            Words packed = {};
+            for (int i = 0; i < PER_WORD; i++) {
+                Floats weight = exp2_lanes<3>(scores[key + i][v] - top) * float(Products::TOP_WEIGHT);
+                Words level = (Words)(weight + 0x1.8p23f) & MASK;
+                sum += level;
+                packed |= level << i * BITS;
+            }
+            weights[key / PER_WORD][v] = packed;
+        }
+        return to_floats((Ints)sum);
+    }
+
+    // out = out * decay + v^T weights * gain
+    template <int VECTORS>
+    void accumulate(Floats (*out)[VECTORS], const Floats* decay, const Floats* gain, const Words (*weights)[VECTORS],
+                    int first_key, int block_keys) const {
+        const uint32_t* values = &v[int64_t{first_key} / PER_WORD * channels];
+        for (int channel = 0; channel < channels; channel += TILE_ROWS) {
+            Ints tile[TILE_ROWS][VECTORS] = {};
+            multiply_tile<Products>(tile, values + channel, 1, channels, weights, block_keys / PER_WORD);
+#pragma GCC unroll 6
+            for (int row = 0; row < TILE_ROWS; row++)
+                for (int v = 0; v < VECTORS; v++)
+                    out[channel + row][v] = out[channel + row][v] * decay[v] + to_floats(tile[row][v]) * gain[v];
+        }
+    }
+
+    struct KeyTerms {
+        int32_t start;  // cancels the queries' offset
+        float scale, bias;
+    };
+    const Arguments& args;
+    const int size, width, words, channels;
+    const Element* qkv = nullptr;
+    Element* output = nullptr;
+    int keys = 0;
+    std::vector<uint32_t> k, v;  // as in Head
+    std::vector<KeyTerms> terms;
+    float v_scale[MAX_CHANNELS];
+};
+#endif
+
 struct Task {
     int sequence, head, first_query, end_query;
 };
@@ -220,12 +426,12 @@ std::vector<Task> make_tasks(const Arguments& args) {
     return tasks;
 }
 
-template <typename Element, typename Products>
+template <typename AnyHead>
 void run(const Arguments& args) {
     const std::vector<Task> tasks = make_tasks(args);
 #pragma omp parallel num_threads(args.threads)
     {
-        Head<Element, Products> head(args);
+        AnyHead head(args);
 #pragma omp for schedule(dynamic)
         for (const Task& task : tasks) {
             head.load(task.sequence, task.head);
@@ -239,7 +445,10 @@ void run(const Arguments& args) {
 
 EXPORT void attention(const void* qkv, void* output, const int32_t* cu_seqlens, const float* key_weights,
                       const int32_t* key_rows, const int32_t* cu_keys, int64_t dtype, int64_t sequences, int64_t heads,
-                      int64_t head_size, int64_t threads) {
+                      int64_t head_size, int64_t quantized, int64_t threads) {
     Arguments args{qkv, output, cu_seqlens, key_weights, key_rows, cu_keys, dtype, sequences, heads, head_size, threads};
-    dtype == BFLOAT16 ? run<BFloat16, BFloat16Products>(args) : run<float, Float32Products>(args);
+#ifdef INTEGER_PRODUCTS
+    if (quantized) return dtype == BFLOAT16 ? run<QuantizedHead<BFloat16>>(args) : run<QuantizedHead<float>>(args);
+#endif
+    dtype == BFLOAT16 ? run<Head<BFloat16, BFloat16Products>>(args) : run<Head<float, Float32Products>>(args);
 }

@@ -17,7 +17,13 @@ FOLDER = Path(__file__).parent
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512")
 # The compiler's flags for each, narrowest first. "portable" is NEON on Arm, and SSE2 on x86-64.
-INSTRUCTION_SETS = {"portable": (), "avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
+INSTRUCTION_SETS = {
+    "portable": (),
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512_bf16": (*_AVX512, "-mavx512bf16"),
+    "avx512_vnni": (*_AVX512, "-mavx512bf16", "-mavx512vnni"),
+}
 _FLAGS = "-std=c++17 -O3 -fopenmp -shared -fPIC -fvisibility=hidden -ffp-contract=fast -fno-strict-aliasing"
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from moonvit3d_kernels.cpu.reference import ROTATION, Rows
-from moonvit3d_kernels.reference import Keys
+from moonvit3d_kernels.reference import Keys, check_attention, check_offsets, require
 
 MAX_HEAD_SIZE = 128
+_FLOATS = torch.float32, torch.bfloat16
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}  # as in vectors.h
 
 
@@ -20,7 +21,7 @@ class _RowsStruct(ctypes.Structure):
 def _address(tensor: Tensor | None) -> int | None:
     if tensor is None:
         return None
-    assert tensor.is_cpu and tensor.is_contiguous()
+    require(tensor.is_cpu and tensor.is_contiguous(), "Tensors must be contiguous and on the CPU")
     return tensor.data_ptr()
 
 
@@ -33,10 +34,21 @@ def _to_c(argument: Rows | Tensor | float | None) -> object:
 
 
 def _empty_like(x: Tensor, dtype: torch.dtype) -> Rows:
+    require(dtype in _DTYPES, f"The kernels cannot write {dtype}")
     rows, width = x.shape
     if dtype != torch.uint8:
         return Rows(x.new_empty(rows, width, dtype=dtype))
     return Rows(x.new_empty(rows, width + -width % ROTATION, dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32))
+
+
+def _check(rows: Rows, *float32: Tensor) -> None:
+    """C trusts what it is given, so anything that could make it leave a buffer is refused here."""
+    values, scales, bias = rows
+    require(values.ndim == 2 and values.dtype in _FLOATS, f"Rows must be a float matrix, not {values.dtype}")
+    expected = [(scales, (len(values), 1)), (bias, values.shape[1:]), *((each, values.shape) for each in float32)]
+    for tensor, shape in expected:
+        is_right = tensor is None or (tensor.shape == shape and tensor.dtype == torch.float32)
+        require(is_right, f"A float32 tensor of shape {tuple(shape)} was expected")
 
 
 def _as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -50,46 +62,60 @@ class Kernels:
         self._library = ctypes.CDLL(str(library))
 
     def convert(self, rows: Rows, dtype: torch.dtype) -> Rows:
+        _check(rows)
         output = _empty_like(rows.values, dtype)
         self._call("convert", rows, output, *rows.values.shape)
         return output
 
     def add(self, x: Tensor, update: Rows, out: Tensor) -> None:
-        assert x.shape == update.values.shape == out.shape and x.dtype == out.dtype == torch.float32
+        _check(update, x, out)
         self._call("add", update, x, out, *x.shape)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, dtype: torch.dtype) -> Rows:
+        _check(Rows(x))
         return self._add_norm(None, Rows(x), None, weight, bias, eps, rms, dtype)
 
     def add_norm(
         self, x: Tensor, update: Rows, out: Tensor,
         weight: Tensor, bias: Tensor | None, eps: float, rms: bool, dtype: torch.dtype,
     ) -> Rows:  # fmt: skip
-        assert x.shape == update.values.shape == out.shape and x.dtype == out.dtype == torch.float32
+        _check(update, x, out)
         return self._add_norm(x, update, out, weight, bias, eps, rms, dtype)
 
     def gelu(self, rows: Rows, dtype: torch.dtype) -> Rows:
+        _check(rows)
         # In place where it can be: a second buffer of this size makes malloc hand memory back after every block.
         output = Rows(rows.values) if rows.values.dtype == dtype else _empty_like(rows.values, dtype)
         self._call("gelu", rows, output, *rows.values.shape)
         return output
 
     def rope(self, qkv: Rows, rotary: Tensor | None, out: Tensor) -> None:
-        rows, _, _, head_size = out.shape
-        assert qkv.values.numel() == out.numel() and (rotary is None or rotary.numel() == rows * head_size)
+        _check(qkv)
+        rows, three, heads, head_size = out.shape
+        require(three == 3 and qkv.values.shape == (rows, 3 * heads * head_size), "out must have the size of qkv")
+        require(out.dtype in _FLOATS, f"out must be float32 or bfloat16, not {out.dtype}")
+        require(rotary is None or rotary.shape == (rows, head_size / 2, 2), "rotary must be (rows, head size / 2, 2)")
         self._call("rope", qkv, _as(rotary, torch.float32), head_size, Rows(out), *qkv.values.shape)
 
     def attention(
-        self, qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: Keys | None = None
-    ) -> Tensor:
+        self, qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: Keys | None = None,
+        quantized: bool = False,
+    ) -> Tensor:  # fmt: skip
+        check_attention(qkv, cu_seqlens, key_weights)
         patches, _, heads, head_size = qkv.shape
-        assert head_size <= MAX_HEAD_SIZE and cu_seqlens[-1] == patches
+        require(qkv.dtype in _FLOATS, f"qkv must be float32 or bfloat16, not {qkv.dtype}")
+        require(0 < head_size <= MAX_HEAD_SIZE, f"The head size must be 1 to {MAX_HEAD_SIZE}, not {head_size}")
+        if keys is not None:
+            check_offsets(keys.cu_seqlens, keys.rows.numel())
+            require(len(keys.cu_seqlens) == len(cu_seqlens), "Each sequence must have its keys")
+            require(bool(((keys.rows >= 0) & (keys.rows < patches)).all()), "The keys must be rows of qkv")
+
         output = qkv.new_empty(patches, heads, head_size)
         key_rows, cu_keys = (None, cu_seqlens) if keys is None else (keys.rows, keys.cu_seqlens)
         self._call(
             "attention", qkv.contiguous(), output, _as(cu_seqlens, torch.int32), _as(key_weights, torch.float32),
             _as(key_rows, torch.int32), _as(cu_keys, torch.int32),
-            _DTYPES[qkv.dtype], len(cu_seqlens) - 1, heads, head_size,
+            _DTYPES[qkv.dtype], len(cu_seqlens) - 1, heads, head_size, quantized,
         )  # fmt: skip
         return output
 
@@ -97,7 +123,8 @@ class Kernels:
         self, x: Tensor | None, update: Rows, out: Tensor | None,
         weight: Tensor, bias: Tensor | None, eps: float, rms: bool, dtype: torch.dtype,
     ) -> Rows:  # fmt: skip
-        assert weight.shape == update.values.shape[1:]
+        is_wide = all(each is None or each.shape == update.values.shape[1:] for each in (weight, bias))
+        require(is_wide, "The weight and bias must be as wide as the rows")
         normed = _empty_like(update.values, dtype)
         affine = _as(weight, torch.float32), _as(bias, torch.float32)
         self._call("add_norm", update, x, out, *affine, float(eps), rms, normed, *update.values.shape)

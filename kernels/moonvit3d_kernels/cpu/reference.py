@@ -80,9 +80,13 @@ def rope(qkv: Rows, rotary: Tensor | None, out: Tensor) -> None:
 
 
 def attention(
-    qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: reference.Keys | None = None
-) -> Tensor:
-    """As `moonvit3d_kernels.reference.attention`. With `keys`, a sequence attends to those rows instead of its own."""
+    qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: reference.Keys | None = None,
+    quantized: bool = False,
+) -> Tensor:  # fmt: skip
+    """As `moonvit3d_kernels.reference.attention`. With `keys`, a sequence attends to those rows instead of its own.
+
+    `quantized` lets a kernel run both products on integers.
+    """
     if keys is None:
         return reference.attention(qkv, cu_seqlens, key_weights)
     weights = None if key_weights is None else key_weights[keys.rows]

@@ -17,6 +17,7 @@ constexpr int LANES = 4, REGISTERS = 16;
 
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t BFloat16;
 
 enum DType : int64_t { FLOAT32, BFLOAT16, UINT8 };  // as in ops.py

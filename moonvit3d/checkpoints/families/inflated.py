@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from moonvit3d.checkpoints.families.architectures import SIGLIP_BASE
+from moonvit3d.architectures import SIGLIP_BASE
 from moonvit3d.checkpoints.families.family import Family, Renaming, Tensors, expect, fuse_qkv
 from moonvit3d.checkpoints.files import Json
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig

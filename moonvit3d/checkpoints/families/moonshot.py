@@ -6,7 +6,7 @@ from typing import Any
 
 from einops import rearrange
 
-from moonvit3d.checkpoints.families import architectures
+from moonvit3d import architectures
 from moonvit3d.checkpoints.families.family import Family, Renaming, Tensors, expect, fuse_qkv
 from moonvit3d.checkpoints.files import Json
 from moonvit3d.config import Chessboard, MoonViT3DConfig

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from moonvit3d.model.backends import onednn
-from moonvit3d.model.backends.cpu_kernels import cpu_kernels, describe_kernels, has_bfloat16
+from moonvit3d.model.backends import primitives
 from moonvit3d.model.backends.fusing import is_plain_inference, is_stock, norm_arguments
 from moonvit3d.model.backends.int8 import Int8Linear
+from moonvit3d.model.backends.primitives import cpu_kernels, describe_kernels, has_bfloat16
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.block import Block
 from moonvit3d.model.layout import Sequences
@@ -45,7 +45,7 @@ class _OneDnnLinear(TorchFunctionMode):
             and not keywords
             and all(each is None or is_plain_inference(each) for each in arguments)
         ):
-            return onednn.linear(*arguments)
+            return primitives.linear(*arguments)
         return function(*arguments, **keywords or {})
 
 
@@ -81,7 +81,10 @@ class CpuBackend(Backend):
         for rows in chunks:
             normed = kernels.norm(x[rows], *norm_arguments(block.norm0), _operand_dtype(block.wqkv))
             kernels.rope(_product(normed, block.wqkv), None if rotary is None else rotary[rows], qkv[rows])
-        attended = kernels.attention(qkv, sequences.cu_seqlens, sequences.key_weights, sequences.keys).flatten(1)
+        quantized = isinstance(block.wqkv, Int8Linear)
+        attended = kernels.attention(
+            qkv, sequences.cu_seqlens, sequences.key_weights, sequences.keys, quantized
+        ).flatten(1)
 
         output = torch.empty_like(x)
         for rows in chunks:
@@ -108,4 +111,4 @@ def _result_dtype(layer: Any) -> torch.dtype:
 def _product(rows: Rows, layer: Any) -> Rows:
     if isinstance(layer, Int8Linear):
         return layer.product(rows, _result_dtype(layer))
-    return Rows(onednn.linear(rows.values, layer.weight, layer.bias))
+    return Rows(primitives.linear(rows.values, layer.weight, layer.bias))

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moonvit3d.model.backends.cpu_kernels import cpu_kernels
-from moonvit3d.model.backends.onednn import passes_probe
+from moonvit3d.model.backends.primitives import cpu_kernels, passes_probe
 from moonvit3d.model.layout import never_compiled
 from moonvit3d_kernels.cpu import library
 from moonvit3d_kernels.cpu.reference import ZERO_LEVEL, Rows, rotate

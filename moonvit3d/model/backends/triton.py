@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from moonvit3d.model.backends.fusing import is_plain_inference, is_stock, norm_arguments
 from moonvit3d.model.backends.reference import Backend
-from moonvit3d.model.layout import Sequences
+from moonvit3d.model.layout import Sequences, upload
 
 
 class TritonBackend(Backend):
@@ -47,6 +47,13 @@ class TritonBackend(Backend):
         return self._pool_merge(x, index, offsets)
 
 
+class SdpaBackend(TritonBackend):
+    """Our kernels around torch's `scaled_dot_product_attention`."""
+
+    name = "triton+sdpa"
+    attention = Backend.attention
+
+
 class VarlenBackend(TritonBackend):
     """Our kernels around torch's own packed attention, which has no key weights."""
 
@@ -62,7 +69,7 @@ class VarlenBackend(TritonBackend):
         if sequences.key_weights is not None:
             return super().attention(qkv, sequences)
         q, k, v = qkv.unbind(1)
-        offsets, longest = sequences.cu_seqlens.to(qkv.device, non_blocking=True), sequences.max_seqlen
+        offsets, longest = upload(sequences.cu_seqlens, qkv.device), sequences.max_seqlen
         output = self._varlen_attn(q, k, v, offsets, offsets, longest, longest)
         assert isinstance(output, Tensor)
         return output

@@ -1,6 +1,7 @@
 """The configs of released models, for building them with random weights and no download."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from moonvit3d.config import Chessboard, MoonViT3DConfig
 
@@ -55,3 +56,8 @@ SIGLIP_SO400M = replace(
 )
 
 ARCHITECTURES = {"k2.5": K25, "k3": K3, "kimi-vl": KIMI_VL, "siglip-base": SIGLIP_BASE, "siglip-so400m": SIGLIP_SO400M}
+
+
+def is_architecture(name: object) -> bool:
+    """A folder of the same name comes first."""
+    return isinstance(name, str) and name in ARCHITECTURES and not Path(name, "config.json").exists()

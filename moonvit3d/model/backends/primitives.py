@@ -1,13 +1,38 @@
-"""Float matrix products through oneDNN, wherever it is faster than torch's default."""
+"""The fastest building blocks that this CPU has: our compiled kernels or their references, and oneDNN's products."""
 
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from moonvit3d_kernels.cpu import build, library, ops, reference
+
+
+@cache
+def _load(instruction_set: str | None) -> ops.Kernels:
+    if instruction_set is None:
+        return cast(ops.Kernels, reference)  # the module has the same functions
+    return ops.Kernels(build.library_path(instruction_set))
+
+
+def cpu_kernels() -> ops.Kernels:
+    return _load(library.chosen())
+
+
+def describe_kernels() -> str:
+    return library.chosen() or ("off, using torch's ops" if library.available() else "not compiled, using torch's ops")
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 in hardware. Without that it is 8 times slower than float32."""
+    if library.available():
+        return library.chosen() in ("avx512_bf16", "avx512_vnni")
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # 2.14
 
 
 def passes_probe(probe: Callable[[], bool]) -> bool:

@@ -1,0 +1,127 @@
+"""Results as figures. Series differ in lightness, fill and marker, so they can be told apart in grey."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib import ticker
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from moonvit3d._utils.atomic import atomic_file
+from moonvit3d.benchmark.results import SETTING, Row, describe_setting
+
+_STYLES: dict[str, dict[str, Any]] = {  # where lines coincide, a smaller marker lies on a larger one
+    "frame": {"color": "#e69f00", "markerfacecolor": "white", "markersize": 9, "zorder": 2},
+    "group": {"color": "#002b5c", "markersize": 6, "zorder": 3},
+    "full": {"color": "#c23b22", "markersize": 4.5, "zorder": 4},
+}
+_MARKERS = "os^DvPX*<>hp"
+# Title, key, and the unit that the value is divided by.
+_PANELS = (
+    ("Time, s", "seconds", 1),
+    ("Peak memory, MB", "peak_memory_bytes", 1e6),
+    ("GFLOP", "flops", 1e9),
+    ("Tokens for the language model", "tokens", 1),
+)
+
+
+def draw_scaling(path: Path, runs: Sequence[Sequence[Row]]) -> None:
+    """Draw time, memory, FLOPs and tokens against frames. What all series share is the title, and the rest the legend.
+
+    Args:
+        path: A PNG, PDF or SVG file.
+        runs: The rows of each run.
+    """
+    series: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
+    for number, rows in enumerate(runs, start=1):
+        for row in rows:
+            series[(*(row[name] for name in SETTING), number)].append(row)
+    firsts = [rows[0] for rows in series.values()]
+    varying = [name for name in SETTING if name == "attention" or len({row[name] for row in firsts}) > 1]
+    labels = [describe_setting(row, varying) for row in firsts]
+    labels = [
+        f"{each}, run {key[-1]}" if labels.count(each) > 1 else each for each, key in zip(labels, series, strict=True)
+    ]
+
+    columns = max(1, min(3, 105 // (max(map(len, labels)) + 8)))
+    figure = Figure(figsize=(9, 6.6 + 0.22 * math.ceil(len(series) / columns)), layout="constrained")
+    panels, handles, markers = figure.subplots(2, 2).flatten(), [], dict[str, str]()
+    for label, rows in zip(labels, series.values(), strict=True):
+        variant = label.replace(describe_setting(rows[0], ["attention"]), "")
+        marker = markers.setdefault(variant, _MARKERS[len(markers) % len(_MARKERS)])
+        style: dict[str, Any] = _STYLES[rows[0]["attention"]] | {"marker": marker, "linewidth": 1.2}
+        _draw_series(panels, sorted(rows, key=lambda row: row["frames"]), style)
+        handles.append(Line2D([], [], label=label, **style))
+    if any(row["over_limit"] for rows in runs for row in rows):
+        handles.append(Line2D([], [], color="0.4", linestyle="--", label="over a limit: predicted from FLOPs"))
+
+    for axes, (title, _, _) in zip(panels, _PANELS, strict=True):
+        axes.set_title(title, fontsize="medium")
+        _log_axes(axes, [row["frames"] for rows in runs for row in rows])
+    for text in figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False).get_texts():
+        text.set_parse_math(False)
+    _save(figure, path, describe_setting(firsts[0], [name for name in SETTING if name not in varying]))
+
+
+def _draw_series(panels: Any, rows: list[Row], style: dict[str, Any]) -> None:
+    measured = [row for row in rows if not row["over_limit"]]
+    for axes, (_, key, unit) in zip(panels, _PANELS, strict=True):
+        known = [row for row in rows if key in row]
+        axes.plot([row["frames"] for row in known], [row[key] / unit for row in known], **style)
+    for row in measured:  # from the fastest repeat to the slowest
+        below, above = row["seconds"] - min(row["all_seconds"]), max(row["all_seconds"]) - row["seconds"]
+        panels[0].errorbar(row["frames"], row["seconds"], [[below], [above]], color=style["color"], capsize=5, zorder=1)
+
+    predicted = [(row["frames"], row["predicted_seconds"]) for row in rows if row.get("predicted_seconds")]
+    if predicted:
+        points = [(measured[-1]["frames"], measured[-1]["seconds"]), *predicted]
+        panels[0].plot(*zip(*points, strict=True), color=style["color"], linewidth=1.2, linestyle="--")
+
+
+def draw_video(path: Path, title: str, rows: Sequence[Row]) -> None:
+    """The rows of `benchmark --video`: cost over the cost of one frame."""
+    figure, frames = Figure(figsize=(7, 4.5), layout="constrained"), [row["frames"] for row in rows]
+    axes = figure.add_subplot(ylabel="time over the time of one frame")
+    for key, label, style in (
+        ("exact_over_one_frame", "exact", "frame"),
+        ("over_one_frame", "skip_unchanged", "group"),
+    ):
+        axes.plot(frames, [row[key] for row in rows], label=label, marker="o", **_STYLES[style])
+    _log_axes(axes, frames)
+    axes.legend()
+    _save(figure, path, title)
+
+
+def _save(figure: Figure, path: Path, title: str) -> None:
+    figure.suptitle(textwrap.fill(title, round(11 * figure.get_figwidth())), fontsize="medium", parse_math=False)
+    with atomic_file(path) as staged:
+        figure.savefig(staged, format=path.suffix[1:], dpi=120)
+
+
+def _log_axes(axes: Any, frame_counts: Sequence[int]) -> None:
+    """Plain numbers, where matplotlib would write 2 x 10^0, and a tick at each count, labelled where there is room."""
+    counts = sorted(set(frame_counts))
+    width_per_digit = math.log(counts[-1] / counts[0]) / 30  # a panel is at least 30 digits wide
+    labels, taken_from = [], math.inf
+    for count in reversed(counts):
+        reach = width_per_digit * (len(f"{count:,}") + 0.5) / 2
+        has_room = math.log(count) + reach <= taken_from
+        labels.append(f"{count:,}" if has_room else "")
+        taken_from = math.log(count) - reach if has_room else taken_from
+    if not any(len(line.get_xdata()) for line in axes.lines):  # nothing was measured
+        axes.set(xlim=(counts[0] / 2, counts[-1] * 2), ylim=(1, 10))
+    axes.set(xscale="log", yscale="log", xlabel="frames")
+    axes.set_xticks(counts, labels[::-1])
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+
+    low, high = axes.get_ylim()
+    if high < 10 * low:
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=(1, 2, 5, 10)))
+    else:
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+    axes.yaxis.set_major_formatter("{x:,.10g}")
