@@ -1,290 +1,170 @@
-"""How well `ask` and `decide` answer on labelled video, beside frames apart, letters and stock SmolVLM2.
+"""How well `ask` and `decide` answer about a long video. About 30 minutes on two cores.
 
-FOOTAGE holds actions/ (labels.csv: path,label), captions/ (path,caption) and still/. docs/quality.md describes them.
-Of each labelled clip, the four frames of its middle 2 seconds are used. Times are the CPU time of this process on one
-thread. About 45 minutes; with --cache, a run goes on where the last one stopped.
+Beside them are no video, the right clip alone, and transformers' SmolVLM2 on 64 evenly spread frames. The long video is
+the clips of FOOTAGE/captions joined; for `presence`, it is clips of actions/ among still/. Questions are about the odd
+clips, which leaves the even ones for choosing settings.
 
-Usage: python benchmarks/answers.py FOOTAGE [--cockatoo cockatoo.mp4] [--cache FOLDER] [--parts choices captions ...]
+Usage: python benchmarks/answers.py FOOTAGE [open_questions] [moments] [presence]
 """
 
-import argparse
+import copy
 import csv
-import json
 import random
 import re
-import statistics
+import sys
 import tempfile
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from PIL import Image, ImageEnhance
+import transformers
+from PIL import Image, ImageOps
+from transformers.video_utils import VideoMetadata
 
-from measuring import DTYPE, SMOLVLM2, publish, spread
-from moonvit3d import Embedding, Sampling, pack, read_frames
-from moonvit3d.vlm import AnswerLoss, Choice, MediaPlaceholder, Score, VideoLM, YesNo
-from moonvit3d.vlm.questions import Question, Wording
-from stock_smolvlm import Stock, sampled_clip
+from material import write_video
+from measuring import SMOLVLM2, publish, seconds_of, spread
+from moonvit3d import Sampling, read_frames
+from moonvit3d.evaluation import read_labels
+from moonvit3d.vlm import Choice, VideoLM, YesNo
 
-SMOLVLM2_500M = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-ON_A_CPU = Sampling(max_patches=448)
-METHODS = {
-    "default": replace(ON_A_CPU, split_at_motion=True),
-    "apart": replace(ON_A_CPU, frames_per_group=1),
-}
-MIDDLE = {"start_seconds": 1, "end_seconds": 3}
-DOING, DESCRIBE = "What is the person doing?", "Describe this video in one sentence."
-CHOSEN_ON = 40  # the first clips of `five_way`, on which the wording of `Choice` was chosen
-BESIDE_STOCK = 20  # clips of captions/
-BIRD_QUESTIONS = ("What animal is this?", "What animal is in the video?", DESCRIBE)
-
-
-class Lettered(Choice):
-    """The usual alternative: the options are listed with letters, and the letter is read."""
-
-    def _wording(self) -> Wording:
-        letters = dict(zip(self.options, "ABCDE", strict=False))
-        lines = "".join(f"{letter}. {option}\n" for option, letter in letters.items())
-        prompt = f"{self.text}\n{lines}Answer with the option's letter from the given choices directly."
-        return Wording(prompt, {option: [letter] for option, letter in letters.items()})
-
-
-class Model:
-    """One VLM, which encodes and answers nothing twice."""
-
-    def __init__(self, source: str, cache_folder: Path) -> None:
-        self.source, self.folder = source, cache_folder / source.split("/")[1]
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    @cached_property
-    def vlm(self) -> VideoLM:
-        vlm = VideoLM.from_pretrained(self.source, device="cpu", dtype=DTYPE)
-        vlm.decide(None, [Choice("Ready?", ["now", "not yet"])])  # its one trial of the mask is not timed
-        return vlm
-
-    def remember(self, name: str, work: Callable[[], Any]) -> Any:
-        if not (path := self.folder / f"{name}.json").exists():
-            path.write_text(json.dumps(work()))
-        return json.loads(path.read_text())
-
-    def name(self, clip: Path, method: str) -> str:
-        """Where no two frames agree, the default is frames apart."""
-        same = method == "default" and not pools_any(clip, self.vlm.encoder.config)
-        return f"{clip.parent.name}-{clip.stem}-{'apart' if same else method}"
-
-    def encode(self, clip: Path, method: str) -> tuple[Embedding, float]:
-        path = self.folder / f"{self.name(clip, method)}.safetensors"
-        if not path.exists():
-            embedding, seconds = timed(partial(self.vlm.encoder.encode, clip, replace(METHODS[method], **MIDDLE)))
-            path.with_suffix(".seconds").write_text(str(seconds))
-            embedding.save(path)
-        return Embedding.load(path), float(path.with_suffix(".seconds").read_text())
-
-    def choose(self, clip: Path, method: str, label: str, options: list[str]) -> dict[str, Any]:
-        def work() -> dict[str, Any]:
-            video, encoding = self.encode(clip, method)
-            (chosen,), deciding = timed(partial(self.vlm.decide, video, [Choice(DOING, options)]))
-            return {"right": chosen.answer == label, "seconds": encoding + deciding, "tokens": len(video.tokens)}
-
-        return self.remember(f"choice-{self.name(clip, method)}", work)
-
-    def caption_loss(self, clip: Path, method: str, captions: list[str]) -> float:
-        def work() -> float:
-            video, loss = self.encode(clip, method)[0], AnswerLoss(self.vlm)
-            examples = [loss.tokenize([MediaPlaceholder.of(video)], DESCRIBE, caption) for caption in captions]
-            total = loss(examples, video.tokens.repeat(len(examples), 1)).item()
-            return total / sum(example.answer_tokens for example in examples)
-
-        return self.remember(f"loss-{self.name(clip, method)}", work)
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.process_time()
-    return work(), time.process_time() - start
+OPEN_QUESTIONS, MOMENTS, CLIP_SECONDS, ANSWER_TOKENS = 40, 30, 4, 16
 
 
 @cache
-def pools_any(clip: Path, config: Any) -> bool:
-    sampling = replace(METHODS["default"], max_patches=16, **MIDDLE)
-    return bool(pack([clip], config, sampling).grid_thw[:, 0].max() > 1)
+def vlm() -> VideoLM:
+    return VideoLM.from_pretrained(SMOLVLM2, device="cpu", quantize="auto")
 
 
-def read_labels(folder: Path, column: str) -> dict[Path, list[str]]:
-    texts = defaultdict(list)
-    with (folder / "labels.csv").open(newline="", encoding="utf-8") as file:
-        for row in csv.DictReader(file):
-            texts[folder / row["path"]].append(row[column])
-    return texts
+def join(clips: Sequence[tuple[Path, float]], path: Path) -> Path:
+    """Four seconds of each clip from its given time, at 2 fps. A shorter one holds its last frame."""
+    frames = []
+    for clip, start in clips:
+        part = read_frames(clip, Sampling(fps=2, start_seconds=start, end_seconds=start + CLIP_SECONDS))
+        pictures = [np.asarray(ImageOps.pad(Image.fromarray(each.pixels), (448, 256))) for each in part]
+        frames += pictures + pictures[-1:] * (2 * CLIP_SECONDS - len(pictures))
+    return write_video(path, frames, fps=2, options={"crf": "18", "preset": "veryfast"})
 
 
-def five_way(footage: Path) -> list[tuple[Path, str, list[str]]]:
-    """Each clip, its label, and that label among four others in a seeded random order. The classes take turns."""
-    labels, rng = {clip: own[0] for clip, own in read_labels(footage / "actions", "label").items()}, random.Random(0)
-    classes = sorted(set(labels.values()))
-    by_class = [[clip for clip in labels if labels[clip] == label] for label in classes]
-    return [
-        (clip, label, rng.sample([label, *rng.sample([each for each in classes if each != label], 4)], 5))
-        for turn in zip(*by_class, strict=False)
-        for clip, label in zip(turn, classes, strict=True)
-    ]
+class Peer:
+    """transformers' SmolVLM2 on 64 frames. The frames' key-value cache is kept, which only saves time."""
+
+    def __init__(self, video: Path) -> None:
+        self.processor = transformers.AutoProcessor.from_pretrained(SMOLVLM2)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM2, dtype=torch.float32)
+        frames = list(read_frames(video, Sampling(num_frames=64)))
+        indices = [round(2 * each.seconds) for each in frames]
+        metadata = VideoMetadata(indices[-1] + 1, fps=2, duration=frames[-1].seconds, frames_indices=indices)
+        messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "QUESTION"}]}]
+        before, self.after = self.processor.apply_chat_template(messages, add_generation_prompt=True).split("QUESTION")
+        inputs = self.processor(
+            text=before, videos=[[np.stack([each.pixels for each in frames])]], return_tensors="pt",
+            do_sample_frames=False, video_metadata=[metadata],
+        )  # fmt: skip
+        self.ids, self.cache = inputs["input_ids"], transformers.DynamicCache()
+        self.seconds = seconds_of(partial(self.model, **inputs, cache=self.cache, use_cache=True, logits_to_keep=1))
+
+    def _tokens(self, text: str) -> torch.Tensor:
+        return self.processor.tokenizer(text, return_tensors="pt", add_special_tokens=False)["input_ids"]
+
+    def ask(self, question: str) -> str:
+        ids = torch.cat([self.ids, self._tokens(question + self.after)], dim=1)
+        options = {"max_new_tokens": ANSWER_TOKENS, "do_sample": False, "use_cache": True}
+        output = self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), cache=copy.deepcopy(self.cache), **options
+        )
+        return self.processor.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+    def probabilities(self, question: str, answers: Sequence[str]) -> torch.Tensor:
+        """Of answers that are one token each."""
+        logits = self.model(self._tokens(question + self.after), cache=copy.deepcopy(self.cache)).logits[0, -1]
+        return logits[[int(self._tokens(f" {each}")[0, 0]) for each in answers]].softmax(0)
 
 
-def two_captions(footage: Path) -> list[tuple[Path, list[str]]]:
-    return [(clip, captions[:2]) for clip, captions in read_labels(footage / "captions", "caption").items()]
+@cache
+def captions(folder: Path, scratch: Path) -> tuple[list[Path], Path, Peer]:
+    clips = sorted((folder / "captions").glob("*.mp4"))
+    video = join([(each, 0) for each in clips], scratch / "captions.mp4")
+    return clips, video, Peer(video)
 
 
-def mean(values: list[float]) -> dict[str, float]:
-    error = statistics.stdev(map(float, values)) / len(values) ** 0.5
-    return {"mean": round(statistics.fmean(values), 3), "standard_error": round(error, 3), "clips": len(values)}
+def open_questions(folder: Path, scratch: Path) -> dict[str, Any]:
+    """One "what" question a clip. An answer is right if it holds the data set's word."""
+    clips, video, peer = captions(folder, scratch)
+    rows = list(csv.DictReader((folder / "captions/questions.csv").read_text().splitlines()))
+    random.Random(0).shuffle(rows)
+    odd = {each.name for each in clips[1::2]}
+    rows = list(
+        {row["path"]: row for row in rows if row["path"] in odd and row["question"].startswith("what")}.values()
+    )
 
+    ask, right, seconds = partial(vlm().ask, max_new_tokens=ANSWER_TOKENS), {}, []
+    for row in rows[:OPEN_QUESTIONS]:
+        question, answers = f"{row['question'].capitalize()}?", {}
+        seconds.append(seconds_of(lambda: answers.update(default=ask(video, question))))  # noqa: B023
+        answers["right clip"] = ask(folder / "captions" / row["path"], question, sampling=Sampling(num_frames=4))
+        answers |= {"no video": ask(None, question), "64 frames": peer.ask(question)}
+        for name, answer in answers.items():
+            right[name] = right.get(name, 0) + bool(re.search(rf"\b{re.escape(row['answer'])}", answer.lower()))
 
-def choices(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """`YesNo` is asked of the true label and of one other, and also compared with its odds with no video."""
-
-    def alternatives(clip: Path, label: str, options: list[str]) -> dict[str, Any]:
-        absent = next(each for each in options if each != label)
-        questions: list[Question] = [Lettered(DOING, options)]
-        questions += [YesNo(f"Is the person {each}?") for each in (label, absent)]
-        letter, *seeing = model.vlm.decide(model.encode(clip, "default")[0], questions)
-        blind_letter, *blind, blind_choice = model.vlm.decide(None, [*questions, Choice(DOING, options)])
-        yes, prior = ([each.probabilities["yes"] for each in side] for side in (seeing, blind))
-        return {
-            "letter": "ABCDE"[options.index(letter.answer)],
-            "letters": letter.answer == label,
-            "letters_no_video": blind_letter.answer == label,
-            "own_text_no_video": blind_choice.answer == label,
-            "yes_when_true": yes[0] > 0.5,
-            "no_when_false": yes[1] <= 0.5,
-            "yes_when_true_against_no_video": yes[0] > prior[0],
-            "no_when_false_against_no_video": yes[1] <= prior[1],
-        }
-
-    rows = [
-        {"own_text": model.choose(clip, "default", *rest)["right"]}
-        | model.remember(f"alternatives-{clip.stem}", partial(alternatives, clip, *rest))
-        for clip, *rest in five_way(arguments.footage)
-    ]
-    letters = Counter(row.pop("letter") for row in rows)
-    right = {
-        f"of_{len(part)}_{name}": {key: sum(row[key] for row in part) for key in part[0]}
-        for name, part in (("for_choosing", rows[:CHOSEN_ON]), ("held_out", rows[CHOSEN_ON:]))
+    turns = [{"role": "user", "content": [{"type": "video", "video": video}, {"type": "text", "text": question}]}]
+    turns += [{"role": "assistant", "content": ask(video, question)}, {"role": "user", "content": "What colour is it?"}]
+    follow_up = seconds_of(partial(vlm().chat, turns, max_new_tokens=ANSWER_TOKENS))
+    times = {
+        "first": seconds[0],
+        "another question": spread(seconds[1:]),
+        "follow-up": follow_up,
+        "64 frames": peer.seconds,
     }
-    return {"right": right, "letters": letters}
+    return {"questions": len(seconds), "right": right, "seconds": times}
 
 
-def scores(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """A frame of each of six clips, at three brightnesses. Chance is a third."""
-    words, bright = ["dark", "medium", "bright"], "How bright is it?"
-    questions = {
-        "words": (Score(bright, words), words),
-        "letters": (Lettered(bright, words), words),
-        "letters_reversed": (Lettered(bright, words[::-1]), words),
-        "numbers": (Score("How bright is it, from 1 (dark) to 3 (bright)?", 3), [1, 2, 3]),
-        "numbers_reversed": (Score("How dark is it, from 1 (bright) to 3 (dark)?", 3), [3, 2, 1]),
-    }
-    right, said = Counter(), defaultdict(Counter)
-    for clip, _, _ in five_way(arguments.footage)[:6]:
-        frame = Image.fromarray(next(read_frames(clip)).pixels)
-        for level, factor in enumerate((0.15, 0.6, 1.6)):
-            shown = ImageEnhance.Brightness(frame).enhance(factor)
-            decisions = model.vlm.decide(shown, [question for question, _ in questions.values()], sampling=ON_A_CPU)
-            for (name, (_, truth)), decision in zip(questions.items(), decisions, strict=True):
-                right[name] += decision.answer == truth[level]
-                said[name][str(decision.answer)] += 1
-    return {"pictures": said["words"].total(), "right": right, "said": said}
+def moments(folder: Path, scratch: Path) -> dict[str, Any]:
+    """Which of five captions fits a given time. The peer picks a letter, as it was trained to."""
+    clips, video, peer = captions(folder, scratch)
+    texts = {each.path.name: each.text for each in reversed(read_labels(folder / "captions/labels.csv").examples)}
+    rng, right = random.Random(0), dict.fromkeys(("default", "no video", "64 frames"), 0)
+    for place in rng.sample(range(1, len(clips), 2), MOMENTS):
+        truth = texts[clips[place].name]
+        options = [truth, *rng.sample(sorted(set(texts.values()) - {truth}), 4)]
+        rng.shuffle(options)
+        question = "What happens at {}:{:02}?".format(*divmod(CLIP_SECONDS * place + 1, 60))
+        for name, media in (("default", video), ("no video", None)):
+            right[name] += vlm().decide(media, [Choice(question, options)])[0].answer == truth
+        listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCDE", options, strict=True))
+        chosen = peer.probabilities(f"{question}\n{listed}Answer with the letter.", "ABCDE").argmax()
+        right["64 frames"] += options[chosen] == truth
+    return {"questions": MOMENTS, "right": right}
 
 
-def captions(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """The loss over that of frames apart. The default differs only where frames agree, so only those clips are run."""
-    clips, config = two_captions(arguments.footage), model.vlm.encoder.config
+def presence(folder: Path, scratch: Path) -> dict[str, Any]:
+    """Two videos, each with one clip of half of the classes, between stretches of the still videos."""
+    by_class = {each.text: each.path for each in read_labels(folder / "actions/labels.csv").examples[1::2]}
+    stills, scores, truths = sorted((folder / "still").glob("*.mp4")), {}, []
+    for half in (0, 1):
+        present, clips = list(by_class)[half::2], []
+        for number, name in enumerate(present):
+            clips += [*((stills[(number + k) % 3], 2.0 * number) for k in range(3)), (by_class[name], 0.0)]
+        video, questions = join(clips, scratch / f"{half}.mp4"), [f"Is someone {name}?" for name in by_class]
+        truths += [name in present for name in by_class]
+        for name, media in (("default", video), ("no video", None)):
+            decisions = vlm().decide(media, [YesNo(each) for each in questions])
+            scores.setdefault(name, []).extend(each.probabilities["yes"] for each in decisions)
+        peer = Peer(video)
+        yes = (peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions)
+        scores.setdefault("64 frames", []).extend(yes)
 
-    def over_apart(method: str, clip: Path, texts: list[str]) -> float:
-        return model.caption_loss(clip, method, texts) - model.caption_loss(clip, "apart", texts)
+    def auc(values: list[float]) -> float:
+        present, absent = torch.tensor(values)[torch.tensor(truths)], torch.tensor(values)[~torch.tensor(truths)]
+        return ((present[:, None] - absent).sign().mean().item() + 1) / 2
 
-    differences = [over_apart("default", clip, texts) for clip, texts in clips if pools_any(clip, config)]
-    return {
-        "default": mean(differences + [0.0] * (len(clips) - len(differences))),
-        "default_where_it_pools": mean(differences) | {"worst": round(max(differences), 3)},
-    }
-
-
-def stock(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Caption loss beside stock SmolVLM2, which sees the same frames at 1024 patches each."""
-    theirs, losses = Stock(DTYPE), defaultdict(list)
-    for clip, texts in two_captions(arguments.footage)[:BESIDE_STOCK]:
-        work = partial(theirs.answer_loss, sampled_clip(clip, Sampling(**MIDDLE)), DESCRIBE, texts)
-        losses["stock"].append(model.remember(f"stock-{clip.stem}", work))
-        losses["default"].append(model.caption_loss(clip, "default", texts))
-        losses["default_over_stock"].append(losses["default"][-1] - losses["stock"][-1])
-    return {name: mean(values) for name, values in losses.items()}
-
-
-def still(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Groups over each whole file, and the tower's time on 2 seconds from its middle."""
-    encoder, results = model.vlm.encoder, {}
-    for clip in sorted((arguments.footage / "still").glob("*.mp4")):
-        packed = pack([clip], encoder.config, replace(METHODS["default"], max_patches=16))
-        frames, groups, middle = int(packed.grid_thw[:, 0].sum()), len(packed.grid_thw), packed.end_seconds[-1] // 2
-        span = {"start_seconds": float(middle), "end_seconds": float(middle) + 2}
-        seconds = {
-            name: timed(partial(encoder.encode, clip, replace(METHODS[name], **span)))[1]
-            for name in ("default", "apart")
-        }
-        results[clip.name] = {
-            "frames": frames,
-            "groups": groups,
-            "tokens_over_apart": round(groups / frames, 3),
-            "encoding_time_over_apart": round(seconds["default"] / seconds["apart"], 2),
-        }
-    return results
-
-
-def cockatoo(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Three questions on 8 frames. With a group for each frame, the default is exactly frames apart."""
-    clip, vlm = arguments.cockatoo, model.vlm
-    video = vlm.encoder.encode(clip, replace(METHODS["default"], num_frames=8))
-    at_2_fps = pack([clip], vlm.encoder.config, replace(METHODS["default"], max_patches=16)).grid_thw[:, 0]
-    groups = {"of_8_frames": len(video.tokens_per_group), f"of_{at_2_fps.sum()}_frames_at_2_fps": len(at_2_fps)}
-    said = {
-        "default": [vlm.ask(video, question, max_new_tokens=20) for question in BIRD_QUESTIONS],
-        "stock": Stock(DTYPE).ask_each(sampled_clip(clip, Sampling(num_frames=8)), BIRD_QUESTIONS, 20),
-    }
-    bird = re.compile("bird|cockatoo|parrot|macaw|cockatiel|chicken|duck|goose|swan|pigeon|dove|owl", re.IGNORECASE)
-    birds = {name: sum(bool(bird.search(text)) for text in texts) for name, texts in said.items()}
-    return {"birds": birds, "groups": groups, "said": said}
-
-
-def models(small: Model, arguments: argparse.Namespace) -> dict[str, Any]:
-    """The held-out clips of actions/. A time covers decoding, encoding and one five-way `Choice`."""
-    results = {}
-    for name, model in (("256M", small), ("500M", Model(SMOLVLM2_500M, arguments.cache))):
-        chosen = [model.choose(clip, "default", *rest) for clip, *rest in five_way(arguments.footage)[CHOSEN_ON:]]
-        results[name] = {
-            "right": sum(each["right"] for each in chosen),
-            "right_by_clip": "".join(str(int(each["right"])) for each in chosen),
-            "cpu_seconds": spread([each["seconds"] for each in chosen]),
-        }
-    return results
+    return {"questions": len(truths), "auc": {name: auc(values) for name, values in scores.items()}}
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (choices, scores, captions, stock, still, cockatoo, models)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("footage", type=Path)
-    parser.add_argument("--cockatoo", type=Path, help="From imageio's sample files. Without it, that part is skipped.")
-    parser.add_argument("--cache", type=Path, help="Keeps embeddings and answers. Empty it after changing the code.")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    arguments = parser.parse_args()
-
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        arguments.cache = arguments.cache or Path(scratch)
-        small = Model(SMOLVLM2, arguments.cache)
-        for name in arguments.parts:
-            if name != "cockatoo" or arguments.cockatoo:
-                publish(f"answers-{name}", {"dtype": DTYPE, **parts[name](small, arguments)})
+    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
+        for part in (open_questions, moments, presence):
+            if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
+                publish(f"answers-{part.__name__}", part(Path(sys.argv[1]), Path(temporary)))

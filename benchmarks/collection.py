@@ -16,13 +16,13 @@ import psutil
 import pyarrow.parquet as pq
 from PIL import Image
 
-from measuring import interleave, publish, ratio, seconds_of, spread
+from measuring import in_own_process, interleave, publish, ratio, seconds_of, spread
 from moonvit3d import Encoder, MoonViT3D, MoonViT3DConfig, Sampling
-from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
+from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index, build_index
 from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
-from moonvit3d.index.store import Header, Store
+from moonvit3d.index.store import IndexHeader, Store
 
 WIDTH, FILES = 768, 20_000
 
@@ -58,7 +58,10 @@ def search() -> dict[str, Any]:
     """A million vectors of 768, in the page cache. The first search fills ours. The peer only scores."""
     vectors = np.random.default_rng(0).standard_normal((5000, WIDTH), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    header, starts = Header(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH)), 2.0 * np.arange(1000)
+    header, starts = (
+        IndexHeader(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH)),
+        2.0 * np.arange(1000),
+    )
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
         store = Store(Path(folder), header)
@@ -68,7 +71,7 @@ def search() -> dict[str, Any]:
         store.commit()
         store.save_header()
         about = Index(folder).info()
-        measured = run_isolated(partial(_search_in_this_process, Path(folder)), 10**10)
+        measured = in_own_process(partial(_search_in_this_process, Path(folder)), 10**10)
     return {"rows": about.rows, "size_bytes": about.size_bytes, **measured}
 
 

@@ -19,9 +19,9 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch import nn
 
-from measuring import interleave, publish, ratio, spread
+from measuring import in_own_process, interleave, publish, ratio, spread
 from moonvit3d import Clip, MoonViT3D, MoonViT3DConfig, pack
-from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory, run_isolated
+from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory
 from moonvit3d.preprocess import cost
 from moonvit3d.training import DecoupledEncoder
 from moonvit3d.training.ranks import assign_ranks
@@ -106,7 +106,8 @@ def step_memory(frames: int, decouple: bool) -> int:
 if __name__ == "__main__":
     memory = {
         name: {
-            frames: run_isolated(partial(step_memory, frames, name == "decoupled"), 12 * 10**9) for frames in (16, 256)
+            frames: in_own_process(partial(step_memory, frames, name == "decoupled"), 12 * 10**9)
+            for frames in (16, 256)
         }
         for name in ("plain", "decoupled")
     }

@@ -3,17 +3,21 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from moonvit3d.benchmark.isolation import isolated
 from moonvit3d.benchmark.results import hardware, write_json
 from moonvit3d.model.backends.primitives import has_bfloat16
 
 RESULTS = Path(__file__).parent / "results"
 SIGLIP = "google/siglip-base-patch16-224"
+SIGLIP2 = "google/siglip2-base-patch16-224"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DTYPE = "bfloat16" if has_bfloat16() else "float32"  # as `index`, `search` and `ask` run
 
@@ -34,6 +38,12 @@ def interleave(
             time.sleep(0.05)  # until the last contender's threads have stopped spinning
             seconds[name].append(seconds_of(contenders[name], clock))
     return seconds
+
+
+def in_own_process(measure: Callable[[], Any], memory_limit_bytes: float = 1e10) -> Any:
+    """For a peak memory of its own. `measure` must be picklable."""
+    (result,) = isolated(partial(starmap, measure, [()]), memory_limit_bytes)
+    return result
 
 
 def spread(values: list[float]) -> dict[str, float]:

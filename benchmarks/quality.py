@@ -1,113 +1,124 @@
-"""Vectors on labelled video: every method's accuracy and time, and what patch reuse costs on still cameras.
+"""What an index's defaults lose, against every frame encoded exactly. About 20 minutes on two cores.
 
+The defaults are SigLIP 2 in the fastest precision, scaled by the decoder, with a row for each frame that changed.
 FOOTAGE holds actions/, captions/ and workouts/, each with a labels.csv, and videos in still/. docs/quality.md says
-where they come from. About an hour on two cores in float32.
+where they come from.
 
-Usage: python benchmarks/quality.py FOOTAGE [template] [labelled] [joint] [siglip2] [still]
+Usage: python benchmarks/quality.py FOOTAGE [labelled] [still] [needles]
 """
 
-import statistics
+import random
 import sys
 import tempfile
-from dataclasses import replace
-from functools import partial
-from itertools import cycle
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 
-from material import footage, slide, write_video
-from measuring import DTYPE, SIGLIP, interleave, publish, ratio
-from moonvit3d import Encoder, Sampling, read_frames
-from moonvit3d.evaluation import evaluate, read_labels, score_vectors
+from material import THINGS, photo, write_video
+from measuring import SIGLIP2, publish
+from moonvit3d import Embedding, Encoder, Sampling, read_frames
+from moonvit3d.evaluation import read_labels, score_vectors
+from moonvit3d.inference.jobs import search_job
+from moonvit3d.inference.pipeline import embed_each
+from moonvit3d.sampling import search_sampling
 
-SETS = ("actions", "captions", "workouts")
-REUSE, EVERY_FRAME = Sampling(frames_apart=True, reuse_patches=True), Sampling(frames_per_group=1)
-TEMPLATES = ("{}", "a video of {}", "a photo of {}", "a video of a person {}", "a person doing {}")
-
-
-def template(folder: Path) -> dict[str, Any]:
-    """Chooses the wording on clips that no reported figure uses: the training split of workouts."""
-    encoder, examples = (
-        Encoder.from_pretrained(SIGLIP, dtype=DTYPE),
-        read_labels(folder / "workouts/labels.csv").of_split("train")[1],
-    )
-    clips = encoder.encode([example.path for example in examples], Sampling(num_frames=1), tokens=False)
-    classes = sorted({example.text for example in examples})
-    matches = [(index, classes.index(example.text)) for index, example in enumerate(examples)]
-    vectors = torch.stack([clip.vector for clip in clips])
-    texts = {each: encoder.encode_text([each.format(name) for name in classes]) for each in TEMPLATES}
-    return {each: score_vectors("label", vectors, texts[each], matches)["top-1"].value for each in TEMPLATES}
+WORDINGS = ("{}", "a video of {}", "a photo of {}")
+NEEDLE_AREAS, HAYSTACK_FRAMES = (1, 0.1, 0.025), 32
 
 
-def on_every_set(folder: Path, model: str, sampling: Sampling | None = None, baselines: bool = True) -> dict[str, Any]:
-    encoder = Encoder.from_pretrained(model, dtype=DTYPE)
-    results = {name: evaluate(folder / name / "labels.csv", encoder, sampling, baselines=baselines) for name in SETS}
-    means = {
-        same[0].name: statistics.mean(next(iter(method.scores.values())).value for method in same)
-        for same in zip(*(result.methods for result in results.values()), strict=True)
-    }
-    return {"dtype": DTYPE, "mean_top_1": means, **{name: result.to_dict() for name, result in results.items()}}
+@cache
+def encoder(quantize: str | None = None) -> Encoder:
+    return Encoder.from_pretrained(SIGLIP2, device="cpu", quantize=quantize)
+
+
+def by_default(paths: list[Path]) -> list[Embedding]:
+    model = encoder("auto").model
+    jobs = [search_job(path, search_sampling(None, model), model.config) for path in paths]
+    return [result.embedding for result in embed_each(model, jobs)]
+
+
+def every_frame(paths: list[Path]) -> list[Embedding]:
+    return encoder().encode(paths, Sampling(frames_per_group=1), tokens=False)
+
+
+def cosines_to_rows(exact: Embedding, rows: Embedding) -> torch.Tensor:
+    """Of each frame's exact vector and the row that stands for it."""
+    standing_in = torch.searchsorted(rows.start_seconds, exact.start_seconds, right=True) - 1
+    return torch.linalg.vecdot(exact.vectors, rows.vectors[standing_in])
 
 
 def labelled(folder: Path) -> dict[str, Any]:
-    return on_every_set(folder, SIGLIP)
-
-
-def joint(folder: Path) -> dict[str, Any]:
-    """As `encode` runs by default."""
-    return on_every_set(folder, SIGLIP, Sampling(frames_apart=False), baselines=False)
-
-
-def siglip2(folder: Path) -> dict[str, Any]:
-    return on_every_set(folder, "google/siglip2-base-patch16-224", baselines=False)
-
-
-def write_slides_with_webcam(path: Path, seconds: int) -> Path:
-    """A slide every 10 s, with a speaker in a corner who never holds still."""
-    faces = [
-        Image.fromarray(frame.pixels).resize((160, 120))
-        for frame in read_frames(footage("carphone_pristine.mp4"), Sampling(fps=10))
-    ]
-    frames = []
-    for index, face in zip(range(10 * seconds), cycle(faces)):
-        picture = Image.fromarray(slide(index // 103))
-        picture.paste(face, (470, 230))
-        frames.append(np.asarray(picture))
-    return write_video(path, frames, fps=10, options={"crf": "26", "preset": "veryfast"})
+    results = {}
+    for name in ("actions", "captions", "workouts"):
+        labels = read_labels(folder / name / "labels.csv")
+        examples = labels.of_split(None)[1]
+        paths, texts = (list(dict.fromkeys(getattr(each, field) for each in examples)) for field in ("path", "text"))
+        matches = [(paths.index(each.path), texts.index(each.text)) for each in examples]
+        exact, rows = every_frame(paths), by_default(paths)
+        vectors = {
+            "default": torch.stack([each.vector for each in rows]),
+            "every frame": torch.stack([each.vector for each in exact]),
+            "half of the frames": F.normalize(torch.stack([each.vectors[::2].mean(0) for each in exact])),
+        }
+        pairs = zip(exact, rows, strict=True)
+        encoded = torch.cat([cosines_to_rows(a, b)[torch.isin(a.start_seconds, b.start_seconds)] for a, b in pairs])
+        results[name] = {
+            "clips": len(paths),
+            "row_cosine": {"mean": encoded.mean().item(), "min": encoded.min().item()},
+        }
+        for wording in WORDINGS:
+            queries = encoder().encode_text(texts, template=wording)
+            scores = {method: score_vectors(labels.kind, each, queries, matches) for method, each in vectors.items()}
+            results[name][wording] = {method: str(next(iter(each.values()))) for method, each in scores.items()}
+    return results
 
 
 def still(folder: Path) -> dict[str, Any]:
-    """The first 38 s of each video. Wall time includes decoding."""
-    encoder, results = Encoder.from_pretrained(SIGLIP, dtype=DTYPE), {}
+    paths, results = sorted((folder / "still").glob("*.mp4")), {}
+    for path, exact, rows in zip(paths, every_frame(paths), by_default(paths), strict=True):
+        cosines = cosines_to_rows(exact, rows)
+        results[path.stem] = {"frames": len(cosines), "rows": len(rows.vectors)}
+        results[path.stem]["cosine"] = {"mean": cosines.mean().item(), "min": cosines.min().item()}
+    return results
+
+
+def hide_photos(haystack: Path, area: float, path: Path) -> list[float]:
+    """Writes the video with each of eight photos in one frame, and gives their times."""
+    rng = random.Random(f"{haystack.name} {area}")
+    frames = [Image.fromarray(each.pixels) for each in read_frames(haystack, Sampling(end_seconds=HAYSTACK_FRAMES / 2))]
+    places = rng.sample(range(len(frames)), len(THINGS))
+    for place, file in zip(places, THINGS.values(), strict=True):
+        size = [round(side * area**0.5) for side in frames[place].size]
+        corner = [rng.randint(0, whole - part) for whole, part in zip(frames[place].size, size, strict=True)]
+        frames[place].paste(ImageOps.fit(photo(file), size), corner)
+    write_video(path, map(np.asarray, frames), fps=2, options={"preset": "veryfast"})
+    return [place / 2 for place in places]
+
+
+def needles(folder: Path) -> dict[str, Any]:
+    """A needle is found if it is the first hit for its name."""
+    results: dict[str, Any] = {}
+    haystacks = sorted((folder / "still").glob("*.mp4"))
     with tempfile.TemporaryDirectory() as scratch:
-        for video in [
-            *sorted((folder / "still").glob("*.mp4")),
-            write_slides_with_webcam(Path(scratch) / "webcam.mp4", 38),
-        ]:
-            vectors = {}
-
-            def encode(sampling: Sampling, video: Path = video, vectors: dict = vectors) -> torch.Tensor:
-                vectors[sampling] = encoder.encode(video, replace(sampling, end_seconds=38), tokens=False).vectors
-                return vectors[sampling]
-
-            seconds = interleave({"reuse": partial(encode, REUSE), "every frame": partial(encode, EVERY_FRAME)}, 2)
-            exact = F.normalize(torch.stack([group.mean(0) for group in vectors[EVERY_FRAME].split(4)]))
-            cosines = (vectors[REUSE] * exact).sum(1)
-            results[video.stem] = {
-                "speedup": ratio(seconds["every frame"], seconds["reuse"]),
-                "cosine": {"mean": cosines.mean().item(), "min": cosines.min().item()},
-                "groups": len(cosines),
-                "groups_with_skip_unchanged": len(encode(Sampling(skip_unchanged=True, max_patches=4))),
-            }
-    return {"dtype": DTYPE, **results}
+        for area in NEEDLE_AREAS:
+            paths = [Path(scratch) / each.name for each in haystacks]
+            times = [hide_photos(haystack, area, path) for haystack, path in zip(haystacks, paths, strict=True)]
+            found = results[f"{area} of the frame"] = {"hidden": len(paths) * len(THINGS)}
+            for method, videos in (("default", by_default(paths)), ("every frame", every_frame(paths))):
+                found[method] = {}
+                for wording in WORDINGS:
+                    queries = encoder().encode_text(list(THINGS), template=wording)
+                    best = torch.stack([each.start_seconds[(each.vectors @ queries.T).argmax(0)] for each in videos])
+                    found[method][wording] = int((best == torch.tensor(times)).sum())
+    return results
 
 
 if __name__ == "__main__":
-    for part in (template, labelled, joint, siglip2, still):
+    for part in (still, needles, labelled):
         if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
-            publish(f"quality-{part.__name__}", part(Path(sys.argv[1])))
+            publish(f"quality-{part.__name__}", {"encoder": repr(encoder("auto")), **part(Path(sys.argv[1]))})

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 from material import write_video
 from measuring import SIGLIP, publish
 from moonvit3d import Embedding, Encoder, Sampling, read_frames
-from moonvit3d.timeline.segments import MIN_SCORE, SMOOTHING, find_segments
+from moonvit3d.timeline import MIN_SCORE, SMOOTHING, find_segments
 
 FPS, SIZE = 8, (340, 256)
 THRESHOLDS = (1e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 0.1, 0.5)

@@ -15,7 +15,7 @@ from PIL import Image
 from helpers import K25, MEDIA, SAMPLE, noise, relative_error, run_python, small_config
 from moonvit3d import Clip, Encoder, MediaError, MoonViT3D, Sampling, plan
 from moonvit3d.inference import pipeline
-from moonvit3d.inference.jobs import Encoded, Finished, Job
+from moonvit3d.inference.jobs import EncodedGroup, Finished, Job
 from moonvit3d.inference.runner import Runner
 
 
@@ -157,7 +157,7 @@ def test_a_lone_job_leaves_an_open_queue(tiny, in_order):
     events = pipeline.run(batcher, Runner(tiny.model))
     for _ in range(2):
         batcher.submit(Job(noise(28, 28), Sampling()))
-        assert [type(event) for _, event in islice(events, 3)][1:] == [Encoded, Finished]
+        assert [type(event) for _, event in islice(events, 3)][1:] == [EncodedGroup, Finished]
     batcher.close()
     assert list(events) == []
 

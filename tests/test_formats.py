@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from helpers import DATA, MEDIA, edit_json, noise, relative_error, retrieval_command, run_cli, training_command
 from moonvit3d import Clip, Embedding, Encoder, Sampling
+from moonvit3d.benchmark.results import read_rows
 from moonvit3d.index import build_index, search
 from moonvit3d.vlm import VideoLM, YesNo
 
@@ -53,7 +54,27 @@ def test_model_3():
     assert relative_error(fresh.vectors, stored.vectors) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v3"])
+def test_model_4():
+    trained, stored = (
+        Encoder.from_pretrained(FORMATS / "model-v4"),
+        Embedding.load(FORMATS / "model-v4.expected.safetensors"),
+    )
+    fresh = trained.encode(Clip(noise(6, 16, 24), fps=2))
+    assert (fresh.model.fingerprint, trained.config.fps, trained.config.text_template) == (
+        stored.model.fingerprint,
+        1,
+        "it is {}",
+    )
+    assert relative_error(fresh.vectors, stored.vectors) < 1e-5
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_benchmark_results(version):
+    first, second, *_ = read_rows(FORMATS / f"benchmark-v{version}.json")
+    assert (first["frames"], second["frames"], second["attention"], second["precision"]) == (1, 4, "group", "float32")
+
+
+@pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v3", "model-v4"])
 def test_a_model_that_is_saved_again_stays_the_same_model(tmp_path, name):
     stored = Encoder.from_pretrained(FORMATS / name)
     stored.save_pretrained(tmp_path)
@@ -71,9 +92,10 @@ def test_index_1(encoder, tmp_path):
     np.testing.assert_allclose(np.stack(pd.read_parquet(folder)["embedding"])[-3:], stored, atol=1e-3)  # decoders vary
 
 
-def test_index_2(encoder, tmp_path):
+@pytest.mark.parametrize("name", ["index-v2", "index-v3"])
+def test_index_2_and_3(encoder, tmp_path, name):
     """It was built beside its two files, so here they have moved together."""
-    folder = shutil.copytree(FORMATS / "index-v2", tmp_path / "index")
+    folder = shutil.copytree(FORMATS / name, tmp_path / "index")
     paths = [str(shutil.copy(MEDIA / name, tmp_path)) for name in ("grey.jpg", "vfr.mp4")]
     (hit,) = search(folder, like=MEDIA / "grey.jpg", top=1, encoder=encoder)
     assert (hit.path, hit.score) == (paths[0], pytest.approx(1, abs=1e-4))
@@ -121,10 +143,13 @@ def test_training_checkpoints(tmp_path, capsys, file, options):
     assert load_file(run / "checkpoint.safetensors")[f"step/{name}"] == 3
 
 
-def test_retrieval_checkpoint_2(tmp_path, capsys):
-    command, run = retrieval_command(tmp_path), tmp_path / "run"
+@pytest.mark.parametrize(("version", "options"), [(2, ()), (3, ("--fps", 1, "--template", "it is {}"))])
+def test_retrieval_checkpoints(tmp_path, capsys, version, options):
+    command, run = (*retrieval_command(tmp_path), *options), tmp_path / "run"
     run.mkdir()
-    stored = load_file(shutil.copy(FORMATS / "training-v2-retrieval.safetensors", run / "checkpoint.safetensors"))
+    stored = load_file(
+        shutil.copy(FORMATS / f"training-v{version}-retrieval.safetensors", run / "checkpoint.safetensors")
+    )
     assert run_cli(capsys, *command, "--steps", 2)[0] == 0
 
     name = "vector_head.projection.weight"

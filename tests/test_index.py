@@ -268,7 +268,7 @@ def test_a_commit_costs_what_it_adds(tmp_path, monkeypatch):
         write_part(path, settings, entries, **values)
 
     monkeypatch.setattr(store, "write_part", counting)
-    header = store.Header(IndexSettings(ModelIdentity("test"), Sampling(), 2))
+    header = store.IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 2))
     entry = Entry(Record(Stamp(0, 0)), Rows(np.zeros(40), np.zeros(40), np.ones((40, 2), np.float32)))
     for run in range(64):
         writing = store.Store(tmp_path, header)

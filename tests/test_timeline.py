@@ -11,8 +11,7 @@ from PIL import Image
 from helpers import K25, SAMPLE, SIGLIP, run_cli
 from moonvit3d import CheckpointError, Encoder, Sampling
 from moonvit3d.checkpoints.files import CheckpointFiles
-from moonvit3d.timeline import label_timeline
-from moonvit3d.timeline.segments import find_segments
+from moonvit3d.timeline import find_segments, label_timeline
 
 LABELS = ["a cat", "a cup of coffee", "a rocket"]  # the sample shows each for 2 s
 SAMPLING = Sampling(fps=1, frames_per_group=1)

@@ -1,6 +1,7 @@
 """The command line: it parses, calls and prints. Commands import what they need when they run, not before."""
 
 import io
+import os
 import re
 import sys
 import warnings
@@ -8,21 +9,23 @@ from dataclasses import fields
 from itertools import chain
 from typing import Annotated, Any
 
+import psutil
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 from moonvit3d import __version__
 from moonvit3d._utils.console import printable
-from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, serving, timeline, training
+from moonvit3d._utils.memory import usable_cpus
+from moonvit3d.cli import benchmarking, collection, encoding, language, training
 from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
 from moonvit3d.cli.options import Loading
 from moonvit3d.sampling import Sampling
 
 _COMMANDS = {
     "Embed": (encoding.embed, encoding.plan),
-    "Search": (collection.index, collection.search, collection.info, timeline.timeline),
-    "Ask and serve": (language.ask, serving.serve),
-    "Train and measure": (training.train, evaluating.evaluate, benchmarking.benchmark),
+    "Search": (collection.index, collection.search, collection.info, collection.timeline),
+    "Ask and serve": (language.ask, language.serve),
+    "Train and measure": (training.train, training.evaluate, benchmarking.benchmark),
     "Convert": (encoding.extract, encoding.export),
 }
 _OPTIONS = {
@@ -83,10 +86,19 @@ def _one_line(label: str, message: object) -> str:
     return f"{label}: {printable(' '.join(str(message).splitlines()))}\n"
 
 
+def _share_the_hardware() -> None:
+    """These hold for a whole process, so only the command line sets them. torch reads them as it is imported."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # a waiting thread soon leaves its core to the decoder
+    os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")  # cuDNN builds a plan for every new length
+    if (cpus := usable_cpus()) < (psutil.cpu_count(logical=False) or 1):  # torch does not see a container's quota
+        os.environ.setdefault("OMP_NUM_THREADS", str(cpus))
+
+
 def main() -> None:
     """Bad input ends in one line on stderr and status 1, or 2 for a wrong option. So does a bug, and says so."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a path that is not UTF-8 is printed as its bytes
+    _share_the_hardware()
     warnings.formatwarning = lambda message, *_, **__: _one_line("warning", message)
     with logging_to_stderr():
         try:

@@ -22,7 +22,7 @@ from moonvit3d.index.changes import Changes, find_changes, reuse_rows, sha256_of
 from moonvit3d.index.locations import Exclusions, absolute, check_globs, check_paths, lies_under
 from moonvit3d.index.model import IndexModel
 from moonvit3d.index.parts import FORMAT_VERSION, Entry, IndexSettings, Record
-from moonvit3d.index.store import Header, Store, read_header, require_header
+from moonvit3d.index.store import IndexHeader, Store, read_header, require_header
 from moonvit3d.media import Source, isolated_decoding, open_media
 from moonvit3d.media.files import Found, find_media
 from moonvit3d.sampling import Sampling, sampling_or_default, search_sampling
@@ -171,14 +171,16 @@ def _locked_if_writable(folder: Path) -> Iterator[OSError | None]:
 
 def _settle(
     folder: Path, encoder: "Encoder | StrPath | None", sampling: Sampling, load_options: Mapping[str, Any] | None
-) -> tuple[Header, IndexModel]:
+) -> tuple[IndexHeader, IndexModel]:
     """The header of a new index, or that of the index that is there, if what was given agrees with it."""
     header = read_header(folder)
     model = IndexModel(folder, header.settings.model if header else None, encoder, load_options)
     if header is None:
         network = model.encoder.model
         identity = replace(network.identity, quantize=None)
-        return Header(IndexSettings(identity, search_sampling(sampling, network), network.config.vector_size)), model
+        return IndexHeader(
+            IndexSettings(identity, search_sampling(sampling, network), network.config.vector_size)
+        ), model
 
     if model.needs_checking and (identity := model.encoder.model.identity).source:  # the model may have moved
         header.settings = replace(header.settings, model=replace(identity, quantize=None))

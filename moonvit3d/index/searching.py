@@ -19,7 +19,7 @@ from moonvit3d.index.hits import Filters, Hit, When, select_hits, timestamp
 from moonvit3d.index.locations import Relocation, absolute, composed
 from moonvit3d.index.model import IndexModel
 from moonvit3d.index.parts import Floats
-from moonvit3d.index.store import DamagedPartError, Header, Store, list_parts, open_part, require_header
+from moonvit3d.index.store import DamagedPartError, IndexHeader, Store, list_parts, open_part, require_header
 from moonvit3d.media import Media, open_media
 from moonvit3d.sampling import Sampling
 
@@ -123,7 +123,7 @@ class Index:
         scale, bias = calibration
         return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
 
-    def _read(self, read: Callable[[Header], Result]) -> Result:
+    def _read(self, read: Callable[[IndexHeader], Result]) -> Result:
         """A running build may merge a part away, which is no damage. It says so in the header first."""
         header = require_header(self.folder)
         while True:
@@ -215,7 +215,7 @@ def search(
     return Index(folder, encoder=encoder).search(text, like=like, top=top, **filters)
 
 
-def _scan(folder: Path, header: Header, query: Floats) -> list[cache.ScoredPart]:
+def _scan(folder: Path, header: IndexHeader, query: Floats) -> list[cache.ScoredPart]:
     paths = [folder / name for name in list_parts(folder, header.parts)]
     decoded = cache.Cache(paths, header.settings.key)
 
@@ -236,7 +236,7 @@ def _scan(folder: Path, header: Header, query: Floats) -> list[cache.ScoredPart]
         return list(pool.map(score, paths))
 
 
-def _stored_vector(folder: Path, header: Header, path: str, seconds: float) -> Floats:
+def _stored_vector(folder: Path, header: IndexHeader, path: str, seconds: float) -> Floats:
     """The vector of the group of this file that is on screen at that time."""
     for name in list_parts(folder, header.parts):
         part, location = open_part(folder, name, header)

@@ -34,7 +34,7 @@ class DamagedPartError(ValueError):
 
 
 @dataclass
-class Header:
+class IndexHeader:
     """What concerns the whole index. It is stored twice, in two parts without rows."""
 
     settings: IndexSettings
@@ -64,9 +64,9 @@ class Header:
         self.missing = [now[path] for path in self.missing]
 
 
-def read_header(folder: Path) -> Header | None:
+def read_header(folder: Path) -> IndexHeader | None:
     """None if there is no index."""
-    found, damaged = dict[str, Header | None](), list[str]()
+    found, damaged = dict[str, IndexHeader | None](), list[str]()
     for name in HEADERS:
         with suppress(FileNotFoundError, NotADirectoryError):
             found[name] = _to_header(part := _open_own(folder / name))
@@ -90,7 +90,7 @@ def read_header(folder: Path) -> Header | None:
     return None
 
 
-def require_header(folder: Path) -> Header:
+def require_header(folder: Path) -> IndexHeader:
     if (header := read_header(folder)) is None:
         raise ValueError(f"{folder}: holds no index. Build one with `moonvit3d index`.")
     return header
@@ -102,7 +102,7 @@ def _open_own(path: Path) -> Part:
     return part
 
 
-def _to_header(part: Part) -> Header | None:
+def _to_header(part: Part) -> IndexHeader | None:
     """None if its metadata cannot be trusted."""
     with suppress(*DECODING_ERRORS):
         if part.version == 2 and part.content[4:19] == b"moonvit3d.arrow":
@@ -118,7 +118,7 @@ def _to_header(part: Part) -> Header | None:
         if part.version == 2:
             stored |= _split_old_roots(stored.get("roots", {}))
         settings = replace(settings, model=replace(settings.model, source=source))
-        return Header(settings, **stored, location=location, version=part.version)
+        return IndexHeader(settings, **stored, location=location, version=part.version)
     return None
 
 
@@ -144,12 +144,12 @@ def list_parts(folder: Path, listed: list[str]) -> list[str]:
     return [*listed, *sorted(others, key=lambda name: (len(name), name))]
 
 
-def open_part(folder: Path, name: str, header: Header) -> tuple[Part, str | None]:
+def open_part(folder: Path, name: str, header: IndexHeader) -> tuple[Part, str | None]:
     """A part, which must belong with the others, and the location that it was written at."""
     part = Part(folder / name)
     if part.is_foreign and name not in header.parts:
         raise ValueError(f"{part.path}: is not part of a moonvit3d index. Use a folder of the index's own.")
-    if (own := _to_header(part) if not part.is_intact else Header(part.settings())) is None:
+    if (own := _to_header(part) if not part.is_intact else IndexHeader(part.settings())) is None:
         return part, header.location
     if own.settings.key != header.settings.key and (name not in header.parts or part.is_intact):
         raise ValueError(f"{part.path}: was built by {own.settings}, unlike the other parts. Move it out.")
@@ -168,7 +168,7 @@ class Store:
         version: The oldest format version of any part.
     """
 
-    def __init__(self, folder: Path, header: Header) -> None:
+    def __init__(self, folder: Path, header: IndexHeader) -> None:
         self.folder, self.header = folder, header
         self.records: dict[str, Record] = {}
         self.part_of: dict[str, str] = {}

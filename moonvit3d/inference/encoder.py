@@ -14,9 +14,9 @@ from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import fill_template
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference import pipeline
-from moonvit3d.inference.collector import Collector
 from moonvit3d.inference.embedding import Embedding
-from moonvit3d.inference.jobs import Encoded, Finished, Job
+from moonvit3d.inference.jobs import EncodedGroup, Finished, Job
+from moonvit3d.inference.pipeline import Collector
 from moonvit3d.inference.runner import Runner
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
@@ -180,7 +180,7 @@ class Encoder:
         batcher.close()
         with closing(pipeline.run(batcher, Runner(self.model))) as events:
             for _, event in events:
-                if isinstance(event, Encoded):
+                if isinstance(event, EncodedGroup):
                     collector = Collector(self.config, identity, sampling)
                     collector.add(event)
                     yield collector.finish()

@@ -41,7 +41,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedGroup:
     group: Group  # without its patches
     tokens: Tensor | None
     vector: Tensor
@@ -53,7 +53,7 @@ class Finished:
     warnings: tuple[str, ...] = ()
 
 
-Event = Started | Group | Encoded | Finished  # after the model, a `Group` is one that was skipped
+Event = Started | Group | EncodedGroup | Finished  # after the model, a `Group` is one that was skipped
 Batch = list[tuple[Job, Event]]
 
 

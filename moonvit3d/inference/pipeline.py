@@ -1,23 +1,26 @@
-"""Joins a batcher to a runner: threads decode and pack, and the caller's thread runs the model."""
+"""Joins a batcher to a runner: threads decode and pack, the caller's thread runs the model, and groups are gathered."""
 
 import logging
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moonvit3d._utils.console import Advance
 from moonvit3d._utils.memory import require_room_for_tokens
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import INPUT_FAILURES, MediaError
 from moonvit3d.inference.batcher import Batcher
-from moonvit3d.inference.collector import Collector
 from moonvit3d.inference.embedding import Embedding
-from moonvit3d.inference.jobs import Encoded, Event, Finished, Job, Started
+from moonvit3d.inference.jobs import EncodedGroup, Event, Finished, Job, Started
 from moonvit3d.inference.runner import Launched, Runner
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import cost
+from moonvit3d.preprocess import Group, cost
+from moonvit3d.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 _MAX_DEFAULT_WORKERS = 8  # each may hold a whole photo
@@ -90,7 +93,7 @@ def embed_each(
                     yield Result(None, error)
             elif not isinstance(event, Finished):
                 collector.add(event)
-                flops = cost.group_flops(config, (event.group if isinstance(event, Encoded) else event).grid)
+                flops = cost.group_flops(config, (event.group if isinstance(event, EncodedGroup) else event).grid)
                 done += flops
                 advance(flops / unit)
             elif event.error is None:
@@ -112,3 +115,48 @@ def _expected_groups(model: MoonViT3D, job: Job, started: Started) -> int:
     values = groups * model.config.count_tokens(rows, columns) * model.config.token_size
     require_room_for_tokens(started.name, values * model.dtype.itemsize)
     return groups
+
+
+class Collector:
+    def __init__(self, config: MoonViT3DConfig, identity: ModelIdentity, sampling: Sampling, room: int = 1) -> None:
+        """`room` is the number of groups expected. With the right one, the output is allocated once."""
+        self._config, self._identity, self._sampling, self._room = config, identity, sampling, max(1, room)
+        self._groups: list[Group] = []
+        self._tokens: Tensor | None = None  # (room, tokens per group, width)
+        self._vectors: Tensor | None = None
+
+    def add(self, event: EncodedGroup | Group) -> None:
+        if isinstance(event, Group):
+            self._groups[-1] = replace(self._groups[-1], end_seconds=event.end_seconds)
+            return
+        self._vectors = self._append(self._vectors, event.vector)
+        if event.tokens is not None:
+            self._tokens = self._append(self._tokens, event.tokens)
+        self._groups.append(event.group)
+
+    def finish(self) -> Embedding:
+        assert self._vectors is not None
+        groups = self._groups
+        return Embedding(
+            tokens=None if self._tokens is None else self._trim(self._tokens).flatten(0, 1),
+            vectors=self._trim(self._vectors),
+            start_seconds=torch.tensor([group.start_seconds for group in groups], dtype=torch.float64),
+            end_seconds=torch.tensor([group.end_seconds for group in groups], dtype=torch.float64),
+            grid_thw=torch.tensor([group.grid for group in groups]),
+            tokens_per_group=torch.tensor([self._config.count_tokens(*group.grid[1:]) for group in groups]),
+            model=self._identity,
+            sampling=self._sampling,
+            method=self._sampling.method,
+        )
+
+    def _append(self, buffer: Tensor | None, row: Tensor) -> Tensor:
+        filled = len(self._groups)
+        if buffer is None:
+            buffer = row.new_empty(self._room, *row.shape)
+        elif filled == len(buffer):
+            buffer = torch.cat([buffer, torch.empty_like(buffer)])
+        buffer[filled] = row
+        return buffer
+
+    def _trim(self, buffer: Tensor) -> Tensor:
+        return buffer if len(buffer) == len(self._groups) else buffer[: len(self._groups)].clone()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moonvit3d.errors import NotFiniteError
-from moonvit3d.inference.jobs import Batch, Encoded, Event, Finished, Job, Started, patch_count
+from moonvit3d.inference.jobs import Batch, EncodedGroup, Event, Finished, Job, Started, patch_count
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import Group, normalise
 
@@ -66,7 +66,7 @@ class Runner:
                     self._failed.add(job)
                 yield job, result
 
-    def _resolve(self, work: Work, outputs: _Outputs | Exception) -> Iterator[tuple[Group, Encoded | Finished]]:
+    def _resolve(self, work: Work, outputs: _Outputs | Exception) -> Iterator[tuple[Group, EncodedGroup | Finished]]:
         """After a failure, each half is tried again, down to one group alone."""
         if isinstance(outputs, _Outputs) and outputs.copied:
             outputs.copied.synchronize()
@@ -79,11 +79,11 @@ class Runner:
         else:
             yield work[0][1], Finished(self._explain(*work[0], outputs))
 
-    def _split(self, work: Work, outputs: _Outputs) -> Iterator[tuple[Group, Encoded]]:
+    def _split(self, work: Work, outputs: _Outputs) -> Iterator[tuple[Group, EncodedGroup]]:
         counts = [self._model.config.count_tokens(*group.grid[1:]) for _, group in work]
         tokens = [None] * len(work) if outputs.tokens is None else outputs.tokens.split(counts)
         for (job, group), own_tokens, vector in zip(work, tokens, outputs.vectors, strict=True):
-            yield group, Encoded(replace(group, patches=None), own_tokens if job.keep_tokens else None, vector)
+            yield group, EncodedGroup(replace(group, patches=None), own_tokens if job.keep_tokens else None, vector)
 
     def _explain(self, job: Job, group: Group, outputs: _Outputs | Exception) -> Exception:
         name, model = self._names[job], self._model

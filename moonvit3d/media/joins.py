@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from av.packet import Packet
 
-from moonvit3d.media.headers.mpegts import video_pids
+from moonvit3d.media.headers.tracks import video_pids
 
 JOINABLE = ("mpegts", "mpeg", "ogg")
 _JUMP_SECONDS = 10  # in MPEG, a larger step forward is a new recording and not a pause, as in FFmpeg

@@ -40,7 +40,7 @@ class MoonViT3D(nn.Module):
         self.vector_head = VectorHead(config)
         self.text_encoder_files: TextEncoderFiles | None = None
         self.had_joint_gradients = False  # whether `forward` may have trained a projector on joint groups
-        self._identity = IdentityTracker()
+        self.identity_tracker = IdentityTracker()
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
         """Encode packed groups into tokens. This is the plain architecture: a tower learns joint attention through it.
@@ -195,7 +195,7 @@ class MoonViT3D(nn.Module):
     @property
     def identity(self) -> ModelIdentity:
         """The checkpoint's identity, until the weights change."""
-        return self._identity.current(self.config, self)
+        return self.identity_tracker.current(self.config, self)
 
     @classmethod
     def from_pretrained(
@@ -244,7 +244,7 @@ class MoonViT3D(nn.Module):
         if wants_fastest and device.type == "cpu" and backend != "triton":  # Triton's interpreter has no bfloat16
             dtype, quantize = fastest_cpu_precision(checkpoint.config, backend)
         model, identity = load_model(checkpoint, partial(cls, backend=backend), device, dtype)
-        model._identity, model.text_encoder_files = identity, checkpoint.text_encoder_files
+        model.identity_tracker, model.text_encoder_files = identity, checkpoint.text_encoder_files
         if quantize == "int8":
             model.quantize_int8()
         with torch.no_grad():
@@ -253,7 +253,7 @@ class MoonViT3D(nn.Module):
 
     def quantize_int8(self) -> None:
         """What `quantize="int8"` does after loading."""
-        with self._identity.quantizing(self.config, self, "int8"):
+        with self.identity_tracker.quantizing(self.config, self, "int8"):
             quantize_blocks(self.tower.blocks)
 
     def save_pretrained(self, folder: StrPath) -> None:
@@ -278,4 +278,4 @@ class MoonViT3D(nn.Module):
                 f"The model's tensors differ from its config's, such as {min(held - needed or needed - held)[0]}, so "
                 "the saved folder could not be loaded. If it has adapters, call peft's merge_and_unload() first."
             )
-        save_checkpoint(folder, self.config, tensors, self.text_encoder_files, self._identity.rounded_from)
+        save_checkpoint(folder, self.config, tensors, self.text_encoder_files, self.identity_tracker.rounded_from)

@@ -9,8 +9,7 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media import Schedule, Source, make_schedule
 from moonvit3d.media.schedule import require_length
 from moonvit3d.preprocess import cost
-from moonvit3d.preprocess.budget import fit_budget
-from moonvit3d.preprocess.geometry import Geometry, fit_frame
+from moonvit3d.preprocess.sizes import Geometry, fit_budget, fit_frame
 from moonvit3d.sampling import Sampling
 
 MAX_GROUP_PATCHES = 2**17  # twice K3's largest group

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moonvit3d.config import Chessboard, MoonViT3DConfig
 from moonvit3d.media import Pixels, Strip
-from moonvit3d.preprocess.geometry import Geometry
+from moonvit3d.preprocess.sizes import Geometry
 
 
 def _blend(image: Image.Image, board: Chessboard | None, top: int = 0) -> Image.Image:

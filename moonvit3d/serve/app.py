@@ -36,7 +36,7 @@ _IDLE_SECONDS = 75  # above the clients' and load balancers' own, or a request c
 SHUTDOWN_SECONDS = 25  # within the 30 s that Kubernetes gives
 
 
-class _Request(Request):
+class _BoundedRequest(Request):
     async def json(self) -> Any:
         try:
             return await to_thread.run_sync(parse_body, await self.body())
@@ -44,12 +44,12 @@ class _Request(Request):
             raise HTTPException(400, str(error)) from None
 
 
-class _Route(APIRoute):
+class _BoundedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def handle_bounded(request: Request) -> Response:
-            return await handle(_Request(request.scope, request.receive))
+            return await handle(_BoundedRequest(request.scope, request.receive))
 
         return handle_bounded
 
@@ -83,7 +83,7 @@ def create_app(model: Encoder | VideoLM, name: str, settings: ServerSettings) ->
         exception_handlers=dict.fromkeys((RequestValidationError, ValidationError, HTTPException), _refuse),
     )
     app.add_middleware(Gate, settings, metrics)
-    app.router.route_class = _Route
+    app.router.route_class = _BoundedRoute
 
     @app.post("/v1/embeddings")
     async def create_embeddings(request: EmbeddingRequest) -> Response:

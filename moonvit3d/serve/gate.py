@@ -132,31 +132,33 @@ class Gate:
 class Connection(H11Protocol):
     """uvicorn's HTTP, with a deadline for each request's headers, which it would wait for without end."""
 
-    _deadline: asyncio.TimerHandle | None = None
+    header_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._await_request(HEADER_SECONDS)
         if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:  # files and decoders need some
-            idle = [each for each in self.connections if isinstance(each, Connection) and each._is_idle()]
-            min(idle, key=lambda each: each._deadline.when() if each._deadline else 0, default=self).transport.abort()
+            idle = [each for each in self.connections if isinstance(each, Connection) and each.is_idle()]
+            min(
+                idle, key=lambda each: each.header_timer.when() if each.header_timer else 0, default=self
+            ).transport.abort()
 
     def on_response_complete(self) -> None:
         self._await_request(self.timeout_keep_alive + HEADER_SECONDS)
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._deadline:
-            self._deadline.cancel()
+        if self.header_timer:
+            self.header_timer.cancel()
         super().connection_lost(exc)
 
-    def _is_idle(self) -> bool:
+    def is_idle(self) -> bool:
         return not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete)
 
     def _await_request(self, seconds: float) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._deadline = self.loop.call_later(seconds, lambda: self.transport.abort() if self._is_idle() else None)
+        if self.header_timer:
+            self.header_timer.cancel()
+        self.header_timer = self.loop.call_later(seconds, lambda: self.transport.abort() if self.is_idle() else None)
 
 
 class _Reply:

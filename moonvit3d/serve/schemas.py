@@ -112,7 +112,7 @@ class ToolCall(BaseModel):
     function: Function
 
 
-class Message(BaseModel):
+class ChatMessage(BaseModel):
     """Other keys are dropped, and these are checked: vLLM loads a tensor from a `reasoning` that is no text."""
 
     role: str = Field(pattern="^[a-z_]{1,32}$")
@@ -126,7 +126,7 @@ class Message(BaseModel):
 
 class _Request(BaseModel):
     model: str | None = Field(None, description="An engine checks it. Otherwise the server's one model answers.")
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     sampling: SamplingOptions | None = Field(None, description="Laid over the server's own.")  # type: ignore[valid-type]
 
     def media_urls(self) -> dict[str, str]:
@@ -196,7 +196,7 @@ class ChatRequest(_Request):
         extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello."}]}]}
     )
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stream: bool | None = None

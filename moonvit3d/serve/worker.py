@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import anyio
 
 from moonvit3d.inference import pipeline
-from moonvit3d.inference.collector import Collector
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started
+from moonvit3d.inference.pipeline import Collector
 from moonvit3d.inference.runner import Launched, Runner
 from moonvit3d.model import MoonViT3D
 from moonvit3d.serve.responses import ApiError, Metrics

@@ -15,7 +15,7 @@ from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.files import listed_path
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
-from moonvit3d.evaluation.labels import (
+from moonvit3d.labels import (
     TRAINING_SPLITS,
     VALIDATION_SPLITS,
     LabelledClip,

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
-from moonvit3d.evaluation import Accuracy, score_vectors
-from moonvit3d.evaluation.evaluating import DEFAULT_TEMPLATE
+from moonvit3d.evaluation import DEFAULT_TEMPLATE, Accuracy, score_vectors
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector

@@ -1,6 +1,7 @@
-"""What PyAV does not expose of MP4, MOV and Matroska: a track's crop and Dolby Vision profile, and skipped data."""
+"""What PyAV does not expose of a container: a track's crop and Dolby Vision profile, skipped data, and MPEG-TS ids."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from itertools import islice
@@ -113,3 +114,17 @@ def _elements(file: BinaryIO, position: int, enter: tuple[int, ...] = ()) -> Ite
         position += id_length + size_length
         yield (kind := int.from_bytes(header[:id_length])), position, size
         position += 0 if kind in enter else size
+
+
+_UNIT_START = re.compile(rb"\x47(?=([\x40-\x5f].)([\x10-\x1f\x30-\x3f])(.))", re.DOTALL)
+_VIDEO_PES = re.compile(rb"\0\0\x01[\xe0-\xef]")
+
+
+def video_pids(file: BinaryIO, start: int, stop: int) -> set[int]:
+    """The ids of the streams in which a video frame begins within these bytes."""
+    data, pids = read_at(file, start, stop - start), set()
+    for match in _UNIT_START.finditer(data):
+        adaptation_field = 1 + match[3][0] if match[2][0] & 0x20 else 0
+        if _VIDEO_PES.match(data, match.start() + 4 + adaptation_field):
+            pids.add(int.from_bytes(match[1]) & 0x1FFF)
+    return pids
