@@ -1,9 +1,11 @@
+import copy
 import json
 import os
 import runpy
 import shutil
 import subprocess
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -149,8 +151,15 @@ def tiny_language_model(kind="llama", **changes):
         "initializer_range": 0.2,
     }
     config = transformers.AutoConfig.for_model(kind, **sizes | rest | changes)
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    return transformers.AutoModelForCausalLM.from_config(config).eval(), tokenizer
+    return transformers.AutoModelForCausalLM.from_config(config).eval(), copy.deepcopy(_smollm_tokenizer())
+
+
+@cache
+def _smollm_tokenizer():
+    """Each load asks the hub."""
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def single_frame_vlm(context=2048, search_model=None):

@@ -71,12 +71,14 @@ class Adapter(nn.Linear):
 CHANGES = {
     "activation": lambda block: setattr(block.mlp, "act", nn.ReLU()),
     "exact GELU": lambda block: setattr(block.mlp, "act", nn.GELU()),
-    "norm in the MLP": lambda block: setattr(block.mlp, "norm", nn.LayerNorm(48, elementwise_affine=False)),
+    "norm in the MLP": lambda block: setattr(
+        block.mlp, "act", nn.Sequential(block.mlp.act, nn.LayerNorm(48, elementwise_affine=False))
+    ),
     "norm without weights": lambda block: setattr(block, "norm1", nn.LayerNorm(32, elementwise_affine=False)),
     "other norm": lambda block: setattr(block, "norm1", nn.RMSNorm(32, eps=0.5, device=block.wo.weight.device)),
     "adapter": lambda block: setattr(block.wo, "__class__", Adapter),
     "parametrization": lambda block: nn.utils.parametrize.register_parametrization(block.wqkv, "weight", nn.Tanh()),
-    "dropout": lambda block: setattr(block.mlp, "drop2", nn.Dropout(1).train()),
+    "dropout": lambda block: setattr(block.mlp, "fc2", nn.Sequential(block.mlp.fc2, nn.Dropout(1).train())),
     "patched forward": lambda block: setattr(block.norm1, "forward", torch.tanh),
     "hook that edits": lambda block: block.norm1.register_forward_hook(lambda _, given, output: 2 * output),
     "pre-hook": lambda block: block.mlp.fc2.register_forward_pre_hook(lambda _, given: -given[0]),

@@ -115,7 +115,12 @@ def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch
 
 def test_search_jobs_run_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch):
     dtypes, load = [], Encoder.from_pretrained
-    monkeypatch.setattr(Encoder, "from_pretrained", lambda *a, **k: dtypes.append(k["dtype"]) or load(*a, **k))
+
+    def load_and_note(*args, **kwargs):
+        dtypes.append((encoder := load(*args, **kwargs)).model.dtype)
+        return encoder
+
+    monkeypatch.setattr(Encoder, "from_pretrained", load_and_note)
     monkeypatch.setattr(loading, "has_bfloat16", lambda: True)
     photo, search = MEDIA / "grey.jpg", ("search", tmp_path / "index", "--like", MEDIA / "grey.jpg")
     for command in (
@@ -125,7 +130,7 @@ def test_search_jobs_run_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monk
         ("embed", photo, "-o", tmp_path / "out", "--model", K25),
     ):
         assert run_cli(capsys, *command, "--device", "cpu")[0] == 0
-    assert dtypes == ["bfloat16", "bfloat16", "float32", None]
+    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,9 @@ def test_on_real_weights(siglip, write, tmp_path, capsys, monkeypatch):
     result = evaluate(file, siglip, sampling)
     assert (result.clips, result.texts) == (3, 3)
     assert [(method.name, method.sampling.fps, method.scores["top-1"].value) for method in result.methods] == [
-        ("groups: apart, patch reuse", None, 2 / 3),
-        ("every frame apart", None, 2 / 3),
-        ("half of the frames apart", 1, 2 / 3),
+        ("changed frames", None, 2 / 3),
+        ("every frame", None, 2 / 3),
+        ("half of the frames", 1, 2 / 3),
     ]
     assert "66.7 (21 to 94)" in str(result)
 

@@ -24,9 +24,9 @@ from helpers import (
     relative_error,
 )
 from material import footage, photo
-from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig, Sampling, pack
+from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig, Sampling, architectures, pack
 from moonvit3d.checkpoints import open_checkpoint
-from moonvit3d.checkpoints.families import architectures, moonshot
+from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.preprocess import cost
 
 CASES = [

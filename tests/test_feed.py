@@ -227,7 +227,7 @@ def test_a_failure_in_the_model_belongs_to_its_input(tiny, tmp_path, failure, ex
     def fail_on_large_groups(_, arguments, pooled):
         if arguments[1][:, 1].max() > 4 and failure:
             raise failure
-        return pooled * torch.nan if arguments[1][:, 1].max() > 4 else pooled
+        return tuple(each * torch.nan for each in pooled) if arguments[1][:, 1].max() > 4 else pooled
 
     Image.fromarray(noise(112, 112)).save(tmp_path / "large.png")
     long_clip = Clip(noise(40, 112, 112), fps=2)

@@ -95,7 +95,7 @@ def test_sentence_transformers_takes_texts_images_and_videos(folder, encoder):
         (Clip(frames, fps=4),) * 2,
     ]
     texts = ["a cat", "absent.mp4"]
-    expected = [encoder.encode(same, SEARCH).vector for _, same in media]
+    expected = [encoder.encode(same).vector for _, same in media]
     expected.extend(encoder.encode_text([*texts, str(IMAGE)]))
     actual = model.encode([*(given for given, _ in media), *texts, {"text": str(IMAGE)}], batch_size=4)
     np.testing.assert_allclose(actual, torch.stack(expected), atol=1e-5)

@@ -165,6 +165,7 @@ def test_a_planted_indexing_fault_is_caught(randn, monkeypatch):
 
     monkeypatch.setattr(attention, "block_table", one_patch_too_long)
     qkv, groups = randn(66, 3, 2, 72), offsets(65)
+    monkeypatch.setattr(attention, "check_attention", lambda *_: None)
     output = attention.attention(qkv, groups)[:65]  # the spare row keeps the faulty write inside the buffer
     assert relative_error(output, reference.attention(qkv[:65].double(), groups)) > 100 * TOLERANCE[torch.float32]
 

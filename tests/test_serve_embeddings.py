@@ -73,7 +73,7 @@ def test_media_get_the_vectors_of_a_new_index(served, encoder, tmp_path):
     jobs = [search_job(each, search_sampling(None, encoder.model), encoder.config) for each in (IMAGE, SAMPLE)]
     expected = [result.embedding for result in embed_each(encoder.model, jobs)]
     assert relative_error(vectors(response), torch.stack([each.vector for each in expected])) < 1e-5
-    assert response.usage.prompt_tokens == sum(len(each.tokens) for each in expected)
+    assert response.usage.prompt_tokens == sum(each.tokens_per_group.sum() for each in expected)
 
 
 def test_a_requests_sampling_is_laid_over_the_servers(tiny):

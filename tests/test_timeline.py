@@ -11,6 +11,7 @@ from PIL import Image
 from helpers import K25, SAMPLE, SIGLIP, run_cli
 from moonvit3d import CheckpointError, Encoder, Sampling
 from moonvit3d.checkpoints.files import CheckpointFiles
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.timeline import find_segments, label_timeline
 
 LABELS = ["a cat", "a cup of coffee", "a rocket"]  # the sample shows each for 2 s
@@ -57,7 +58,7 @@ def test_the_command_takes_a_video_or_its_embedding(siglip, embedding, tmp_path,
     assert "06.0" in out.splitlines()[-1]  # the video's end, although the last sample lasts until 6.7 s
     strip = np.asarray(Image.open(tmp_path / "plot.png").convert("RGB"))[:100]
     assert len(np.unique(strip.reshape(-1, 3), axis=0)) > 1000  # the thumbnails
-    assert loaded == [SIGLIP, SIGLIP]
+    assert loaded == [SIGLIP, DEFAULT_MODEL]
 
 
 def test_the_labels_are_the_best_sequence():

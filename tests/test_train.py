@@ -220,7 +220,7 @@ def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_p
 def test_the_suggested_command_repeats_the_sampling_that_the_model_does_not_store(folder, tmp_path, capsys):
     out = run_cli(capsys, *command(folder, tmp_path / "my vlm", "--steps", 1, "--fps", 0.5, "--skip-unchanged"))[1]
     assert shlex.split(out)[-3:] == ["--model", str(tmp_path / "my vlm"), "--skip-unchanged"]
-    assert Encoder.from_pretrained(tmp_path / "my vlm").encode(SAMPLE).sampling.fps == 0.5
+    assert Encoder.from_pretrained(tmp_path / "my vlm").encode(SAMPLE).grid_thw[:, 0].sum() == 3  # 6 s at 0.5 fps
 
 
 def test_a_home_folder_that_the_shell_left_unexpanded(folder, tmp_path, capsys, monkeypatch):

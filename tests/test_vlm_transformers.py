@@ -97,7 +97,7 @@ def test_trainer_trains_saves_and_resumes(folder, tmp_path):
     with pytest.raises(ValueError, match="first load the model from that checkpoint"):
         Trainer(load(folder)[0], settings, processor.collate, dataset).train(str(halfway))
     Trainer(resumed := load(halfway)[0], settings, processor.collate, dataset).train(str(halfway))
-    assert relative_error(resumed.eval()(**batch).loss, after) < 1e-4
+    assert resumed.eval()(**batch).loss.item() == pytest.approx(after, rel=1e-4)
 
 
 def test_sft_trainer_with_peft_saves_a_small_adapter_that_loads_without_a_merge(folder, tmp_path):

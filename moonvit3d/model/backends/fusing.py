@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 from moonvit3d.model.backends.int8 import Int8Linear
 from moonvit3d.model.block import Block, Mlp, Norm
 
-_NORM, _LINEAR, _NOTHING = (nn.LayerNorm, nn.RMSNorm), (nn.Linear, Int8Linear), (nn.Identity, nn.Dropout)
+_NORM, _LINEAR = (nn.LayerNorm, nn.RMSNorm), (nn.Linear, Int8Linear)
 _STOCK_TYPES: dict[str, tuple[type[nn.Module], ...]] = {
     "": (Block,),
     "norm0": _NORM,
@@ -45,7 +45,7 @@ def is_stock(block: nn.Module) -> TypeGuard[Block]:
     if global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks:
         return False
     return all(
-        type(module) in _STOCK_TYPES.get(name, _NOTHING) and _is_untouched(module) and _has_stock_settings(module)
+        type(module) in _STOCK_TYPES.get(name, ()) and _is_untouched(module) and _has_stock_settings(module)
         for name, module in block.named_modules(remove_duplicate=False)
     )
 
@@ -63,8 +63,6 @@ def _has_stock_settings(module: nn.Module) -> bool:
         return not module.drops_paths
     if isinstance(module, nn.GELU):
         return module.approximate == "tanh"
-    if isinstance(module, nn.Dropout):
-        return not (module.training and module.p)
     return not isinstance(module, _NORM) or (module.weight is not None and module.eps is not None)
 
 
