@@ -114,6 +114,7 @@ def test_ask_runs_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch
 
 
 def test_search_jobs_run_in_bfloat16_where_the_cpu_has_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.undo()
     dtypes, load = [], Encoder.from_pretrained
 
     def load_and_note(*args, **kwargs):
