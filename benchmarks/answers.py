@@ -30,7 +30,7 @@ from moonvit3d import Sampling, read_frames
 from moonvit3d.evaluation import read_labels
 from moonvit3d.vlm import Choice, VideoLM, YesNo
 
-OPEN_QUESTIONS, MOMENTS, CLIP_SECONDS, ANSWER_TOKENS = 40, 30, 4, 16
+OPEN_QUESTIONS, MOMENTS, CLIP_SECONDS, ANSWER_TOKENS = 30, 24, 4, 16
 
 
 @cache
@@ -140,21 +140,18 @@ def moments(folder: Path, scratch: Path) -> dict[str, Any]:
 
 
 def presence(folder: Path, scratch: Path) -> dict[str, Any]:
-    """Two videos, each with one clip of half of the classes, between stretches of the still videos."""
+    """One clip of half of the classes, between stretches of the still videos."""
     by_class = {each.text: each.path for each in read_labels(folder / "actions/labels.csv").examples[1::2]}
-    stills, scores, truths = sorted((folder / "still").glob("*.mp4")), {}, []
-    for half in (0, 1):
-        present, clips = list(by_class)[half::2], []
-        for number, name in enumerate(present):
-            clips += [*((stills[(number + k) % 3], 2.0 * number) for k in range(3)), (by_class[name], 0.0)]
-        video, questions = join(clips, scratch / f"{half}.mp4"), [f"Is someone {name}?" for name in by_class]
-        truths += [name in present for name in by_class]
-        for name, media in (("default", video), ("no video", None)):
-            decisions = vlm().decide(media, [YesNo(each) for each in questions])
-            scores.setdefault(name, []).extend(each.probabilities["yes"] for each in decisions)
-        peer = Peer(video)
-        yes = (peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions)
-        scores.setdefault("64 frames", []).extend(yes)
+    stills, present, clips = sorted((folder / "still").glob("*.mp4")), list(by_class)[::2], []
+    for number, name in enumerate(present):
+        clips += [*((each, 2.0 * number) for each in stills), (by_class[name], 0.0)]
+    video, questions = join(clips, scratch / "actions.mp4"), [f"Is someone {name}?" for name in by_class]
+    truths, peer = [name in present for name in by_class], Peer(video)
+    scores = {
+        name: [each.probabilities["yes"] for each in vlm().decide(media, [YesNo(each) for each in questions])]
+        for name, media in (("default", video), ("no video", None))
+    }
+    scores["64 frames"] = [peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions]
 
     def auc(values: list[float]) -> float:
         present, absent = torch.tensor(values)[torch.tensor(truths)], torch.tensor(values)[~torch.tensor(truths)]

@@ -113,7 +113,8 @@ def _log_axes(axes: Any, frame_counts: Sequence[int]) -> None:
         labels.append(f"{count:,}" if has_room else "")
         taken_from = math.log(count) - reach if has_room else taken_from
     if not any(len(line.get_xdata()) for line in axes.lines):  # nothing was measured
-        axes.set(xlim=(counts[0] / 2, counts[-1] * 2), ylim=(1, 10))
+        axes.set(ylim=(1, 10))
+    axes.set(xlim=(counts[0] / 1.3, counts[-1] * 1.3))
     axes.set(xscale="log", yscale="log", xlabel="frames")
     axes.set_xticks(counts, labels[::-1])
     axes.minorticks_off()
