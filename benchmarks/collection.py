@@ -1,11 +1,9 @@
-"""Searching a million rows, and running `index` again on 20,000 unchanged files. About 3 minutes, and 7 GB of disk.
+"""Searching a million rows. About 2 minutes, and 7 GB of disk.
 
-Usage: python benchmarks/collection.py [search] [rerun]
+Usage: python benchmarks/collection.py
 """
 
 import os
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,17 +12,16 @@ from typing import Any
 import numpy as np
 import psutil
 import pyarrow.parquet as pq
-from PIL import Image
 
 from measuring import in_own_process, interleave, publish, ratio, seconds_of, spread
-from moonvit3d import Encoder, MoonViT3D, MoonViT3DConfig, Sampling
+from moonvit3d import Sampling
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory
 from moonvit3d.config import ModelIdentity
-from moonvit3d.index import Index, build_index
+from moonvit3d.index import Index
 from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
 from moonvit3d.index.store import IndexHeader, Store
 
-WIDTH, FILES = 768, 20_000
+WIDTH = 768
 
 
 def _search_in_this_process(folder: Path) -> dict[str, Any]:
@@ -75,32 +72,5 @@ def search() -> dict[str, Any]:
     return {"rows": about.rows, "size_bytes": about.size_bytes, **measured}
 
 
-def rerun() -> dict[str, Any]:
-    """The model has no part in a rerun, so it has one layer. The peer lists the files and reads their stamps."""
-    config = MoonViT3DConfig(hidden_size=WIDTH, intermediate_size=8, num_hidden_layers=1, num_attention_heads=12)
-    with tempfile.TemporaryDirectory() as scratch:
-        library, folder = Path(scratch) / "library", Path(scratch) / "index"
-        for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (FILES, 28, 28, 3), np.uint8)):
-            (album := library / f"{number // 200}").mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(album / f"{number}.jpg")
-        assert build_index(library, folder, Encoder(MoonViT3D(config))).indexed == FILES
-
-        command = [sys.executable, "-m", "moonvit3d", "index", library, "-o", folder]
-        contenders = {
-            "function": lambda: build_index(library, folder),
-            "command": partial(subprocess.run, command, check=True, capture_output=True),
-            "listing": lambda: [path.stat() for path in library.rglob("*")],
-        }
-        seconds = interleave(contenders, 3)
-        assert build_index(library, folder).unchanged == FILES
-    return {
-        "files": FILES,
-        "seconds": {name: spread(values) for name, values in seconds.items()},
-        "function_over_listing": ratio(seconds["function"], seconds["listing"]),
-    }
-
-
 if __name__ == "__main__":
-    for part in (search, rerun):
-        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            publish(f"collection-{part.__name__}", part())
+    publish("collection-search", search())

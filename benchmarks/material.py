@@ -86,10 +86,6 @@ def write_lecture(path: Path, frames: int, slides: int) -> Path:
     return write_video(path, shown, fps=2, options={"crf": "28", "g": "30", "preset": "veryfast"})
 
 
-# The first frame of each shot after the first. Model-labelled: the only large jumps between consecutive frames,
-# checked on a contact sheet.
-CUTS = {"bigbuckbunny.mp4": [], "bikes.mp4": [30, 76, 137, 187, 242], "carphone_pristine.mp4": []}
-
 # Eight things that scikit-image has photos of.
 THINGS = {
     "cat": "chelsea.png",

@@ -13,13 +13,11 @@ import torch
 
 from moonvit3d.benchmark.isolation import isolated
 from moonvit3d.benchmark.results import hardware, write_json
-from moonvit3d.model.backends.primitives import has_bfloat16
 
 RESULTS = Path(__file__).parent / "results"
 SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP2 = "google/siglip2-base-patch16-224"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-DTYPE = "bfloat16" if has_bfloat16() else "float32"  # as `index`, `search` and `ask` run
 
 
 def seconds_of(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:

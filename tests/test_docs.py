@@ -31,7 +31,9 @@ def write_what_the_pages_take_for_granted(folder, models):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [each for each in PAGES if SNIPPET.search(each.read_text())], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if SNIPPET.search(each.read_text())], ids=lambda each: each.name
+)
 def test_the_snippets_run(page, models, tmp_path, monkeypatch, capsys):
     write_what_the_pages_take_for_granted(tmp_path, models)
     monkeypatch.chdir(tmp_path)
@@ -44,7 +46,9 @@ def test_the_snippets_run(page, models, tmp_path, monkeypatch, capsys):
     for code in SNIPPET.findall(page.read_text()):
         for name, folder in models.items():
             code = code.replace(name, str(folder))
-        code = code.replace("pretrained=True", f"pretrained=True, pretrained_cfg_overlay={{'file': '{models[SIGLIP2]}'}}")
+        code = code.replace(
+            "pretrained=True", f"pretrained=True, pretrained_cfg_overlay={{'file': '{models[SIGLIP2]}'}}"
+        )
         if "client." not in code:
             exec(compile(code, page.name, "exec"), names)
             continue
