@@ -1,11 +1,11 @@
 import random
 import weakref
 
-import motion
 import numpy as np
 import pytest
 import torch
 
+import motion
 from decoupled_ranks import BATCHES, check
 from helpers import ROOT, noise, relative_error, small_config, torchrun
 from moonvit3d import Clip, MoonViT3D, pack
