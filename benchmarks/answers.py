@@ -2,7 +2,7 @@
 
 Beside them are no video, the right clip alone, and transformers' SmolVLM2 on 64 evenly spread frames. The long video is
 the clips of FOOTAGE/captions joined; for `presence`, it is clips of actions/ among still/. Questions are about the odd
-clips, which leaves the even ones for choosing settings.
+clips, which leaves the even ones for tuning.
 
 Usage: python benchmarks/answers.py FOOTAGE [open_questions] [moments] [presence]
 """
@@ -140,22 +140,20 @@ def moments(folder: Path, scratch: Path) -> dict[str, Any]:
 
 
 def presence(folder: Path, scratch: Path) -> dict[str, Any]:
-    """Two videos, each with one clip of half of the classes, between stretches of the still videos."""
+    """One clip of half of the classes, between stretches of the still videos."""
     by_class = {each.text: each.path for each in read_labels(folder / "actions/labels.csv").examples[1::2]}
-    stills, questions = sorted((folder / "still").glob("*.mp4")), [f"Is someone {name}?" for name in by_class]
-    truths, scores = [], {"default": [], "no video": [], "64 frames": []}
-    for half in (0, 1):
-        present, clips = list(by_class)[half::2], []
-        for number, name in enumerate(present):
-            clips += [*((each, 2.0 * number) for each in stills), (by_class[name], 0.0)]
-        video = join(clips, scratch / f"actions-{half}.mp4")
-        truths += [name in present for name in by_class]
-        for name, media in (("default", video), ("no video", None)):
-            scores[name] += [each.probabilities["yes"] for each in vlm().decide(media, list(map(YesNo, questions)))]
-        peer = Peer(video)
-        scores["64 frames"] += [
-            peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions
-        ]
+    stills, present, clips = sorted((folder / "still").glob("*.mp4")), list(by_class)[::2], []
+    for number, name in enumerate(present):
+        clips += [*((each, 2.0 * number) for each in stills), (by_class[name], 0.0)]
+    video, questions = join(clips, scratch / "actions.mp4"), [f"Is someone {name}?" for name in by_class]
+    truths, peer = [name in present for name in by_class], Peer(video)
+    scores = {
+        name: [each.probabilities["yes"] for each in vlm().decide(media, [YesNo(each) for each in questions])]
+        for name, media in (("default", video), ("no video", None))
+    }
+    scores["64 frames"] = [
+        peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions
+    ]
 
     def auc(values: list[float]) -> float:
         present, absent = torch.tensor(values)[torch.tensor(truths)], torch.tensor(values)[~torch.tensor(truths)]

@@ -75,7 +75,10 @@ def test_the_command_and_the_manuals_example(tmp_path, capsys, monkeypatch, tiny
     monkeypatch.chdir(tmp_path)
     Image.fromarray(noise(50, 100)).save("photo.jpg")
     example = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)[1], example)
+    exec(
+        re.search(r"```python\n(import os.*?)```", (ROOT / "docs" / "integrations.md").read_text(), re.DOTALL)[1],
+        example,
+    )
     assert relative_error(torch.tensor(example["tokens"][0]), tiny.encode("photo.jpg").tokens) < 1e-4
 
 
