@@ -84,7 +84,7 @@ def measure_series(
     Raises:
         ChildProcessError: The process died of another cause than memory.
     """
-    plans, rate, limit = iter(map(workload.plan, frame_counts)), None, "memory"
+    plans, rate, limit = map(workload.plan, frame_counts), None, "memory"
     counted = ({name: getattr(each, name) for name in ("frames", "groups", "tokens", "flops")} for each in plans)
     with suppress(MemoryError):
         for timing in isolated(partial(_measure, workload, frame_counts, limit_seconds), limit_bytes):

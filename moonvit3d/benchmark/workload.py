@@ -12,11 +12,10 @@ from einops import rearrange
 from torch import Tensor
 
 from moonvit3d._utils.checks import require_choice, require_extra, require_int
-from moonvit3d.architectures import ARCHITECTURES, is_architecture
-from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.architectures import is_architecture
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 from moonvit3d.inference.encoder import Encoder
-from moonvit3d.inference.planning import Plan, plan
+from moonvit3d.inference.planning import Plan, plan, read_config
 from moonvit3d.media import Clip
 from moonvit3d.media.source import check_size
 from moonvit3d.model import MoonViT3D
@@ -61,7 +60,7 @@ class Workload:
 
     @cached_property
     def own_config(self) -> MoonViT3DConfig:
-        return ARCHITECTURES[self.model] if is_architecture(self.model) else open_checkpoint(self.model).config
+        return read_config(self.model)
 
     @property
     def config(self) -> MoonViT3DConfig:

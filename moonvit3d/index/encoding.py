@@ -48,7 +48,6 @@ def encode_pieces(
     encoder: Encoder, pieces: Sequence[Piece], sampling: Sampling, advance: Advance = lambda flops: None
 ) -> Generator[FileResult, None, None]:
     """One result for each piece, in order."""
-    # Moonshot's families, and the indexes that pool frames, keep Pillow's exact bytes.
     jobs = [search_job(path, sampling, encoder.config, samples) for path, samples in pieces]
     results = embed_each(encoder.model, jobs, decoder=encoder.decoder, workers=encoder.workers, advance=advance)
     with closing(results):

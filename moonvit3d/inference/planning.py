@@ -56,11 +56,14 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
     sampling = sampling_or_default(sampling)
     with open_media(media) as source:
         require_length(source, "plan")
-        config = source_or_config
-        if not isinstance(config, MoonViT3DConfig):
-            config = ARCHITECTURES[str(config)] if is_architecture(config) else open_checkpoint(config).config
+        config = source_or_config if isinstance(source_or_config, MoonViT3DConfig) else read_config(source_or_config)
         sampling = resolve_sampling(sampling, config)
         return _summarise(plan_input(source, config, sampling), config, sampling)
+
+
+def read_config(source: StrPath) -> MoonViT3DConfig:
+    """Of a hub id, a folder, or an architecture's name."""
+    return ARCHITECTURES[str(source)] if is_architecture(source) else open_checkpoint(source).config
 
 
 def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Sampling) -> Plan:

@@ -97,10 +97,10 @@ class Tower(nn.Module):
         backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
         x = self._embed(pixel_values, layout, backend, with_time=not frames_apart)
         dtype = x.dtype
-        yield x.clone()  # a back end may work in place
+        yield x
         for block in self.blocks:
             x = self._run_block(block, x, layout.sequences, backend)
-            yield x.to(dtype, copy=True)
+            yield x.to(dtype)
 
     def attention_maps(
         self, pixel_values: Tensor, grid_thw: Tensor, query: int, layers: Sequence[int], *, frames_apart: bool = False

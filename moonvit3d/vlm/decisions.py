@@ -32,9 +32,6 @@ class Scorer:
     def __init__(self, model: MoonViT3DForConditionalGeneration, prompts: PromptTokenizer) -> None:
         self.model, self.prompts, self._config = model, prompts, model.language_model.config.get_text_config()
 
-    def _inputs(self, ids: Sequence[int], tokens: Sequence[Tensor]) -> dict[str, Tensor]:
-        return self.prompts.pad([list(ids)]) | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
-
     def log_likelihoods(self, continuations: Sequence[Continuation], tokens: Sequence[Tensor]) -> Tensor:
         """Score continuations, in one forward pass if the model takes a block-causal mask.
 
@@ -85,7 +82,7 @@ class Scorer:
         """For each sequence, the logits of its last `count` positions."""
         runs = list(zip(sequences, counts, strict=True))
         logits = {
-            (ids, count): self.model.logits_at(self._inputs(ids, tokens), torch.arange(-count, 0))[0]
+            (ids, count): self.model.logits_at(self.prompts.inputs([list(ids)], tokens), torch.arange(-count, 0))[0]
             for ids, count in dict.fromkeys(runs)
         }
         return [logits[run] for run in runs]
@@ -100,7 +97,7 @@ class Scorer:
             return nodes.setdefault((parent, token), len(nodes))
 
         paths = [torch.tensor(list(accumulate(ids, child, initial=-1))[1:]) for ids in sequences]
-        inputs = self.model.language_inputs(**self._inputs([token for _, token in nodes], tokens))
+        inputs = self.model.language_inputs(**self.prompts.inputs([[token for _, token in nodes]], tokens))
         embeddings, shared = inputs["inputs_embeds"], common_prefix(sequences)
 
         positions = torch.arange(len(nodes))

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -171,9 +170,8 @@ class MediaEncoder:
     def _print_time_estimate(self, fit: Fit, encoder_flops: int) -> None:
         tower, language_model = self.encoder.model, self.language_model
         prefill_flops = 2 * language_model.num_parameters(exclude_embeddings=True) * fit.prompt_tokens
-        rate = cache(matmul_rate)  # the two may differ in device and dtype
-        seconds = encoder_flops / rate(tower.device, tower.dtype)
-        seconds += prefill_flops / rate(language_model.device, language_model.dtype)
+        seconds = encoder_flops / matmul_rate(tower.device, tower.dtype)
+        seconds += prefill_flops / matmul_rate(language_model.device, language_model.dtype)
         wait = timedelta(seconds=max(1, round(seconds / TYPICAL_EFFICIENCY)))
         is_upper_bound = any(view.sampling.content_aware or view.sampling.reuse_patches for view in fit.views.values())
         caveat = "; less if little moves" if is_upper_bound else ""

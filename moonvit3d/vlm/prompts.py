@@ -212,6 +212,10 @@ class PromptTokenizer:
         inputs["attention_mask"] = padded([[1] * len(row) for row in rows], 0)
         return inputs | ({"labels": padded(labels, IGNORED_LABEL)} if labels else {})
 
+    def inputs(self, rows: Sequence[list[int]], tokens: Sequence[Tensor]) -> dict[str, Tensor]:
+        """As `pad`, with the visual tokens of media that are encoded already."""
+        return self.pad(rows) | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
+
     def show(self, ids: Sequence[int]) -> str:
         """The prompt as text, for reading."""
         runs = ((is_visual, list(run)) for is_visual, run in groupby(ids, key=lambda token: token == PLACEHOLDER))

@@ -238,9 +238,7 @@ class VideoLM:
             shown = media.show([messages], sampling_or_default(sampling), media.planner.usual_room(messages))
             prompts.append(self.prompts.tokenize(substitute(messages, shown.placeholders)))
             tokens += shown.tokens
-        return self.model.language_inputs(
-            **self.prompts.pad(prompts), visual_tokens=torch.cat(tokens) if tokens else None
-        )
+        return self.model.language_inputs(**self.prompts.inputs(prompts, tokens))
 
     @torch.no_grad()
     def ask(
@@ -354,8 +352,7 @@ class VideoLM:
 
     def inputs_for(self, messages: list[Message], shown: Shown) -> dict[str, Tensor]:
         """The model's arguments for a conversation whose media are encoded."""
-        inputs = self.prompts.pad([self.prompts.tokenize(substitute(messages, shown.placeholders))])
-        return inputs | ({"visual_tokens": torch.cat(shown.tokens)} if shown.tokens else {})
+        return self.prompts.inputs([self.prompts.tokenize(substitute(messages, shown.placeholders))], shown.tokens)
 
     def __repr__(self) -> str:
         return f"VideoLM({self.encoder!r}, language_model={type(self.language_model).__name__})"

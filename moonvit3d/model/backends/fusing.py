@@ -74,6 +74,8 @@ def norm_arguments(norm: Norm) -> tuple[Tensor, Tensor | None, float, bool]:
 
 def teach_flop_counters() -> None:
     """Tell any active `FlopCounterMode` of the ops that it does not know. Importing it to do so would load Triton."""
+    if torch.compiler.is_compiling() or not dispatch_modes():
+        return
 
     def packed_attention(qkv: Tensor, cu_seqlens: Tensor, *_: Any, **__: Any) -> int:
         return 4 * qkv[0, 0].numel() * int(cu_seqlens.diff().long().square().sum())
@@ -86,7 +88,7 @@ def teach_flop_counters() -> None:
         ("aten", "_scaled_dot_product_flash_attention_for_cpu"): dense_attention,
         ("onednn", "qlinear_pointwise"): lambda x, *_, out_val, **__: 2 * x.shape[1] * out_val.numel(),
     }
-    for mode in [] if torch.compiler.is_compiling() else dispatch_modes():
+    for mode in dispatch_modes():
         known = getattr(getattr(mode, "counter", None), "flop_registry", {})
         for (library, name), formula in formulas.items():
             known.setdefault(getattr(getattr(torch.ops, library), name, None), formula)
