@@ -12,7 +12,7 @@ from moonvit3d._utils.console import printable
 from moonvit3d.checkpoints import Checkpoint
 from moonvit3d.checkpoints.identity import IdentityTracker, fingerprint
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
-from moonvit3d.model.backends.int8 import has_fast_int8
+from moonvit3d.model.backends.int8 import has_good_int8
 from moonvit3d.model.backends.primitives import has_bfloat16
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,6 +73,6 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
 def fastest_cpu_precision(config: MoonViT3DConfig, backend: str) -> tuple[torch.dtype, str | None]:
     """The dtype and the quantization. int8 keeps SigLIP's vectors, but is too rough for a language model's tokens."""
     is_siglip = config.vector_pooling == "attention" and config.projector == "none"
-    if is_siglip and backend != "torch" and has_fast_int8():
+    if is_siglip and backend != "torch" and has_good_int8():
         return torch.float32, "int8"
     return torch.bfloat16 if has_bfloat16() else torch.float32, None

@@ -94,9 +94,9 @@ class Int8Linear(nn.Module):
             self._set_weight(state["_packed"] * self._scales[:, None])
 
 
-def has_fast_int8() -> bool:
-    """Whether oneDNN's product and our vectorised kernels both run here. Without them int8 gains no time."""
-    return library.chosen() not in (None, "portable") and _weight_levels() is not None
+def has_good_int8() -> bool:
+    """Whether int8 is worth using unasked: it is slow without our vectorised kernels, and rough with 7-bit weights."""
+    return library.chosen() not in (None, "portable") and _weight_levels() == max(_WEIGHT_LEVELS)
 
 
 def check_int8(device: torch.device, dtype: torch.dtype, backend: str) -> None:
