@@ -35,16 +35,9 @@ class Accuracy(NamedTuple):
 def score_vectors(
     kind: str, clip_vectors: Tensor, text_vectors: Tensor, matches: Collection[tuple[int, int]]
 ) -> dict[str, Accuracy]:
-    """Score clips against texts.
+    """With "label" each clip ranks the texts, and with "caption" each text ranks the clips.
 
-    Args:
-        kind: With "label" each clip ranks the texts, and with "caption" each text ranks the clips.
-        clip_vectors: (clips, hidden).
-        text_vectors: (texts, hidden).
-        matches: The (clip, text) pairs that belong together. Where a query has several, any is right.
-
-    Returns:
-        "top-1" and "top-5", or "recall@1", "recall@5" and "recall@10".
+    `matches` are (clip, text) pairs. Where a query has several, any is right.
     """
     scores = clip_vectors @ text_vectors.T
     clips, texts = torch.tensor(sorted(set(matches))).T

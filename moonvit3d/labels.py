@@ -34,17 +34,7 @@ class Labels:
     problems: list[str]  # one for each row that was left out, naming its line
 
     def of_split(self, split: str | None) -> tuple[str | None, list[LabelledClip]]:
-        """Select the rows to score.
-
-        Args:
-            split: A value of the `split` column, or "all". By default "test", or else a validation split, or else all.
-
-        Returns:
-            The split, or None for all rows, and its examples.
-
-        Raises:
-            ValueError: No row has that split.
-        """
+        """The split to score, or None for "all", and its rows. By default "test", or else validation, or else all."""
         present = {example.split for example in self.examples}
         default = next((name for name in ("test", *VALIDATION_SPLITS) if name in present), "all")
         split = (split or default).strip().lower()
@@ -58,17 +48,7 @@ class Labels:
 
 
 def read_labels(file: StrPath) -> Labels:
-    """Read a CSV file of labelled clips.
-
-    Args:
-        file: UTF-8, with a header row. Paths are relative to its folder.
-
-    Returns:
-        The good rows, and what is wrong with the others. Texts that differ only in case or spacing become one.
-
-    Raises:
-        ValueError: The file cannot be read, or has no header or no good row.
-    """
+    """The good rows, and what is wrong with the others. Texts that differ only in case or spacing become one."""
     file = expand_home(file)
     try:
         columns, rows = _after_header(file, file.read_text(encoding="utf-8-sig"))

@@ -132,12 +132,7 @@ class Model(Protocol):
 def resolve_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -> Sampling:
     """The one rule for how a model runs: as it was trained, wherever the caller does not say otherwise.
 
-    Args:
-        sampling: What the caller asked for.
-        model: The model, or its config.
-
-    Returns:
-        The sampling whose `method` is the one to run, store and compare.
+    The result's `method` is the one to run, store and compare.
     """
     sampling, config = sampling_or_default(sampling), model if isinstance(model, MoonViT3DConfig) else model.config
     # `pool_time_first` reproduces version 1 files, which were made with joint attention.
@@ -153,14 +148,9 @@ def resolve_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) 
 
 
 def search_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -> Sampling:
-    """Choose the frames for a job that finds moments. The arithmetic is `resolve_sampling`'s.
+    """The frames for a job that finds moments: for a per-frame tower, one group for each frame that has changed.
 
-    Args:
-        sampling: What the caller asked for. An option that concerns groups keeps them.
-        model: The model, or its config. One that was trained on groups of frames keeps them too.
-
-    Returns:
-        For a per-frame tower, one group for each frame that has changed.
+    An option that concerns groups keeps them, and so does a model that was trained on them.
     """
     sampling, config = sampling_or_default(sampling), model if isinstance(model, MoonViT3DConfig) else model.config
     if config.num_frames and not (sampling.fps or sampling.num_frames):  # a recording is longer than a training clip
@@ -173,15 +163,9 @@ def search_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -
 
 
 def record_training(config: MoonViT3DConfig, sampling: Sampling, *, saw_groups: bool) -> MoonViT3DConfig:
-    """Make the way that a model is trained the way that it runs.
+    """Makes the way that a model is trained, with its method resolved, the way that it runs.
 
-    Args:
-        config: The model's.
-        sampling: The training run's, with its method resolved.
-        saw_groups: Whether any input had several frames in a group. Single frames say nothing of the method.
-
-    Returns:
-        The config with that rate, size and method.
+    Without `saw_groups` it saw only single frames, which say nothing of the method.
     """
     record: dict[str, Any] = {"frames_per_group": sampling.frames_per_group or config.frames_per_group}
     if sampling.fps or sampling.num_frames:

@@ -36,22 +36,7 @@ def save_tensors(path: StrPath, tensors: Mapping[str, Tensor], metadata: dict[st
 def load_tensors(
     path: Path, format_name: str, newest_version: int, *, kind: str, remedy: str, error: type[ValueError] = ValueError
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Read one of our own files into memory, and check it.
-
-    Args:
-        path: The file.
-        format_name: What its `format` key must be.
-        newest_version: The latest `format_version` that can be read.
-        kind: What it should be, for messages, such as "an embedding".
-        remedy: What to do about a damaged file.
-        error: The class to raise.
-
-    Returns:
-        Its tensors, which no longer depend on the file, and its metadata.
-
-    Raises:
-        ValueError: As `error`, if the file is of another kind or a later version, or is damaged.
-    """
+    """One of our own files, checked and in memory. Messages call it `kind`, and offer `remedy` for damage."""
     try:
         with open_tensors(path) as file:
             metadata: dict[str, str] = file.metadata() or {}

@@ -30,12 +30,7 @@ _PANELS = (
 
 
 def draw_scaling(path: Path, runs: Sequence[Sequence[Row]]) -> None:
-    """Draw time, memory, FLOPs and tokens against frames. What all series share is the title, and the rest the legend.
-
-    Args:
-        path: A PNG, PDF or SVG file.
-        runs: The rows of each run.
-    """
+    """Time, memory, FLOPs and tokens against frames. What all series share is the title, and the rest the legend."""
     series: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
     for number, rows in enumerate(runs, start=1):
         for row in rows:

@@ -38,19 +38,7 @@ def _child(measure: Callable[[], Iterable[object]], connection: Connection) -> N
 
 
 def isolated(measure: Callable[[], Iterable[Result]], memory_limit_bytes: float) -> Iterator[Result]:
-    """Run a generator in a new process. Its exceptions are raised here.
-
-    Args:
-        measure: Must be picklable.
-        memory_limit_bytes: The process is ended when its resident memory passes this.
-
-    Yields:
-        What the generator yields.
-
-    Raises:
-        MemoryError: It ran out of memory.
-        ChildProcessError: The process died of another cause.
-    """
+    """Runs a picklable generator in a new process, and raises its exceptions here. Past the limit: MemoryError."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(measure, sender))

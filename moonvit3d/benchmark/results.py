@@ -84,17 +84,7 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Read a benchmark's JSON file, of any release.
-
-    Args:
-        path: The file.
-
-    Returns:
-        Its rows, each with the name of the hardware.
-
-    Raises:
-        ValueError: The file holds something else, or is from a later release.
-    """
+    """The rows of a benchmark's JSON file, of any release, each with the name of the hardware."""
     try:
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:

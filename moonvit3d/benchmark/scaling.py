@@ -70,20 +70,7 @@ def _measure(workload: Workload, frame_counts: Sequence[int], limit_seconds: flo
 def measure_series(
     workload: Workload, frame_counts: Sequence[int], limit_seconds: float, limit_bytes: float
 ) -> Iterator[Row]:
-    """Measure one series.
-
-    Args:
-        workload: What to run.
-        frame_counts: The clip lengths, rising.
-        limit_seconds: For one run of a point.
-        limit_bytes: For the process.
-
-    Yields:
-        A row for each point. One that passes a limit says which, and has a time predicted from its FLOPs.
-
-    Raises:
-        ChildProcessError: The process died of another cause than memory.
-    """
+    """A row for each rising count. One that passes a limit says which, and has a time predicted from its FLOPs."""
     plans, rate, limit = map(workload.plan, frame_counts), None, "memory"
     counted = ({name: getattr(each, name) for name in ("frames", "groups", "tokens", "flops")} for each in plans)
     with suppress(MemoryError):

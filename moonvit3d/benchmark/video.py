@@ -33,21 +33,7 @@ class Excerpt:
 def choose_excerpts(
     source: Source, workload: Workload, frame_counts: Sequence[int], *, fps: float | None, frames_apart: bool | None
 ) -> list[Excerpt]:
-    """Settle what to measure, without loading weights.
-
-    Args:
-        source: The video.
-        workload: Gives the model.
-        frame_counts: How many frames to take. A count that the video does not reach becomes its length.
-        fps: Samples per second; by default the model's.
-        frames_apart: As in `Sampling`.
-
-    Returns:
-        The excerpts, shortest first. The first is one frame.
-
-    Raises:
-        ValueError: The input is an image.
-    """
+    """Shortest first, from one frame. A count that the video does not reach becomes its length."""
     if source.is_image:
         raise ValueError(f"{source.name}: is an image. --video takes a video.")
     config = workload.config
@@ -63,19 +49,7 @@ def choose_excerpts(
 
 
 def measure_excerpts(workload: Workload, path: str, excerpts: Sequence[Excerpt]) -> Iterator[dict[str, Any]]:
-    """Time each excerpt from the file to its vectors, exactly and with `skip_unchanged`.
-
-    Args:
-        workload: Gives the model.
-        path: The video.
-        excerpts: From `choose_excerpts`.
-
-    Yields:
-        One row of the results per excerpt.
-
-    Raises:
-        MediaError: The video cannot be read.
-    """
+    """A row for each excerpt: its time from the file to its vectors, exactly and with `skip_unchanged`."""
     encoder = Encoder(workload.load())
     encoder.encode(path, excerpts[0].sampling, tokens=False)  # warms up
     one_frame = None

@@ -109,18 +109,7 @@ class Checkpoint:
 
 
 def open_checkpoint(source: StrPath, **hub_options: Any) -> Checkpoint:
-    """Read a checkpoint's config, and no weights.
-
-    Args:
-        source: A hub id or a folder.
-        **hub_options: `revision`, `cache_dir`, `token` and `local_files_only`, as in huggingface_hub.
-
-    Returns:
-        The checkpoint.
-
-    Raises:
-        CheckpointError: It cannot be found or fetched, or its config is damaged or not supported.
-    """
+    """Reads the config of a hub id or a folder, and no weights. The options are those of `CheckpointFiles`."""
     return Checkpoint(CheckpointFiles(source, **hub_options))
 
 
@@ -128,17 +117,7 @@ _NESTED, _SEPARATE = "processor_config.json", "preprocessor_config.json"
 
 
 def read_preprocessor_config(files: CheckpointFiles) -> Json:
-    """Read the image processor's settings. Those that transformers 5 nests in the processor's file come first.
-
-    Args:
-        files: The checkpoint.
-
-    Returns:
-        The settings, with a nested video processor's under `video_processor`. Empty if the checkpoint has none.
-
-    Raises:
-        CheckpointError: A file is not JSON, or the hub is out of reach and the model is not in the cache.
-    """
+    """The image processor's settings, if any. Those that transformers 5 nests in the processor's file come first."""
     was_fetched = files.is_known_absent(_SEPARATE) or any(
         path.name == _SEPARATE or path.suffix == ".safetensors" for path in files.folder.iterdir()
     )

@@ -52,17 +52,9 @@ class CheckpointFiles:
         self.revision = self.folder.name
 
     def find(self, name: str, *, unknown_is_absent: bool = False) -> Path | None:
-        """Fetch a file if need be, and check it if its checksum is known.
+        """A file's local path, or None if the checkpoint lacks it. It is fetched, and checked if it has a checksum.
 
-        Args:
-            name: Its path inside the checkpoint.
-            unknown_is_absent: Take a file that is not cached for absent when the hub is out of reach.
-
-        Returns:
-            Its local path, or None if the checkpoint has no such file.
-
-        Raises:
-            CheckpointError: It cannot be fetched, or is not the file that was saved.
+        With `unknown_is_absent`, a file that is not cached counts as absent while the hub is out of reach.
         """
         parts = PurePosixPath(name)
         if parts.is_absolute() or ".." in parts.parts or "\\" in name:

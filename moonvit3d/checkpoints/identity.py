@@ -42,10 +42,7 @@ def change_stamp(module: nn.Module) -> tuple[object, ...]:
 class IdentityTracker:
     """Keeps a model's identity for as long as its weights stay as they are.
 
-    Args:
-        identity: What the model is known as.
-        as_held: The fingerprint of the weights in memory. It differs from the identity's once they are rounded.
-        model: The model, which is not kept.
+    `as_held` is the fingerprint of the weights in memory, which differs from the identity's once they are rounded.
     """
 
     def __init__(

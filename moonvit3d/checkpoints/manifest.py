@@ -11,32 +11,14 @@ _KEY = "checksums"
 
 
 def write_manifest(path: Path, values: Json, covered: Iterable[Path]) -> None:
-    """Write a JSON file with checksums.
-
-    Args:
-        path: The file.
-        values: What it holds beside the checksums.
-        covered: The finished files, in or below its folder, that it vouches for.
-
-    Raises:
-        OSError: It cannot be written.
-    """
+    """Writes `values` as JSON, with checksums of themselves and of finished files in or below the same folder."""
     others = {file.relative_to(path.parent).as_posix(): file_checksum(file) for file in sorted(covered)}
     own = data_checksum(json.loads(json.dumps(values | {_KEY: others})))  # of the values as they will be read
     path.write_text(json.dumps(values | {_KEY: {path.name: own} | others}, indent=2) + "\n")
 
 
 def verify_manifest(files: CheckpointFiles, name: str, values: Json) -> None:
-    """Check a JSON file's own checksum, and have `files` check the others as they are asked for.
-
-    Args:
-        files: The checkpoint.
-        name: The JSON file's name.
-        values: Its content. Without checksums, nothing is checked.
-
-    Raises:
-        CheckpointError: The values have changed since they were saved.
-    """
+    """Checks a JSON file's own checksum, if it has one, and has `files` check the others as they are asked for."""
     if _KEY not in values and not holds_checksum(values):
         return
     others = dict(values[_KEY]) if isinstance(values.get(_KEY), dict) else {}

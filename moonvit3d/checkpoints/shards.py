@@ -52,18 +52,7 @@ def read_shard(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
 
 
 def read_tensors(files: CheckpointFiles, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
-    """Read some of a checkpoint's tensors, fetching only the shards that hold them.
-
-    Args:
-        files: The checkpoint.
-        wanted: Chooses tensors by name.
-
-    Returns:
-        The tensors, still mapped from their files.
-
-    Raises:
-        CheckpointError: A shard is absent or damaged, or has changed since it was last read.
-    """
+    """The tensors with these names, still mapped from their files. Only the shards that hold them are fetched."""
     tensors: dict[str, Tensor] = {}
     for path in [files.require(name) for name in _shard_names(files, wanted)]:
         files.note_read(path)

@@ -57,11 +57,7 @@ class TextEncoderFiles:
         return read_shard(path, lambda name: name in _CALIBRATION) if path else {}
 
     def scale_and_bias(self) -> tuple[float, float]:
-        """A text matches a picture with probability sigmoid(scale * cosine + bias).
-
-        Raises:
-            CheckpointError: The checkpoint does not hold them.
-        """
+        """A text matches a picture with probability sigmoid(scale * cosine + bias)."""
         tensors = self.calibration()
         if len(tensors) < len(_CALIBRATION):
             raise CheckpointError(

@@ -148,36 +148,23 @@ def _file_crc(line: list[Any], rows: Rows, seed: int) -> int:
 
 
 class Part:
-    """A part in memory. Damage raises nothing here: it shows in `is_intact` and `read`.
-
-    Attributes:
-        metadata: Empty if the footer cannot be read.
-        version: The format version; 0 if it cannot be told.
-        is_intact: Whether it is byte for byte as this release wrote it.
-        is_foreign: Whether it is sound Parquet that no index wrote.
-
-    Raises:
-        OSError: It is absent or cannot be read.
-        ValueError: It is of a later format version.
-    """
+    """A part in memory. Damage raises nothing here: it shows in `is_intact` and `read`."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.content = path, path.read_bytes()
-        self.metadata: dict[bytes, bytes] = {}
+        self.metadata: dict[bytes, bytes] = {}  # empty if the footer cannot be read
         self._file = None
-        for ignored in (
-            b"",
-            b"ARROW:schema",
-        ):  # that is a second copy of the metadata, which pyarrow insists on parsing
+        for ignored in (b"", b"ARROW:schema"):  # a second copy of the metadata, which pyarrow insists on parsing
             with suppress(*DECODING_ERRORS):
                 content = self.content.replace(ignored, ignored.lower()) if ignored else self.content
                 self._file = pq.ParquetFile(pa.BufferReader(content))
                 self.metadata = self._file.metadata.metadata or {}
                 break
+        # Sound Parquet that no index wrote.
         self.is_foreign = self._file is not None and not self.metadata.keys() & {b"format_version", b"sampling"}
 
         version = self.metadata.get(b"format_version", b"")
-        self.version = int(version) if version.isdigit() else 0
+        self.version = int(version) if version.isdigit() else 0  # 0 if it cannot be told
         if self.version:
             check_format_version(self.version, FORMAT_VERSION, path)
         place = _find_checksum(self.content)

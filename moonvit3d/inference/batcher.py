@@ -47,13 +47,9 @@ class _Lane:
 class Batcher:
     """Any thread may submit and cancel, and one takes the batches. It holds no model.
 
-    Args:
-        config: Sets the size of frames and patches.
-        capacity: Patches per batch. A larger group has a batch to itself.
-        decoder: "pyav" or "decord".
-        workers: How many jobs decode at a time.
-        in_order: Jobs leave in the order they came, and the batches do not depend on timing or `workers`.
-            Otherwise jobs take turns, so that neither a long one nor one that hangs holds up a short one.
+    A batch holds `capacity` patches, or one larger group. With `in_order`, jobs leave in the order they came, and the
+    batches depend neither on timing nor on how many `workers` decode. Otherwise jobs take turns, so that neither a long
+    one nor one that hangs holds up a short one.
     """
 
     def __init__(self, config: MoonViT3DConfig, capacity: int, *, decoder: str, workers: int, in_order: bool) -> None:
@@ -71,10 +67,9 @@ class Batcher:
         atexit.register(self.stop)  # a decoder that is still running would crash the interpreter as it shuts down
 
     def submit(self, job: Job) -> threading.Thread | None:
-        """Start decoding a job. Each has a thread, since a caller's iterable of frames may be tied to one.
+        """Gives the thread that may read the job's media until it ends, or None once the batcher is stopped.
 
-        Returns:
-            That thread, which may read the job's media until it ends. None once the batcher is stopped.
+        Each job has its own, since a caller's iterable of frames may be tied to one thread.
         """
         with self._changed:
             if self._is_stopped:

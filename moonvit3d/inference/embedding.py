@@ -43,14 +43,9 @@ class Embedding:
         return sampling.to_dict().items() <= (self.sampling.to_dict() | self.method._asdict()).items()
 
     def require_method(self, method: Method, owner: str) -> None:
-        """Refuse to be compared with, or read in place of, what another method gives.
+        """Refuse to stand in for what `owner` makes by another method. A single frame is the same by any method.
 
-        Args:
-            method: The other method. Patch reuse only approximates the same result, so it does not count.
-            owner: Whose it is, for the message.
-
-        Raises:
-            ValueError: They differ, and a group has several frames. A single frame is the same by any method.
+        Patch reuse only approximates the same result, so it does not count.
         """
         theirs, ours = (each._replace(reuse_patches=False) for each in (method, self.method))
         if theirs != ours and self.grid_thw[:, 0].max() > 1:

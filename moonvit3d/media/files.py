@@ -74,10 +74,6 @@ def find_media(roots: Collection[str], is_left_out: Callable[[str, str], bool] =
     """A file that is named is always tried. In folders, hidden entries and other suffixes are passed over.
 
     Links are followed, last, and whatever is reached twice counts once, so a file is known by its own name.
-
-    Args:
-        roots: Files and folders.
-        is_left_out: Given a path and its real path, whether to pass over it without counting it.
     """
     found, seen, named = Found(), set[str](), set(roots)
     waiting = deque((root, os.path.realpath(root)) for root in roots)

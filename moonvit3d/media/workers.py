@@ -61,11 +61,7 @@ class Cancellation:
 
 @contextmanager
 def isolated_decoding() -> Iterator[Cancellation]:
-    """In this block, and in threads that copy its context, paths, bytes and files are decoded in child processes.
-
-    Yields:
-        What cancels the inputs that are opened or decoded in the block.
-    """
+    """In this block, and in threads that copy its context, paths, bytes and files are decoded in child processes."""
     was_isolated, outer = is_isolated.get(), _cancellations.get()
     cancellation = Cancellation()
     cancellation.watch()

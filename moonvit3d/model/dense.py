@@ -21,12 +21,7 @@ from moonvit3d.sampling import Sampling, resolve_sampling
 
 
 class DenseMoonViT3D(nn.Module):
-    """A model whose input is a dense batch of groups, for `torch.export`.
-
-    Args:
-        model: Its weights are shared, not copied.
-        frames_apart: As in `Sampling`.
-    """
+    """For `torch.export`. It shares the model's weights, and `frames_apart` is as in `Sampling`."""
 
     def __init__(self, model: MoonViT3D, frames_apart: bool | None = None) -> None:
         super().__init__()
@@ -34,15 +29,7 @@ class DenseMoonViT3D(nn.Module):
         self.frames_apart = resolve_sampling(Sampling(frames_apart=frames_apart), model).method.frames_apart
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-        """Encode groups of one size.
-
-        Args:
-            pixel_values: Normalised, (groups, frames, 3, height, width), with 1 to 4 frames. Pixels at the right
-                and bottom that do not fill a merge window are ignored.
-
-        Returns:
-            Tokens, (groups, tokens, width), and unit vectors, (groups, width), as `Encoder.encode` gives them.
-        """
+        """Tokens, (groups, tokens, width), and unit vectors. Pixels that do not fill a merge window are ignored."""
         tower, head, merge = self.model.tower, self.model.vector_head, self.model.config.merge_size
         (x,) = group_features(tower, pixel_values, [len(tower.blocks) - 1], self.frames_apart)
         x = tower.final_norm(x)

@@ -29,14 +29,7 @@ def min_cosine(layer: int) -> float | None:
 
 
 class Survivors:
-    """The patches of one batch that are still computed.
-
-    Args:
-        grid_thw: (groups, 3), on the host.
-        sequences: Those of all patches.
-        frames_apart: Whether each frame is a sequence of its own.
-        device: Where the patches are.
-    """
+    """The patches of one batch that are still computed. `grid_thw` is on the host."""
 
     def __init__(self, grid_thw: Tensor, sequences: Sequences, frames_apart: bool, device: torch.device) -> None:
         self.sequences = self._all_sequences = sequences

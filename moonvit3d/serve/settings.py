@@ -13,23 +13,13 @@ LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one request may ask for, and how many requests may wait.
-
-    Attributes:
-        body_bytes: The size of its body.
-        pixels: Its images, and one frame of each video, together and before resizing.
-        frames: Its sampled frames. An image counts as one.
-        tokens: Its visual tokens; and the tokens of an answer that this server generates.
-        group_patches: The patches of one group, which nothing can interrupt. None is the larger of 16,384 and what the
-            model and the server's own sampling use.
-        requests: How many may be running or waiting.
-    """
+    """What one request may ask for, and how many requests may be running or waiting."""
 
     body_bytes: int
-    pixels: int
-    frames: int
-    tokens: int
-    group_patches: int | None
+    pixels: int  # its images, and one frame of each video, together and before resizing
+    frames: int  # sampled; an image counts as one
+    tokens: int  # visual ones; and those of an answer that this server generates
+    group_patches: int | None  # nothing can interrupt a group. None follows the model and the sampling
     requests: int
 
     def __post_init__(self) -> None:
@@ -40,23 +30,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """Everything about a server but its model.
-
-    Attributes:
-        limits: On requests.
-        cache_bytes: For the visual tokens of recent conversations.
-        host: The address to bind.
-        port: 0 takes a free one.
-        api_key: What clients send as a bearer token.
-        media_root: The folder under which `file:` URLs may point.
-        engine: The URL of a vLLM server that answers chats.
-        engine_api_key: The key that it asks for.
-        search_model: Chooses the frames of long videos, for a VLM that knows only frames. None spreads them evenly.
-        sampling: What a request's own options are laid over.
-
-    Raises:
-        ValueError: A value is invalid, or the address needs a key.
-    """
+    """Everything about a server but its model. `moonvit3d serve --help` describes the fields."""
 
     limits: Limits
     cache_bytes: int
@@ -67,7 +41,7 @@ class ServerSettings:
     engine: str | None = None
     engine_api_key: str | None = field(default=None, repr=False)
     search_model: str | None = None
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = field(default_factory=Sampling)  # a request's own options are laid over it
 
     def __post_init__(self) -> None:
         require_int("The port", self.port, low=0, high=65535)

@@ -37,19 +37,7 @@ def answer_loss(vlm: VideoLM, rows: Sequence[Labelled], tokens: Tensor) -> tuple
 
 
 class AnswerObjective:
-    """Cross-entropy on the assistant's turns.
-
-    Args:
-        options: The run's options.
-        samples: The whole data set.
-        device: This rank's device.
-        ranks: The process group.
-        resumed: The checkpoint's run, if there is one.
-
-    Raises:
-        ValueError: A sample does not fit the context or the budget.
-        CheckpointError: A model cannot be loaded.
-    """
+    """Cross-entropy on the assistant's turns."""
 
     def __init__(
         self,

@@ -35,19 +35,12 @@ Parameters = Mapping[str, nn.Parameter]
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """What a resumed run must share with its checkpoint.
+    """What a resumed run must share with its checkpoint."""
 
-    Attributes:
-        settings: The options, and digests of the tower and the data file.
-        contents: Digests of the media and of the language model or text encoder. Release 0.1.0 stored none.
-        video_limits: The model's limits on a whole video. Release 0.1.0 applied none.
-        method: The fields of the `Method` that it trains with. Empty before version 3.
-    """
-
-    settings: dict[str, Any]
-    contents: dict[str, str]
-    video_limits: dict[str, int | None]
-    method: dict[str, bool]
+    settings: dict[str, Any]  # the options, and digests of the tower and the data file
+    contents: dict[str, str]  # digests of the media and the frozen model; empty in version 1
+    video_limits: dict[str, int | None]  # the model's; version 1 applied none
+    method: dict[str, bool]  # the fields of its `Method`; empty before version 3
 
 
 def save_state(
@@ -144,23 +137,10 @@ def identify_run(
     sampling: Sampling,
     ranks: Ranks,
 ) -> RunIdentity:
-    """Describe a run. Every rank must call this, since they share the reading of the media.
+    """Every rank must call this, since they share the reading of the media.
 
-    Args:
-        options: The run's options.
-        lines: The texts and the media's base names of all training samples, as plain values.
-        media: The files of each sample.
-        frozen: Digests of the frozen language model or text encoder, by name.
-        fingerprint: Of the model that training starts from.
-        config: Of the model that is trained.
-        sampling: From `settle_sampling`.
-        ranks: The process group.
-
-    Returns:
-        The same identity on every rank.
-
-    Raises:
-        OSError: A media file cannot be read.
+    `lines` are the samples' texts and base names, `frozen` holds digests of the language model or text encoder, and
+    `fingerprint` is of the model that training starts from.
     """
     settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *LATER_SETTINGS)}
     settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}

@@ -137,18 +137,7 @@ def plan_media(path: Path, config: MoonViT3DConfig, sampling: Sampling, budget: 
 
 
 def read_conversations_file(path: Path) -> list[Conversation]:
-    """Read and check the whole training file, and open every media file.
-
-    Args:
-        path: JSON lines with `messages`, or with `question`, `answer` and optionally `media`.
-
-    Returns:
-        The samples, in the file's order.
-
-    Raises:
-        ValueError: A line is bad, or none has media.
-        OSError: The file cannot be read.
-    """
+    """Checks every JSON line, with `messages` or with `question`, `answer` and `media`, and opens every media file."""
     if path.suffix.lower() in (".csv", ".tsv"):
         raise ValueError(f"{path}: a table of labels or captions needs --objective retrieval.")
     locate = cache(lambda name: verify_media(listed_path(name, path.absolute().parent)))
@@ -181,20 +170,7 @@ class Pairs(NamedTuple):
 
 
 def read_pairs(path: Path, held_out: str | None) -> Pairs:
-    """Read and check the whole training file, and open every media file that is used.
-
-    Args:
-        path: JSON lines of `media`, `text` and optionally `split`, or the CSV file that `evaluate` reads.
-        held_out: The split to score, or "none". By default a validation split, or else the test split. If the file
-            has no splits, it is a tenth of the clips.
-
-    Returns:
-        The rows to train on and to score.
-
-    Raises:
-        ValueError: A line is bad, or the splits are unfit.
-        OSError: The file cannot be read.
-    """
+    """Checks JSON lines of `media`, `text` and `split`, or `evaluate`'s CSV file, and opens every file that is used."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         is_json = path.suffix.lower() in (".jsonl", ".json") or file.read(4096).lstrip().startswith("{")
     labels = _read_json_pairs(path) if is_json else read_labels(path)
@@ -274,16 +250,6 @@ def _epoch_order(samples: int, seed: int, epoch: int) -> list[int]:
 
 
 def batch_for(step: int, samples: Sequence[Item], batch_size: int, seed: int) -> list[Item]:
-    """Choose a step's samples. It keeps no state, so resumed runs and any number of ranks agree.
-
-    Args:
-        step: Counted from 0.
-        samples: The whole data set, which is shuffled for each epoch.
-        batch_size: Over all ranks.
-        seed: For the shuffle.
-
-    Returns:
-        The global batch.
-    """
+    """A step's global batch, from a new shuffle each epoch. It has no state, so resumed runs and all ranks agree."""
     places = (divmod(place, len(samples)) for place in range(step * batch_size, (step + 1) * batch_size))
     return [samples[_epoch_order(len(samples), seed, epoch)[index]] for epoch, index in places]

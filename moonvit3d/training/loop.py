@@ -35,20 +35,7 @@ _NEW_PARAMETERS = ("projector.", "vector_head.projection.", "tower.positions.tim
 
 
 def train(options: Options, *, progress: bool = False) -> bool:
-    """Train a model and save it, resuming from the output folder's checkpoint if it has one.
-
-    Args:
-        options: The run's options.
-        progress: Whether to show a progress bar and the held-out scores on stderr.
-
-    Returns:
-        True on the rank that saved the result.
-
-    Raises:
-        ValueError: The data or the output folder is unfit, or the loss is not finite.
-        CheckpointError: A model or the checkpoint cannot be loaded, or belongs to another run.
-        OSError: The output cannot be written.
-    """
+    """Trains and saves, resuming from the output folder's checkpoint if it has one. True on the rank that saved."""
     check_save_folder(options.output, for_vlm=options.objective == "answers")
     resuming = (options.output / CHECKPOINT).exists()
     if not resuming and any((options.output / name).exists() for name in ("config.json", "model.safetensors")):
@@ -72,14 +59,7 @@ def train(options: Options, *, progress: bool = False) -> bool:
 
 
 class Trainer:
-    """Holds the optimizer of one rank.
-
-    Args:
-        options: The run's options.
-        objective: The models and the data.
-        ranks: The process group.
-        progress: Whether to show a progress bar and the held-out scores on stderr.
-    """
+    """Holds the optimizer of one rank."""
 
     def __init__(self, options: Options, objective: Objective, ranks: Ranks, progress: bool) -> None:
         self._options, self._objective, self._ranks, self._progress = options, objective, ranks, progress
@@ -223,16 +203,9 @@ def _rewind_log(path: Path, steps: int) -> None:
 
 
 class Toggle:
-    """Decides which samples get the token budget. Every rank holds the same record.
+    """Decides which samples get the token budget. Every rank holds the same record, and checkpoints keep `tensors`.
 
-    A budgeted phase settles its samples as it begins, so that its batches can be decoded ahead of the steps.
-
-    Args:
-        samples: The size of the data set.
-        every: The steps of one phase, or None for a single free phase.
-
-    Attributes:
-        tensors: What a checkpoint must keep, by name.
+    A phase lasts `every` steps. It settles its samples as it begins, so that its batches can be decoded ahead.
     """
 
     def __init__(self, samples: int, every: int | None) -> None:

@@ -23,36 +23,7 @@ def _flag(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of `moonvit3d train`.
-
-    Attributes:
-        data: The training file.
-        output: The folder for the checkpoint, the log and the result.
-        model: The tower; or, for answers without `lm`, a VLM to train further.
-        objective: "answers" or "retrieval".
-        lm: A causal language model to attach the tower to.
-        text_model: A SigLIP model, whose text encoder a tower without one is trained against.
-        template: Turns a label into a text, at `{}`.
-        held_out: The split to score, or "none".
-        steps: Optimizer steps.
-        batch_size: Over all ranks.
-        train: "tower", or by default only the objective's "projector" or "head".
-        learning_rate: For the projector or head, and the time table. The default depends on the objective.
-        tower_learning_rate: For the rest of the tower.
-        gradient_accumulation: Micro-batches per rank and step.
-        merge: With `lm`, a token is this many patches square.
-        toggle_tokens: Toggle's budget for each input.
-        toggle_every: The steps of one of its phases.
-        save_every: Steps between checkpoints.
-        seed: For the new projector or head, and the order of the data.
-        device: By default a GPU if there is one.
-        dtype: "bfloat16" or "float32", to compute in. What is trained is kept in float32.
-        workers: The processes that decode for a tower that is trained.
-        sampling: Applies to all media.
-
-    Raises:
-        ValueError: A value is out of range, or does not go with the others.
-    """
+    """The options of `moonvit3d train`, whose help describes them."""
 
     data: Path
     output: Path
@@ -125,14 +96,7 @@ class Options:
         return self.output / "cache"
 
     def learning_rate_factor(self, step: int) -> float:
-        """A short linear warm-up, then a cosine down to a tenth.
-
-        Args:
-            step: Counted from 0.
-
-        Returns:
-            The factor on the peak learning rate.
-        """
+        """A short linear warm-up from step 0, then a cosine down to a tenth."""
         warmup = min(1.0, (step + 1) / math.ceil(_WARMUP_RATIO * self.steps))
         cosine = (1 + math.cos(math.pi * step / self.steps)) / 2
         return warmup * (_MIN_LR_RATIO + (1 - _MIN_LR_RATIO) * cosine)

@@ -19,11 +19,7 @@ _BUCKETS_IN_FLIGHT = 4  # each is a copy of its gradients
 
 
 class Ranks:
-    """This process's place in a process group.
-
-    Args:
-        process_group: By default all ranks, or this process alone if there is no group.
-    """
+    """This process's place in a process group, by default that of all ranks."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
         joined = dist.is_available() and dist.is_initialized()
@@ -32,14 +28,7 @@ class Ranks:
         self.world_size = dist.get_world_size(process_group) if joined else 1
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Share a value with all ranks.
-
-        Args:
-            value: Anything that can be pickled.
-
-        Returns:
-            Every rank's value, in order of rank.
-        """
+        """Every rank's value, in order of rank. It must be picklable."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, group=self._group)
@@ -52,15 +41,9 @@ class Ranks:
     def all_to_all(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[int]], like: Tensor
     ) -> list[Tensor]:
-        """Exchange tensors of different lengths.
+        """Sends each rank its tensors, and receives tensors of the `incoming` lengths, in order of rank.
 
-        Args:
-            outgoing: For each rank, the tensors to send to it.
-            incoming: For each rank, the lengths of the tensors that it sends here.
-            like: A tensor of no rows, which gives the rest of the shape, the dtype and the device.
-
-        Returns:
-            The tensors received, in order of rank.
+        `like` has no rows, and gives the rest of the shape, the dtype and the device.
         """
         if self.world_size == 1:
             return list(outgoing[0])
@@ -71,11 +54,7 @@ class Ranks:
         return list(torch.split(received, [rows for counts in incoming for rows in counts]))
 
     def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """All-reduce gradients in place and in buckets, as DistributedDataParallel does.
-
-        Args:
-            parameters: The same on every rank. One that no rank used keeps None, as it would in one process.
-        """
+        """In place and in buckets, as DistributedDataParallel does. A parameter that no rank used keeps None."""
         if self.world_size == 1:
             return
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
@@ -117,17 +96,7 @@ def _copy_back(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
 
 @contextmanager
 def join_torchrun(device: str | None) -> Iterator[torch.device]:
-    """Join the process group for the length of the block, if `torchrun` started this process.
-
-    Args:
-        device: A device's name, or None for the default.
-
-    Returns:
-        A context manager that gives this process's device.
-
-    Raises:
-        ValueError: The device is unknown.
-    """
+    """Yields this process's device. If `torchrun` started it, it is in the process group during the block."""
     chosen = resolve_device(device)
     if "TORCHELASTIC_RUN_ID" not in os.environ or dist.is_initialized():
         yield chosen
@@ -143,16 +112,9 @@ def join_torchrun(device: str | None) -> Iterator[torch.device]:
 
 
 def assign_ranks(costs: Sequence[int], ranks: int) -> list[int]:
-    """Balance groups over ranks: most expensive first, each to the rank with the least load so far.
+    """Each group's rank: most expensive first, each to the rank with the least load so far.
 
     The busiest rank was the least busy when it got its last group, so it ends at most one group above the mean.
-
-    Args:
-        costs: The FLOPs of each group.
-        ranks: The world size.
-
-    Returns:
-        The rank for each group.
     """
     loads = [(0, rank) for rank in range(ranks)]
     assigned = [0] * len(costs)

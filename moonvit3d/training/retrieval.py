@@ -32,21 +32,7 @@ def sigmoid_loss(logits: Tensor, is_match: Tensor) -> Tensor:
 
 
 class RetrievalObjective:
-    """Trains the vectors to find their texts.
-
-    SigLIP's logit scale and bias stay as they are, like the text encoder that they are saved with.
-
-    Args:
-        options: The run's options.
-        pairs: The whole data set.
-        device: This rank's device.
-        ranks: The process group.
-        resumed: The checkpoint's run, if there is one.
-
-    Raises:
-        ValueError: There is no text encoder, or a clip does not fit the budget.
-        CheckpointError: A model cannot be loaded.
-    """
+    """Trains the vectors to find their texts. SigLIP's logit scale and bias stay frozen, like its text encoder."""
 
     def __init__(
         self, options: Options, pairs: Pairs, device: torch.device, ranks: Ranks, resumed: RunIdentity | None

@@ -80,16 +80,9 @@ def _decode_ahead(batches: Iterable[Minibatch], model: MoonViT3D, workers: int) 
 
 
 class FeatureCache:
-    """Runs a frozen model once per input, and keeps its output as an `Embedding`.
+    """Runs a frozen model once per input, and keeps its output as an `Embedding` in a folder that all ranks share.
 
-    An input is streamed, so it may be of any length, and encoded alone, so that a resumed run gets the same bits.
-
-    Args:
-        frozen: The model.
-        dtype: What it runs in.
-        folder: The cache, which all ranks share.
-        ranks: The process group.
-        tokens: Whether to keep the tokens as well as the vectors.
+    An input is encoded alone, so that a resumed run gets the same bits.
     """
 
     def __init__(self, frozen: MoonViT3D, dtype: torch.dtype, folder: Path, ranks: Ranks, *, tokens: bool) -> None:

@@ -33,14 +33,9 @@ class Scorer:
         self.model, self.prompts, self._config = model, prompts, model.language_model.config.get_text_config()
 
     def log_likelihoods(self, continuations: Sequence[Continuation], tokens: Sequence[Tensor]) -> Tensor:
-        """Score continuations, in one forward pass if the model takes a block-causal mask.
+        """float64, of each reply after its prompt, in one forward pass if the model takes a block-causal mask.
 
-        Args:
-            continuations: The prefix that all their prompts share holds all the placeholders.
-            tokens: The visual tokens that fill them.
-
-        Returns:
-            float64 (continuations,) on the CPU: the log-probability of each reply after its prompt.
+        The prefix that all the prompts share holds all the placeholders, which `tokens` fill.
         """
         sequences = [(*prompt, *reply[:-1]) for prompt, reply in continuations]
         counts = [len(reply) for _, reply in continuations]
@@ -128,22 +123,10 @@ def score_options(
     media: Sequence[MediaPlaceholder],
     tokens: Sequence[Tensor],
 ) -> list[Decision]:
-    """Find the probability of each option of each question.
+    """The probability of each option of each question, all about the same media.
 
-    An option in words is scored by log p(reply | media, question) - log p(reply | question), so that neither its
-    length nor how common it is counts. With no media, that would be zero, and the first term stands alone.
-
-    Args:
-        scorer: Has the language model.
-        wordings: The questions.
-        media: The placeholders of the media, which all questions share.
-        tokens: Their visual tokens.
-
-    Returns:
-        One decision for each question.
-
-    Raises:
-        ValueError: The tokenizer does not tell two options apart.
+    An option in words is scored by log p(reply | media, question) - log p(reply | question), so that neither its length
+    nor how common it is counts. With no media, that would be zero, and the first term stands alone.
     """
     scores = _log_likelihoods(scorer, wordings, media, tokens)
     in_words = [index for index, wording in enumerate(wordings) if wording.in_words]

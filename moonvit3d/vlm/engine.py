@@ -33,14 +33,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 class ChatFormat:
-    """How one model's prompts hold media. It never loads the language model's weights.
-
-    Args:
-        model: A VLM; or the encoder of SmolVLM, of Kimi K2.5 or of a saved VLM.
-
-    Raises:
-        CheckpointError: The encoder belongs to no language model whose format is known.
-    """
+    """How one model's prompts hold media. Given an encoder, it never loads the language model's weights."""
 
     def __init__(self, model: VideoLM | Encoder) -> None:
         self._prompts: PromptTokenizer | None

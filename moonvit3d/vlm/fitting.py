@@ -52,25 +52,15 @@ class Fit:
 
 @dataclass(frozen=True)
 class Planner:
-    """Fits the media of prompts into one VLM.
-
-    Attributes:
-        model: The encoder's model, or its config.
-        context_length: The language model's, or None for no limit.
-        count_tokens: Measures a prompt. Each try is measured, since every group brings a timestamp with its tokens.
-        knows_only_frames: The VLM never learned from groups, so it misreads one in which something moves.
-        chooser: Picks the frames of a video that is too long for such a VLM.
-        decoder: The one that will decode the inputs.
-        known_groups: Where the groups of recent videos begin, so that a follow-up need not decode them to see.
-    """
+    """Fits the media of prompts into one VLM."""
 
     model: MoonViT3D | MoonViT3DConfig
     context_length: int | None
-    count_tokens: Callable[[Sequence[Message]], int]
-    knows_only_frames: bool
+    count_tokens: Callable[[Sequence[Message]], int]  # each try is measured, since every group brings a timestamp
+    knows_only_frames: bool  # it never learned from groups, so it misreads one in which something moves
     chooser: FrameChooser
     decoder: str = "pyav"
-    known_groups: dict[object, list[float]] = field(default_factory=dict)
+    known_groups: dict[object, list[float]] = field(default_factory=dict)  # their starts, kept for follow-ups
 
     @property
     def config(self) -> MoonViT3DConfig:
@@ -83,23 +73,11 @@ class Planner:
     def fit(
         self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool = False
     ) -> Fit:
-        """Choose the most detailed views with which the prompt fits.
+        """The most detailed views that leave `answer_tokens` of the context. What it coarsens gets a warning.
 
         A VLM that knows only frames is shown every frame that differs, or else the frames that the question is about.
-        Any other VLM, and any that is given a budget, gets pooled groups, and a lower budget if those are too long.
-
-        Args:
-            conversations: One or more, all with the same media. The first one's questions choose the frames.
-            sampling: What the caller asked for.
-            answer_tokens: How much context the longest conversation must leave.
-            progress: Whether to show a progress bar while a video is ranked.
-
-        Returns:
-            The first plan that fits. Its notes have been issued as warnings.
-
-        Raises:
-            ValueError: No budget is small enough.
-            MediaError: An input cannot be opened.
+        Any other VLM, and any that is given a budget, gets pooled groups, and a lower budget if those are too long. All
+        the conversations have the same media, and the first one's questions choose the frames.
         """
         sampling, inputs = resolve_sampling(sampling, self.model), attachments(conversations[0])
         fixed = {

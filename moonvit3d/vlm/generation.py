@@ -19,21 +19,13 @@ _LOCK = threading.Lock()
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How an answer is generated.
+    """How an answer is generated."""
 
-    Attributes:
-        max_new_tokens: Where the answer is cut off, unless the context ends first.
-        temperature: 0 is greedy.
-        top_p: Sample among the likeliest tokens that make up this much probability.
-        seed: Makes sampling repeatable.
-        stop: The answer ends before the first of these texts.
-    """
-
-    max_new_tokens: int
-    temperature: float = 0.0
+    max_new_tokens: int  # unless the context ends first
+    temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     seed: int | None = None
-    stop: Sequence[str] = ()
+    stop: Sequence[str] = ()  # the answer ends before the first of these texts
 
 
 @dataclass(frozen=True)
@@ -61,16 +53,7 @@ class Generator:
 
     @torch.no_grad()
     def complete(self, inputs: dict[str, Tensor], decoding: Decoding, on_text: Callable[[str], None]) -> Completion:
-        """Generate the answer.
-
-        Args:
-            inputs: The model's arguments for one prompt.
-            decoding: How.
-            on_text: Called often, with the text that has become certain, which may be none. It may raise to stop.
-
-        Returns:
-            The answer, which is those texts joined.
-        """
+        """Answers one prompt. `on_text` often gets the text that has become certain, if any, and may raise to stop."""
         model, ids = self._model, inputs["input_ids"]
         embeddings, length = model.language_inputs(**inputs)["inputs_embeds"], ids.shape[1]
         past = self._prefill(embeddings, lambda: on_text(""))

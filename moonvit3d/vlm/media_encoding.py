@@ -94,29 +94,17 @@ def _split_groups(embedding: Embedding) -> list[Embedding]:
 
 @dataclass(frozen=True)
 class MediaEncoder:
-    """Plans and encodes in this process.
-
-    Attributes:
-        encoder: Encodes what is not an `Embedding` yet.
-        planner: Decides what is shown.
-        recent: Holds what earlier turns encoded.
-        language_model: For the time estimate. None if it runs elsewhere.
-    """
+    """Plans and encodes in this process."""
 
     encoder: Encoder
     planner: Planner
-    recent: EmbeddingCache
-    language_model: Any = None
+    recent: EmbeddingCache  # what earlier turns encoded
+    language_model: Any = None  # for the time estimate; None if it runs elsewhere
 
     def show(
         self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool = False
     ) -> Shown:
-        """As `Planner.fit`, and then `encode`.
-
-        Raises:
-            ValueError: The prompt cannot fit, or an `Embedding` is from another model or method, or has no tokens.
-            MediaError: An input cannot be read.
-        """
+        """As `Planner.fit`, and then `encode`."""
         self.check_embeddings(attachments(conversations[0]), sampling)
         shown = self.encode(self.planner.fit(conversations, sampling, answer_tokens, progress), progress)
         self.planner.check_length(conversations, shown.placeholders, answer_tokens)

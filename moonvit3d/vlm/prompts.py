@@ -50,16 +50,10 @@ class Message:
 
 @dataclass(frozen=True)
 class MediaPlaceholder:
-    """What a prompt needs to know of one image or video.
+    """What a prompt needs to know of one image or video."""
 
-    Attributes:
-        start_seconds: The start of each group.
-        end_seconds: The end of the last group; 0 for an image.
-        tokens_per_group: The number of visual tokens of each group.
-    """
-
-    start_seconds: list[float]
-    end_seconds: float
+    start_seconds: list[float]  # of each group
+    end_seconds: float  # of the last group; 0 for an image
     tokens_per_group: list[int]
 
     @classmethod
@@ -123,13 +117,7 @@ def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
 
 
 class PromptTokenizer:
-    """Applies a chat template and a media format. Special tokens in a user's text stay text.
-
-    Args:
-        tokenizer: A transformers tokenizer.
-        format_name: A key of `FORMATS`.
-        stop_ids: The tokens that end an answer.
-    """
+    """Applies a chat template and one of `FORMATS`. Special tokens in a user's text stay text."""
 
     def __init__(self, tokenizer: Any, format_name: str, stop_ids: Sequence[int]) -> None:
         self.tokenizer, self.format_name, self._stop_ids = tokenizer, format_name, stop_ids
@@ -141,18 +129,9 @@ class PromptTokenizer:
     def tokenize(
         self, messages: Sequence[Message], *, reply: str | None = None, open_turn: bool | None = None
     ) -> list[int]:
-        """Tokenize a conversation.
+        """Token ids, with `PLACEHOLDER` for each visual token.
 
-        Args:
-            messages: Their parts are texts and `MediaPlaceholder`s.
-            reply: How the assistant's turn begins.
-            open_turn: Whether to open that turn. By default, unless the assistant speaks last.
-
-        Returns:
-            Token ids, with `PLACEHOLDER` for each visual token.
-
-        Raises:
-            ValueError: A text is not valid Unicode, or the template drops or repeats media.
+        The assistant's turn is opened, by default unless it speaks last, and begins with `reply`.
         """
         open_turn = messages[-1].role != "assistant" if open_turn is None else open_turn
         text = self.tokenizer.apply_chat_template(

@@ -56,12 +56,7 @@ _GENERAL_WORDS = """
 
 
 class FrameChooser:
-    """Ranks a video once, with a search model that it loads when a question first needs it.
-
-    Args:
-        search_model: A model with a text encoder, or its hub id or folder. With None, frames are spread evenly.
-        **load_options: For `Encoder.from_pretrained`.
-    """
+    """Ranks a video once, with a search model that it loads when a question first needs it. None spreads evenly."""
 
     def __init__(self, search_model: Encoder | StrPath | None = DEFAULT_MODEL, **load_options: Any) -> None:
         self._model, self._load_options = search_model, load_options
@@ -82,19 +77,7 @@ class FrameChooser:
     def choose(
         self, source: Source, key: Hashable, schedule: Schedule, questions: Sequence[str], most: int, progress: bool
     ) -> list[int]:
-        """Choose samples.
-
-        Args:
-            source: The video.
-            key: Stands for its content.
-            schedule: All of its samples.
-            questions: The user's turns, the latest last.
-            most: How many frames the prompt has room for.
-            progress: Whether to show a progress bar while the video is ranked.
-
-        Returns:
-            Rising numbers of samples.
-        """
+        """Rising numbers of at most `most` samples. `key` stands for the content, and the latest question is last."""
         times = [schedule.seconds(sample) for sample in range(schedule.samples or 0)]
         start, end = times[0], schedule.seconds(len(times))
         question = _deciding_question(questions, start, end)

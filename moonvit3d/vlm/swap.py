@@ -41,12 +41,8 @@ def _layers_of(layer: Any) -> nn.ModuleDict:
 class KimiVisionTower(nn.Module):
     """Drop-in replacement for `Kimi_K25VisionModel`.
 
-    It owns the original's layers under transformers' names, so checkpoints and adapters fit either tower.
-    `tower` runs those layers, and is no submodule.
-
-    Args:
-        original: The tower whose layers it takes.
-        backend: The back end that runs it.
+    It owns the original's layers under transformers' names, so checkpoints and adapters fit either tower. `tower` runs
+    those layers, and is no submodule.
     """
 
     tower: Tower
@@ -76,16 +72,7 @@ class KimiVisionTower(nn.Module):
         return self.tower.patch_embed.weight.device
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, **language_options: Any) -> BaseModelOutputWithPooling:
-        """Encode packed patches.
-
-        Args:
-            pixel_values: (patches, 3, P, P).
-            grid_thw: (groups, 3).
-            **language_options: transformers passes on the language model's options, which are ignored.
-
-        Returns:
-            Only `pooler_output`, (tokens, 4, hidden).
-        """
+        """Gives only `pooler_output`, (tokens, 4, hidden). transformers passes on the language model's options."""
         self._bind_layers()  # peft replaces layers, and so does merging
         self.tower.grad_checkpointing = self.gradient_checkpointing
         return BaseModelOutputWithPooling(pooler_output=self.tower(pixel_values, grid_thw))

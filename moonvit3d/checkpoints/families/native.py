@@ -62,15 +62,7 @@ def _is_our_weight_file(path: Path) -> bool:
 
 
 def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
-    """Refuse a folder that holds someone else's model. It may hold other things, or an earlier save or part of one.
-
-    Args:
-        folder: Where a model is about to be saved.
-        for_vlm: Whether a language model is saved too, so that a saved VLM may be replaced.
-
-    Raises:
-        CheckpointError: Saving would overwrite what is not ours.
-    """
+    """Refuses a folder that holds someone else's model. It may hold other things, or an earlier save or part of one."""
     folder = expand_home(folder)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
