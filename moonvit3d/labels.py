@@ -16,7 +16,7 @@ TRAINING_SPLITS = ("", "train", "training")
 VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
-_Rows = Iterator[tuple[int, list[str]]]
+_NumberedCells = Iterator[tuple[int, list[str]]]
 
 
 class LabelledClip(NamedTuple):
@@ -84,7 +84,7 @@ def warn_of_unknown_splits(labels: Labels, scored: Iterable[LabelledClip]) -> No
         )
 
 
-def _rows(file: Path, text: str, delimiter: str) -> _Rows:
+def _rows(file: Path, text: str, delimiter: str) -> _NumberedCells:
     """Each row that is not blank, with its first line. Cells are trimmed, and empty ones at the end are dropped."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
     try:
@@ -99,7 +99,7 @@ def _rows(file: Path, text: str, delimiter: str) -> _Rows:
         raise ValueError(f"{file}, line {line}: is not CSV ({error}). Look for a quote that is not closed.") from error
 
 
-def _after_header(file: Path, text: str) -> tuple[list[str], _Rows]:
+def _after_header(file: Path, text: str) -> tuple[list[str], _NumberedCells]:
     for delimiter in _DELIMITERS:
         rows = _rows(file, text, delimiter)
         for line, cells in islice(rows, _MAX_TITLE_ROWS):

@@ -120,7 +120,7 @@ def sampling_or_default(sampling: Sampling | None) -> Sampling:
     return sampling or Sampling()
 
 
-class Model(Protocol):
+class ConfiguredModel(Protocol):
     """What `resolve_sampling` reads of a `MoonViT3D`, whose weights may have been trained since its config was made."""
 
     @property
@@ -129,7 +129,7 @@ class Model(Protocol):
     def attends_jointly(self) -> bool: ...
 
 
-def resolve_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -> Sampling:
+def resolve_sampling(sampling: Sampling | None, model: ConfiguredModel | MoonViT3DConfig) -> Sampling:
     """The one rule for how a model runs: as it was trained, wherever the caller does not say otherwise.
 
     The result's `method` is the one to run, store and compare.
@@ -147,7 +147,7 @@ def resolve_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) 
     return sampling
 
 
-def search_sampling(sampling: Sampling | None, model: Model | MoonViT3DConfig) -> Sampling:
+def search_sampling(sampling: Sampling | None, model: ConfiguredModel | MoonViT3DConfig) -> Sampling:
     """The frames for a job that finds moments: for a per-frame tower, one group for each frame that has changed.
 
     An option that concerns groups keeps them, and so does a model that was trained on them.

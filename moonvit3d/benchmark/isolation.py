@@ -12,7 +12,7 @@ from typing import TypeVar
 import psutil
 import torch
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 _WATCH_SECONDS = 0.05
 
 
@@ -37,7 +37,7 @@ def _child(measure: Callable[[], Iterable[object]], connection: Connection) -> N
         connection.send(MemoryError() if exhausted else error)
 
 
-def isolated(measure: Callable[[], Iterable[Result]], memory_limit_bytes: float) -> Iterator[Result]:
+def isolated(measure: Callable[[], Iterable[T]], memory_limit_bytes: float) -> Iterator[T]:
     """Runs a picklable generator in a new process, and raises its exceptions here. Past the limit: MemoryError."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)

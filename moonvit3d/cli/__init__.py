@@ -34,7 +34,7 @@ _OPTIONS = {
 }
 
 
-class _Group(TyperGroup):
+class _GroupedCommands(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for title, functions in _COMMANDS.items():
             commands = [self.commands[function.__name__] for function in functions]
@@ -42,7 +42,7 @@ class _Group(TyperGroup):
                 formatter.write_dl([(f"{each.name:<9}", each.get_short_help_str(formatter.width)) for each in commands])
 
 
-class _Command(TyperCommand):
+class _GroupedOptions(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_OPTIONS)}
         for parameter in self.get_params(ctx):
@@ -57,10 +57,14 @@ class _Command(TyperCommand):
 
 
 app = typer.Typer(
-    cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=_GroupedCommands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 for command in chain(*_COMMANDS.values()):
-    app.command(cls=_Command)(with_verbose(command))
+    app.command(cls=_GroupedOptions)(with_verbose(command))
 
 
 def _print_version(wanted: bool) -> None:

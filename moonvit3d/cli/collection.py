@@ -12,9 +12,9 @@ from moonvit3d._utils.console import printable, printable_json
 from moonvit3d._utils.files import check_output_file
 from moonvit3d.cli.options import (
     SOME_FILES_FAILED,
+    AsJson,
     Device,
     Dtype,
-    Json,
     Loading,
     media_or_embedding,
     with_option_groups,
@@ -103,7 +103,7 @@ def search(
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,
     device: Device = None,
     dtype: Dtype = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find moments in an index by text or by example.
 
@@ -151,7 +151,7 @@ def search(
         write_clips(hits, clips)
 
 
-def info(folder: Folder, as_json: Json = False) -> None:
+def info(folder: Folder, as_json: AsJson = False) -> None:
     """Show an index's settings, size and problems.
 
     \b
@@ -206,7 +206,7 @@ def timeline(
     ] = None,
     smoothing: Annotated[float | None, Option(help="The cost of a change of label. 0 turns it off.")] = None,
     plot: Annotated[Path | None, Option(metavar="PNG", help="Also draw it, with thumbnails, into this file.")] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Label a video over time by text.
 

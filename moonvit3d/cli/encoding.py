@@ -10,17 +10,17 @@ from typer import Argument, Option
 import moonvit3d
 from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import require_room_for_tokens
-from moonvit3d.cli.options import FramesApart, Json, Loading, ModelOrArchitecture, with_option_groups
+from moonvit3d.cli.options import AsJson, FramesApart, Loading, ModelOrArchitecture, with_option_groups
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
-Input = Annotated[str, Argument(metavar="INPUT", help="An image or video file.")]
-Source = Annotated[str, Argument(metavar="SOURCE", help="A hub id or a folder.")]
+InputFile = Annotated[str, Argument(metavar="INPUT", help="An image or video file.")]
+ModelSource = Annotated[str, Argument(metavar="SOURCE", help="A hub id or a folder.")]
 
 
 @with_option_groups
 def embed(
-    media: Input,
+    media: InputFile,
     output: Annotated[Path, Option("--output", "-o", help="The safetensors file to write.")],
     loading: Loading,
     sampling: Sampling,
@@ -47,7 +47,9 @@ def embed(
 
 
 @with_option_groups
-def plan(media: Input, sampling: Sampling, model: ModelOrArchitecture = DEFAULT_MODEL, as_json: Json = False) -> None:
+def plan(
+    media: InputFile, sampling: Sampling, model: ModelOrArchitecture = DEFAULT_MODEL, as_json: AsJson = False
+) -> None:
     """Show what embedding an input would take.
 
     No weights are fetched.
@@ -71,7 +73,9 @@ def plan(media: Input, sampling: Sampling, model: ModelOrArchitecture = DEFAULT_
     print(f"output  {bound}{planned.output_bytes / 1e6:,.1f} MB")
 
 
-def extract(source: Source, folder: Annotated[Path, Argument(metavar="FOLDER", help="The folder to write.")]) -> None:
+def extract(
+    source: ModelSource, folder: Annotated[Path, Argument(metavar="FOLDER", help="The folder to write.")]
+) -> None:
     """Save a model's vision encoder as a standalone folder.
 
     \b
@@ -85,7 +89,7 @@ def extract(source: Source, folder: Annotated[Path, Argument(metavar="FOLDER", h
 
 
 def export(
-    source: Source,
+    source: ModelSource,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
     frames_apart: FramesApart = None,
 ) -> None:

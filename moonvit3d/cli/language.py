@@ -16,7 +16,7 @@ from moonvit3d._utils.files import expand_home
 from moonvit3d._utils.text import require_unicode
 from moonvit3d.cli.options import (
     SOME_FILES_FAILED,
-    Json,
+    AsJson,
     Loading,
     SearchModel,
     media_or_embedding,
@@ -47,7 +47,7 @@ def ask(
     choices: Annotated[str | None, Option(help="Decide between these, such as cat,dog,bird.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
     search_model: SearchModel = DEFAULT_MODEL,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Answer a question about a video, an image or a folder.
 

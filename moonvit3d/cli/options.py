@@ -22,7 +22,7 @@ Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
 ModelOrArchitecture = Annotated[
     str, Option("--model", help=f"A hub id, a folder, or with no download one of: {', '.join(ARCHITECTURES)}.")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
 Dtype = Annotated[
     str | None,

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from moonvit3d._utils.checks import require_template
 from moonvit3d._utils.files import expand_home
-from moonvit3d.cli.options import SOME_FILES_FAILED, Device, Json, Loading, sampling_flags, with_option_groups
+from moonvit3d.cli.options import SOME_FILES_FAILED, AsJson, Device, Loading, sampling_flags, with_option_groups
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
@@ -92,7 +92,7 @@ def evaluate(
     split: Annotated[str | None, Option(help="The rows to score, or all. Default: test, or else val.")] = None,
     template: Annotated[str | None, Option(help="A label's text. Default: the model's, or 'a video of {}'.")] = None,
     baselines: Annotated[bool, Option(help="Also encode every frame, and half of them.")] = True,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure a model on your labelled clips.
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from moonvit3d.inference.encoder import Encoder
 
 Like: TypeAlias = "Media | Embedding | Hit | Floats | Sequence[float]"
-Result = TypeVar("Result")
+T = TypeVar("T")
 _MAX_THREADS = 3  # each may be decoding a part, which takes about 50 MB
 
 
@@ -123,7 +123,7 @@ class Index:
         scale, bias = calibration
         return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
 
-    def _read(self, read: Callable[[IndexHeader], Result]) -> Result:
+    def _read(self, read: Callable[[IndexHeader], T]) -> T:
         """A running build may merge a part away, which is no damage. It says so in the header first."""
         header = require_header(self.folder)
         while True:

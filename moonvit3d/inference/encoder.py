@@ -23,7 +23,7 @@ from moonvit3d.media import DECODERS, Media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.sampling import Sampling, resolve_sampling
 
-Inputs = list[Any] | tuple[Any, ...]
+MediaList = list[Any] | tuple[Any, ...]
 
 
 class Encoder:
@@ -104,13 +104,13 @@ class Encoder:
 
     @overload
     def encode(
-        self, media: Inputs, sampling: Sampling | None = None, *,
+        self, media: MediaList, sampling: Sampling | None = None, *,
         tokens: bool = True, progress: bool = False, on_error: Literal["raise"] = "raise",
     ) -> list[Embedding]: ...  # fmt: skip
 
     @overload
     def encode(
-        self, media: Inputs, sampling: Sampling | None = None, *,
+        self, media: MediaList, sampling: Sampling | None = None, *,
         tokens: bool = True, progress: bool = False, on_error: Literal["return"],
     ) -> list[Embedding | Exception]: ...  # fmt: skip
 
@@ -121,7 +121,7 @@ class Encoder:
 
     def encode(
         self,
-        media: "Media | Inputs",
+        media: "Media | MediaList",
         sampling: Sampling | None = None,
         *,
         tokens: bool = True,

@@ -24,7 +24,7 @@ from moonvit3d.media.headers.tracks import (
     read_matroska_track,
     read_mov_track,
 )
-from moonvit3d.media.joins import JOINABLE, Timeline
+from moonvit3d.media.joins import JOINABLE, JoinedClock
 from moonvit3d.media.source import check_size, decoder_options
 
 TRUNCATION_SECONDS = 1.0
@@ -133,7 +133,7 @@ class VideoContainer:
         self.tick: Fraction = self.stream.time_base
         self.usual_duration = max(1, round(1 / ((self.stream.guessed_rate or 25) * self.tick)))
         self.indexed = self.format in ("mov", "matroska")  # where seeking is dependable
-        self.timeline = Timeline(self.format, self.tick, self.usual_duration)
+        self.clock = JoinedClock(self.format, self.tick, self.usual_duration)
 
     def read_track(self) -> Track:
         if self.format == "mov":
@@ -164,7 +164,7 @@ class VideoContainer:
         packets = self._demux(self.stream)
         if self.format == "ogg":
             packets = _ogg_packets(packets, (self.stream.start_time or 0) + (self.stream.duration or 0))
-        packets = (self.timeline.place(packet) for packet in packets if packet.size)
+        packets = (self.clock.place(packet) for packet in packets if packet.size)
         return packets if self.format in JOINABLE or self.format == "mov" else self._watch_clock(packets)
 
     def is_joined(self) -> bool:

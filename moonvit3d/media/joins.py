@@ -14,7 +14,7 @@ _TS_PACKET_BYTES = 204  # at most
 _SEARCH_BYTES = 2**22
 
 
-class Timeline:
+class JoinedClock:
     """Shifts the times of packets, given in file order, so that each recording begins where the last one ends."""
 
     def __init__(self, format_name: str, tick: Fraction, usual_duration: int) -> None:

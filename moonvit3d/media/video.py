@@ -147,14 +147,14 @@ class VideoSource(Source):
             )
 
     def _check_continuity(self, container: VideoContainer) -> None:
-        if jumps := container.timeline.jumps:
+        if jumps := container.clock.jumps:
             seconds, length = container.seconds(jumps[0][0] - self._origin), container.seconds(jumps[0][1])
             more = f", and {len(jumps) - 1} more times later" if len(jumps) > 1 else ""
             self.warn(
                 f"its clock jumps by {length:.1f} s at {seconds:.1f} s{more}. "
                 "It is read as joined recordings, with no pause between them."
             )
-        if container.timeline.left_out_video(self._file):
+        if container.clock.left_out_video(self._file):
             self.warn(
                 f"only {self.duration:.1f} s of it are read: it also holds video of another programme, as joined "
                 "MPEG-TS recordings can. Pass the parts one by one."

@@ -13,7 +13,7 @@ from moonvit3d.model.backends import Keys
 from moonvit3d.model.positions import rotary_table
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 class Sequences(NamedTuple):
@@ -34,12 +34,12 @@ class PackedLayout(NamedTuple):
     pool_offsets: Tensor  # (places + 1,): where each place begins in `pool_index`
 
 
-def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def never_compiled(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
     """`torch.compiler.disable`, without importing the compiler for a program that does not compile."""
     disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]  # imports it when first called
 
     @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return call

@@ -26,7 +26,7 @@ class Group:
     end_seconds: float
 
 
-class _Frame(NamedTuple):
+class _SampledFrame(NamedTuple):
     number: int  # in the schedule
     pixels: Pixels
     signature: Signature | None  # where the groups depend on the pixels
@@ -74,11 +74,11 @@ def _select_groups(
     sampling: Sampling,
     samples: Sequence[int] | None = None,
     shrink_early: bool = False,
-) -> Iterator[tuple[list[_Frame], bool]]:
+) -> Iterator[tuple[list[_SampledFrame], bool]]:
     """Each group, and whether it can be skipped."""
     frames = _read_frames(source, input_plan, sampling, samples, shrink_early)
 
-    def starts_group(members: list[_Frame], frame: _Frame) -> bool:
+    def starts_group(members: list[_SampledFrame], frame: _SampledFrame) -> bool:
         first, last, new = members[0].signature, members[-1].signature, frame.signature
         if first is None or last is None or new is None:
             return False
@@ -96,24 +96,24 @@ def _select_groups(
 
 def _read_frames(
     source: Source, input_plan: InputPlan, sampling: Sampling, samples: Sequence[int] | None, shrink_early: bool
-) -> Iterator[_Frame]:
+) -> Iterator[_SampledFrame]:
     schedule, model_size, size = input_plan.schedule, input_plan.geometry[:2], (source.width, source.height)
     width, height = (_EARLY_MARGIN * max(pair) for pair in zip(model_size, mark_grid(*size), strict=True))
     numbers, last, frame = schedule.indices() if samples is None else samples, None, None
     for number, decoded in sample_frames(source, schedule, numbers, (width, height) if shrink_early else None):
         if frame is None or decoded is not last:
             last, pixels = decoded, letterbox(decoded, *size)
-            frame = _Frame(
+            frame = _SampledFrame(
                 number, pixels, frame_signature(pixels, model_size, size) if sampling.content_aware else None
             )
         yield frame._replace(number=number)
 
 
 def _gather(
-    frames: Iterable[_Frame], size: int, starts_group: Callable[[list[_Frame], _Frame], bool]
-) -> Iterator[list[_Frame]]:
+    frames: Iterable[_SampledFrame], size: int, starts_group: Callable[[list[_SampledFrame], _SampledFrame], bool]
+) -> Iterator[list[_SampledFrame]]:
     """A full group leaves without waiting for the next frame. A short tail stays short."""
-    members: list[_Frame] = []
+    members: list[_SampledFrame] = []
     for frame in frames:
         if members and starts_group(members, frame):
             yield members

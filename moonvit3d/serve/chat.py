@@ -29,7 +29,7 @@ from moonvit3d.vlm.conversations import read_conversation, read_loosely
 from moonvit3d.vlm.engine import ChatFormat
 from moonvit3d.vlm.fitting import Planner
 from moonvit3d.vlm.generation import Decoding
-from moonvit3d.vlm.media_encoding import Shown, Work
+from moonvit3d.vlm.media_encoding import PendingMedia, Shown
 from moonvit3d.vlm.prompts import Message
 from moonvit3d.vlm.selection import FrameChooser
 
@@ -78,7 +78,9 @@ class ChatMedia:
             {name: value for name, value in (("warnings", messages), ("looked_at", looked_at)) if value},
         )
 
-    def _plan(self, request: ChatRequest, turns: list[Message], sources: list[Source], planner: Planner) -> Work:
+    def _plan(
+        self, request: ChatRequest, turns: list[Message], sources: list[Source], planner: Planner
+    ) -> PendingMedia:
         model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling)
         # First, and without a token budget: to see which frames move or match, the planner may decode them all.
         check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
@@ -87,7 +89,7 @@ class ChatMedia:
         )
         views = zip(sources, fit.views.values(), strict=True)
         check_tokens([Job(source, view.sampling, view.samples) for source, view in views], model.config, self._settings)
-        return Work(fit, model, self._cache)
+        return PendingMedia(fit, model, self._cache)
 
 
 class LocalChat:
@@ -156,7 +158,7 @@ class LocalChat:
             if text and write:
                 from_thread.run(write, text)
 
-        done = await to_thread.run_sync(self._vlm.generator.complete, inputs, decoding, on_text, limiter=self._turns)
+        done = await to_thread.run_sync(self._vlm.answerer.complete, inputs, decoding, on_text, limiter=self._turns)
         usage = {"prompt_tokens": done.prompt_tokens, "completion_tokens": done.completion_tokens}
         return done.text, done.finish_reason, usage | {"total_tokens": sum(usage.values())}
 

@@ -32,7 +32,7 @@ class _Upload(io.BytesIO):
     """Unlike its base, it can be given a name."""
 
 
-class Inputs:
+class OpenInputs:
     """The open images and videos of one request, in reading order. They are decoded in child processes."""
 
     def __init__(self, cancellation: Cancellation) -> None:
@@ -54,7 +54,7 @@ class Inputs:
 @asynccontextmanager
 async def open_inputs(
     urls: Mapping[str, str], settings: ServerSettings, decoder: str, *, digests: bool = False
-) -> AsyncIterator[Inputs]:
+) -> AsyncIterator[OpenInputs]:
     """Probe each URL. Errors call it by its key, and so never show a path on this machine."""
     pixel_limit.set(min(settings.limits.pixels, MAX_PIXELS))  # for this request's task, and the threads that it uses
 
@@ -68,7 +68,7 @@ async def open_inputs(
             source.digest = hashlib.file_digest(file, "sha256").digest()
 
     with isolated_decoding() as cancellation, ExitStack() as stack:
-        inputs = Inputs(cancellation)
+        inputs = OpenInputs(cancellation)
         for name, url in urls.items():
             await inputs.run(open_one, name, url)
         yield inputs

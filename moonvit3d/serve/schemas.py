@@ -98,7 +98,7 @@ class ThinkingPart(BaseModel):
 
 
 # No other kind of part, and no other key of one, goes on: it could have an engine fetch a URL or load a tensor.
-Part = Annotated[TextPart | ImagePart | VideoPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
+ContentPart = Annotated[TextPart | ImagePart | VideoPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
 
 
 class Function(BaseModel):
@@ -121,7 +121,7 @@ class ChatMessage(BaseModel):
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    content: Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)] | str | None = None
+    content: Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True)] | str | None = None
 
 
 class _Request(BaseModel):

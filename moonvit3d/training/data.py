@@ -32,7 +32,7 @@ from moonvit3d.vlm.prompts import Message
 _HELD_OUT_SPLITS = (*VALIDATION_SPLITS, "test")  # in order of preference
 _MIN_CLIPS_TO_HOLD_OUT, _MAX_HELD_OUT_CLIPS = 50, 500
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
 _LISTED_PROBLEMS = 20
 _MISTAKEN_FOR_MEDIA = {"image", "images", "video", "videos", "path", "file", "media"}
 
@@ -60,7 +60,7 @@ class Conversation:
         return [[m.role, [[p.name] if isinstance(p, Path) else p for p in m.parts]] for m in self.messages]
 
 
-def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callable[[int, Item], Result]) -> list[Result]:
+def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callable[[int, Item], T]) -> list[T]:
     """Check every line, and report all bad ones at once."""
     results, problems = [], []
     for number, item in numbered:
@@ -75,7 +75,7 @@ def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callabl
     return results
 
 
-def read_json_lines(path: Path, example: str, parse: Callable[[int, dict[str, Any]], Result]) -> list[Result]:
+def read_json_lines(path: Path, example: str, parse: Callable[[int, dict[str, Any]], T]) -> list[T]:
     """Read a file with one JSON object on each line that is not blank."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
@@ -86,7 +86,7 @@ def read_json_lines(path: Path, example: str, parse: Callable[[int, dict[str, An
     if lines[0].strip() == "[":
         raise ValueError(f"{path}: is one JSON array. Write one object per line instead, such as {example}.")
 
-    def check(number: int, line: str) -> Result:
+    def check(number: int, line: str) -> T:
         try:
             values = json.loads(line)
         except json.JSONDecodeError as error:

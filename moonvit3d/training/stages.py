@@ -26,7 +26,7 @@ from moonvit3d.training.decoupled import DecoupledEncoder
 from moonvit3d.training.ranks import Ranks
 from moonvit3d.vlm.prompts import MediaPlaceholder
 
-Outputs = Literal["tokens", "vectors"]  # for a language model, or one for each input
+OutputKind = Literal["tokens", "vectors"]  # for a language model, or one for each input
 
 
 class Input(NamedTuple):
@@ -51,7 +51,7 @@ def make_batch(samples: list[int], inputs: list[list[Input]], ranks: Ranks) -> M
 
 
 @dataclass(frozen=True)
-class _Decoding(Dataset[Packed | Exception]):
+class _PackedBatches(Dataset[Packed | Exception]):
     config: MoonViT3DConfig
 
     def __getitem__(self, inputs: list[Input]) -> Packed | Exception:
@@ -65,7 +65,7 @@ def _decode_ahead(batches: Iterable[Minibatch], model: MoonViT3D, workers: int) 
     """Decode batches in other processes while the model works."""
     batches, ahead = tee(batches)
     loader = DataLoader(
-        _Decoding(model.config),
+        _PackedBatches(model.config),
         batch_size=None,
         sampler=(batch.own_inputs for batch in ahead),
         num_workers=workers,
@@ -130,7 +130,7 @@ class CachedStage:
     `parameters`, and averages them over the ranks.
     """
 
-    def __init__(self, model: MoonViT3D, outputs: Outputs, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
+    def __init__(self, model: MoonViT3D, outputs: OutputKind, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
         self._model, self._ranks, self._has_tokens = model, ranks, outputs == "tokens"
         self._cache = FeatureCache(frozen_part(model, outputs), dtype, folder, ranks, tokens=self._has_tokens)
         trained = "projector" if self._has_tokens else "vector_head.projection"
@@ -164,7 +164,7 @@ class CachedStage:
         return input_vectors(per_group, seconds, torch.tensor([len(each.vectors) for each in features]))
 
 
-def frozen_part(model: MoonViT3D, outputs: Outputs) -> MoonViT3D:
+def frozen_part(model: MoonViT3D, outputs: OutputKind) -> MoonViT3D:
     """A model with the same tower and pool, whose tokens or vectors are what the trained layers read."""
     config = replace(model.config, projector="none")
     if outputs == "vectors":
@@ -180,7 +180,7 @@ def frozen_part(model: MoonViT3D, outputs: Outputs) -> MoonViT3D:
 class LiveStage:
     """Trains the tower too, through a `DecoupledEncoder`. It is used as `CachedStage` is."""
 
-    def __init__(self, model: MoonViT3D, outputs: Outputs, sampling: Sampling, workers: int) -> None:
+    def __init__(self, model: MoonViT3D, outputs: OutputKind, sampling: Sampling, workers: int) -> None:
         self._decoupled, self._sampling, self._workers = DecoupledEncoder(model), sampling, workers
         self._has_tokens = outputs == "tokens"
         unused = "vector_head." if self._has_tokens else "projector."

@@ -14,7 +14,7 @@ from moonvit3d.media import Media, Source
 from moonvit3d.media.files import open_path
 from moonvit3d.vlm.prompts import Message
 
-Inputs: TypeAlias = "Media | Embedding | list[Any] | tuple[Any, ...] | None"
+PromptMedia: TypeAlias = "Media | Embedding | list[Any] | tuple[Any, ...] | None"
 
 _MEDIA_PARTS = ("image", "video", "image_url", "video_url")
 _EXAMPLE = (
@@ -98,7 +98,7 @@ def read_loosely(messages: Any) -> list[Message]:
     return read_conversations([list(map(simplify, messages))] if isinstance(messages, list | tuple) else None)[0]
 
 
-def attach_all(media: Inputs) -> list[Attachment]:
+def attach_all(media: PromptMedia) -> list[Attachment]:
     return [
         Attachment(each) for each in (media if isinstance(media, list | tuple) else [] if media is None else [media])
     ]

@@ -23,7 +23,7 @@ class Continuation(NamedTuple):
     reply: list[int]
 
 
-Options = dict[Any, list[Continuation]]  # for each option, the continuations that mean it
+OptionReplies = dict[Any, list[Continuation]]  # for each option, the continuations that mean it
 
 
 class Scorer:
@@ -164,7 +164,7 @@ def _log_likelihoods(
     ]
 
 
-def _tokenize(tokenizer: PromptTokenizer, media: Sequence[MediaPlaceholder], wording: Wording) -> Options:
+def _tokenize(tokenizer: PromptTokenizer, media: Sequence[MediaPlaceholder], wording: Wording) -> OptionReplies:
     """The options come back sorted by their text, so that not even rounding depends on the order they were given in."""
     messages = [Message("user", [*media, wording.prompt])]
     by_text = sorted(wording.replies.items(), key=lambda item: item[1])

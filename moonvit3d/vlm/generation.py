@@ -44,7 +44,7 @@ class _Past(NamedTuple):
     cache: Any
 
 
-class Generator:
+class Answerer:
     """Keeps the last prompt's key-value cache, so that a follow-up computes only what is new. It is thread-safe."""
 
     def __init__(self, model: MoonViT3DForConditionalGeneration) -> None:
@@ -57,7 +57,7 @@ class Generator:
         model, ids = self._model, inputs["input_ids"]
         embeddings, length = model.language_inputs(**inputs)["inputs_embeds"], ids.shape[1]
         past = self._prefill(embeddings, lambda: on_text(""))
-        answer = _Answer(model.parts.tokenizer, length, decoding.stop, on_text)
+        answer = _AnswerSoFar(model.parts.tokenizer, length, decoding.stop, on_text)
         room = decoding.max_new_tokens if model.context_length is None else model.context_length - length
         (output,) = model.generate(
             ids,
@@ -116,7 +116,7 @@ class _Sampler:
         return kept + noise.to(kept)
 
 
-class _Answer:
+class _AnswerSoFar:
     """A stopping criterion that passes on the text so far, less what a later token could still change."""
 
     def __init__(self, tokenizer: Any, prompt_length: int, stop: Sequence[str], on_text: Callable[[str], None]) -> None:

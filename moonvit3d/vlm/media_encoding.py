@@ -34,7 +34,7 @@ class Shown(NamedTuple):
     fit: Fit
 
 
-class Work:
+class PendingMedia:
     """What a fit needs encoded. The caller runs `jobs`, which are what the cache lacks, and gives the results."""
 
     def __init__(self, fit: Fit, model: MoonViT3D, recent: EmbeddingCache) -> None:
@@ -113,7 +113,7 @@ class MediaEncoder:
     def encode(self, fit: Fit, progress: bool) -> Shown:
         """With `progress`, it prints a time estimate and a progress bar on stderr."""
         encoder, embeddings = self.encoder, []
-        work = Work(fit, encoder.model, self.recent)
+        work = PendingMedia(fit, encoder.model, self.recent)
         if progress:
             self._print_time_estimate(fit, work.flops)
         with progress_bar("Encoding", work.flops or None, show=progress and bool(work.jobs)) as advance:

@@ -21,7 +21,7 @@ from moonvit3d.inference.encoder import Encoder
 from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import (
-    Inputs,
+    PromptMedia,
     attach_all,
     attachments,
     read_conversation,
@@ -30,7 +30,7 @@ from moonvit3d.vlm.conversations import (
 )
 from moonvit3d.vlm.decisions import Scorer, reply_tokens, score_options
 from moonvit3d.vlm.fitting import Fit, Planner
-from moonvit3d.vlm.generation import Decoding, Generator
+from moonvit3d.vlm.generation import Answerer, Decoding
 from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
 from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 from moonvit3d.vlm.processor import MoonViT3DVlmProcessor
@@ -77,7 +77,7 @@ class VideoLM:
         self.model = model = model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
         self.encoder, self.tokenizer = Encoder(model.vision, decoder=decoder, workers=workers), model.parts.tokenizer
         self.prompts = PromptTokenizer(self.tokenizer, model.parts.prompt_format, model.stop_ids)
-        self.generator = Generator(model)
+        self.answerer = Answerer(model)
         chooser = FrameChooser(search_model, device=model.vision.device, **hub_options)
         self._planner = Planner(model.vision, model.context_length, self.prompts.count, False, chooser, decoder)
         self._scorer, self._recent = Scorer(model, self.prompts), EmbeddingCache()
@@ -243,7 +243,7 @@ class VideoLM:
     @torch.no_grad()
     def ask(
         self,
-        media: Inputs,
+        media: PromptMedia,
         question: str,
         *,
         sampling: Sampling | None = None,
@@ -304,7 +304,12 @@ class VideoLM:
 
     @torch.no_grad()
     def decide(
-        self, media: Inputs, questions: Sequence[Question], *, sampling: Sampling | None = None, progress: bool = False
+        self,
+        media: PromptMedia,
+        questions: Sequence[Question],
+        *,
+        sampling: Sampling | None = None,
+        progress: bool = False,
     ) -> list[Decision]:
         """Answer closed questions without generating. The media are encoded once.
 
@@ -371,7 +376,7 @@ class VideoLM:
 
         decoding = Decoding(max_new_tokens=require_int("max_new_tokens", max_new_tokens))
         shown = self._media_encoder(messages).show([messages], sampling_or_default(sampling), max_new_tokens, progress)
-        answer = Answer(self.generator.complete(self.inputs_for(messages, shown), decoding, pass_on).text)
+        answer = Answer(self.answerer.complete(self.inputs_for(messages, shown), decoding, pass_on).text)
         answer.looked_at = shown.fit.looked_at
         return answer
 

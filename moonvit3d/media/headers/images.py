@@ -67,7 +67,7 @@ _MAX_SCANS = 500  # each costs a pass over the picture, in as little as 12 bytes
 _MAX_SEGMENTS = 100_000
 
 
-class _Segment(NamedTuple):
+class _JpegSegment(NamedTuple):
     marker: int
     start: int
     stop: int
@@ -108,7 +108,7 @@ def has_every_scan(jpeg: bytes, components: int) -> bool:
     return len(finished) >= components
 
 
-def _jpegs(name: str, data: bytes) -> Iterator[list[_Segment]]:
+def _jpegs(name: str, data: bytes) -> Iterator[list[_JpegSegment]]:
     """The segments up to the first scan, of the first JPEG and of each that directly follows."""
     position, budget = 0, _MAX_SEGMENTS
     while segments := list(islice(_segments(data, position), budget)):
@@ -132,22 +132,22 @@ def _jpegs(name: str, data: bytes) -> Iterator[list[_Segment]]:
         yield []
 
 
-def _segments(data: bytes, position: int) -> Iterator[_Segment]:
+def _segments(data: bytes, position: int) -> Iterator[_JpegSegment]:
     """As decoders do, it skips stray bytes between segments."""
     while match := _MARKER.search(data, position):
         position = match.start() + 2 + max(2, int.from_bytes(match[2]))
-        yield _Segment(match[1][0], match.start(), position, data[match.end() : position])
+        yield _JpegSegment(match[1][0], match.start(), position, data[match.end() : position])
         if match[1][0] == _START_OF_SCAN:
             return
 
 
-def _is_metadata(segment: _Segment) -> bool:
+def _is_metadata(segment: _JpegSegment) -> bool:
     if segment.payload.startswith((b"JFIF", b"Adobe")) and len(segment.payload) >= 12:
         return False  # these two say whether the components are RGB, YCbCr or CMYK
     return 0xE0 <= segment.marker <= 0xEF or segment.marker == _COMMENT
 
 
-def _frame_format(segments: list[_Segment]) -> bytes:
+def _frame_format(segments: list[_JpegSegment]) -> bytes:
     """The height, width and number of components."""
     return next((each.payload[1:6] for each in segments if each.marker in _FRAME_HEADERS), b"")
 
