@@ -13,8 +13,9 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or re.search("[\ud800-\udfff]", text) is None
 
 
-def fill_template(template: str, texts: Iterable[str]) -> list[str]:
+def fill_template(template: str | None, texts: Iterable[str]) -> list[str]:
     """Puts each text at the template's `{}`, unless it has the template's form already."""
+    template = template or "{}"
     before, _, after = template.lower().partition("{}")
     return [
         text if text.lower().startswith(before) and text.lower().endswith(after) else template.replace("{}", text)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
-import torch
+
+from moonvit3d.inference.runner import is_out_of_memory
 
 T = TypeVar("T")
 _WATCH_SECONDS = 0.05
@@ -33,8 +34,7 @@ def _child(measure: Callable[[], Iterable[object]], connection: Connection) -> N
             connection.send(result)
         connection.send(StopIteration())
     except Exception as error:
-        exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-        connection.send(MemoryError() if exhausted else error)
+        connection.send(MemoryError() if is_out_of_memory(error) else error)
 
 
 def isolated(measure: Callable[[], Iterable[T]], memory_limit_bytes: float) -> Iterator[T]:

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 SOME_FILES_FAILED = 3  # an exit status
 
-Model = Annotated[str, Option("--model", help="A hub id or a folder.")]
 ModelOrArchitecture = Annotated[
     str, Option("--model", help=f"A hub id, a folder, or with no download one of: {', '.join(ARCHITECTURES)}.")
 ]
@@ -28,8 +27,6 @@ Dtype = Annotated[
     str | None,
     Option(help="Such as float32 or bfloat16. Default: the fastest precision that keeps the results; embed is exact."),
 ]
-Backend = Annotated[str, Option(help="auto, cpu, triton or torch.")]
-Quantize = Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")]
 SearchModel = Annotated[str, Option(help="Chooses the frames of a long video for SmolVLM; none spreads them evenly.")]
 FramesApart = Annotated[
     bool | None, Option(help="Per-frame attention instead of joint attention. Default: as the model was trained.")
@@ -84,11 +81,11 @@ def media_or_embedding(path: str) -> "str | Embedding":
 class Loading:
     """How to load an encoder."""
 
-    model: Model = DEFAULT_MODEL
+    model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
     device: Device = None
     dtype: Dtype = None
-    backend: Backend = "auto"
-    quantize: Quantize = None
+    backend: Annotated[str, Option(help="auto, cpu, triton or torch.")] = "auto"
+    quantize: Annotated[str | None, Option(help="int8: faster on an x86-64 CPU, and approximate.")] = None
     decoder: Annotated[str, Option(help="pyav or decord.")] = "pyav"
     workers: Annotated[
         int | None, Option(help="Threads that open, decode and resize. Default: as many as torch uses, up to 8.")

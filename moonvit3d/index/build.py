@@ -178,10 +178,8 @@ def _settle(
     if header is None:
         network = model.encoder.model
         identity = replace(network.identity, quantize=None)
-        return IndexHeader(
-            IndexSettings(identity, search_sampling(sampling, network), network.config.vector_size)
-        ), model
-
+        settings = IndexSettings(identity, search_sampling(sampling, network), network.config.vector_size)
+        return IndexHeader(settings), model
     if model.needs_checking and (identity := model.encoder.model.identity).source:  # the model may have moved
         header.settings = replace(header.settings, model=replace(identity, quantize=None))
     model.check_sampling(sampling, header.settings.sampling)
@@ -235,10 +233,8 @@ class _Run:
         self._changes = find_changes(records, found.files, header.missing)
 
         self._report.failures = found.failures | self._changes.failures
-        self._report.ignored, self._report.passed_over = (
-            found.passed_over.total(),
-            dict(found.passed_over.most_common()),
-        )
+        self._report.ignored = found.passed_over.total()
+        self._report.passed_over = dict(found.passed_over.most_common())
         for path in store.lost:
             header.failures[path] = f"{path}: its rows were damaged. They are made again once it can be read."
 

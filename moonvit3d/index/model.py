@@ -63,31 +63,34 @@ class IndexModel:
         """Without reading any weights."""
         return self._given.config if self._given else self._checkpoint.config
 
-    def encode_text(self, text: str) -> tuple[Floats, tuple[float, float] | None]:
-        """The vector, and SigLIP's scale and bias if the model has them."""
+    def encode_text(self, text: str) -> Floats:
+        if self._is_pinned:  # the vision tower is not needed
+            return self._text_encoder(fill_template(self.config().text_template, [text]))[0].numpy()
+        self._require_text_files()
+        return self.encoder.encode_text(text)[0].numpy()
+
+    @cached_property
+    def scale_and_bias(self) -> tuple[float, float] | None:
+        """SigLIP's, if the model has them. They are read once, since the file may be replaced."""
+        with suppress(CheckpointError):
+            return self._require_text_files().scale_and_bias()
+        return None
+
+    def _require_text_files(self) -> "TextEncoderFiles":
         files = self._checkpoint.text_encoder_files if self._is_pinned else self.encoder.model.text_encoder_files
         if files is None:
             raise ValueError(
                 f"{self._folder}: its model, {self._stored}, has no text encoder. Search by example with --like."
             )
-        if self._is_pinned:  # the vision tower is not needed
-            vectors = self._text_encoder(files)(fill_template(self.config().text_template or "{}", [text]))
-        else:
-            vectors = self.encoder.encode_text(text)
-        if "_calibration" not in vars(self):  # read once, since the file may be replaced
-            self._calibration = None
-            with suppress(CheckpointError):
-                self._calibration = files.scale_and_bias()
-        return vectors[0].numpy(), self._calibration
+        return files
 
-    def _text_encoder(self, files: "TextEncoderFiles") -> "TextEncoder":
+    @cached_property
+    def _text_encoder(self) -> "TextEncoder":
         import torch
 
         from moonvit3d.inference.text_encoder import TextEncoder
 
-        if "_text" not in vars(self):
-            self._text = TextEncoder(files, torch.device("cpu"), torch.float32)
-        return self._text
+        return TextEncoder(self._require_text_files(), torch.device("cpu"), torch.float32)
 
     @cached_property
     def _checkpoint(self) -> "Checkpoint":

@@ -116,11 +116,11 @@ class Index:
         }
         filters = Filters(top, None if under is None else str(absolute(under)), kind, min_score, per_file, **dates)
 
-        query, calibration = (self._example_vector(like), None) if text is None else self._model.encode_text(text)
+        query = self._example_vector(like) if text is None else self._model.encode_text(text)
         hits = select_hits(self.folder, self._read(lambda header: _scan(self.folder, header, query)), filters)
-        if calibration is None:
+        if text is None or self._model.scale_and_bias is None:
             return hits
-        scale, bias = calibration
+        scale, bias = self._model.scale_and_bias
         return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
 
     def _read(self, read: Callable[[IndexHeader], T]) -> T:

@@ -204,7 +204,7 @@ class Encoder:
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError("encode_text takes a string, or a list of one or more strings.")
-        return self.text_encoder(fill_template(template or self.config.text_template or "{}", texts))
+        return self.text_encoder(fill_template(template or self.config.text_template, texts))
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder that loads back bit for bit, with the text encoder if there is one.

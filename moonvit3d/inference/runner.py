@@ -91,7 +91,7 @@ class Runner:
             return NotFiniteError(
                 f"{name}: the model's output is not finite in {model.dtype}. Use float32, or check its weights."
             )
-        if _is_out_of_memory(outputs):
+        if is_out_of_memory(outputs):
             return MemoryError(
                 f"{name}: {model.device} ran out of memory on {patch_count(group):,} patches. Lower max_patches."
             )
@@ -126,7 +126,7 @@ class Runner:
         )
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """On a CPU, torch and oneDNN raise a plain RuntimeError."""
     texts = ("can't allocate memory", "out of memory", "bad_alloc")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)

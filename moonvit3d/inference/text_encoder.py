@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
@@ -17,7 +16,7 @@ from moonvit3d._utils.text import require_unicode
 from moonvit3d.checkpoints import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
-from moonvit3d.model.block import Block, make_norm
+from moonvit3d.model.block import Block, dense_attention, make_norm
 
 _BATCH_TEXTS = 64
 _MAX_CHARACTERS = 2**14  # far more than the tokens that are read, and quick to tokenize
@@ -40,14 +39,9 @@ class TextTower(nn.Module):
         """(texts, length, D) -> (texts, width). SigLIP attends to the padding too, and reads the last position."""
         x = embedded + self.positions
         for block in self.blocks:
-            x = block(x, _attend)
+            x = block(x, dense_attention)
         vectors: Tensor = self.head(self.final_norm(x[:, -1]))
         return vectors
-
-
-def _attend(qkv: Tensor) -> Tensor:
-    q, k, v = rearrange(qkv, "b n three h d -> three b h n d").unbind()
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
 class TextEncoder:

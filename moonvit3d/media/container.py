@@ -54,6 +54,14 @@ class _UnnamedFile:
         return self._position
 
 
+def open_container(file: BinaryIO, format_name: str | None = None) -> InputContainer:
+    # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 has no such argument.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+    options = decoder_options() | {"protocol_whitelist": "none"}  # no other file, and no network
+    options["merge_pmt_versions"] = "1"  # in joined MPEG-TS, a programme's video may move to another stream id
+    return av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)
+
+
 def _ogg_packets(packets: Iterable["Packet[Any]"], end: int) -> Iterator["Packet[Any]"]:
     """With the times that Ogg means, and no empty ones. `end` is the time on the last page.
 
@@ -82,12 +90,8 @@ class VideoContainer:
         self.name, self._file = name, file
         self.had_read_error = self._clock_restarted = False
         self.largest_key_packet: Packet[Any] | None = None  # of those that `spans` has passed
-        # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 has no such argument.
-        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-        options = decoder_options() | {"protocol_whitelist": "none"}  # no other file, and no network
-        options["merge_pmt_versions"] = "1"  # in joined MPEG-TS, a programme's video may move to another stream id
         try:
-            self._container: InputContainer = av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)
+            self._container = open_container(file, format_name)
         except av.FFmpegError as error:
             self._refuse_encryption()
             file.seek(4)

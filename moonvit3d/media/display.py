@@ -66,11 +66,8 @@ class Display:
         tags = ColourTags(frame.color_primaries, frame.color_trc, self._peak_nits)
         formats = ("rgb48le", "rgba64le") if tags.is_hdr else ("rgb24", "rgba")
         matrix, interpolation = self._matrix_for(frame), "BICUBIC"
-        scale = (
-            max(least / shown for least, shown in zip(least_size, self.size_of(decoded), strict=True))
-            if least_size
-            else 1
-        )
+        sides = zip(least_size or self.size_of(decoded), self.size_of(decoded), strict=True)
+        scale = max(least / shown for least, shown in sides)
         if scale < _WORTH_SHRINKING and box == (0, 0, *size) and not (self.has_alpha or tags.is_hdr):
             size, interpolation = (math.ceil(size[0] * scale), math.ceil(size[1] * scale)), "AREA"
             box = (0, 0, *size)

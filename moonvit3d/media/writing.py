@@ -13,6 +13,7 @@ import numpy as np
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d.errors import MediaError
+from moonvit3d.media.container import open_container
 from moonvit3d.media.opening import open_media
 from moonvit3d.media.reading import read_frames
 from moonvit3d.sampling import Sampling
@@ -47,14 +48,9 @@ def write_clip(source: str, start_seconds: float, end_seconds: float, output: Pa
             raise MediaError(f"{source}: cannot be encoded as H.264 ({error.strerror}).") from error
 
 
-def _open(file: Any) -> Any:
-    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-    return av.open(file, "r", options={"protocol_whitelist": "none"}, **lenient)
-
-
 def _probe(source: str) -> tuple[Fraction, float, bool]:
     """The frame rate, the time of the first frame on the file's own clock, and whether there is sound."""
-    with suppress(av.FFmpegError), Path(source).open("rb") as file, _open(file) as container:
+    with suppress(av.FFmpegError), Path(source).open("rb") as file, open_container(file) as container:
         if stream := container.streams.best("video"):
             rate = Fraction(min(stream.guessed_rate or _DEFAULT_FPS, _MAX_FPS)).limit_denominator(1001)
             has_sound = any(each.codec_context for each in container.streams.audio[:1])
@@ -78,7 +74,7 @@ def _read_sound(source: str, start: float, seconds: float) -> Iterator[av.AudioF
     """In stereo, timed from `start`. Sound that is damaged ends there, and the picture goes on."""
     resampler, wanted = av.AudioResampler("fltp", "stereo", _SAMPLE_RATE), round(seconds * _SAMPLE_RATE)
     position = None  # of the next sample, counted from `start`
-    with suppress(av.FFmpegError, ValueError), Path(source).open("rb") as file, _open(file) as container:
+    with suppress(av.FFmpegError, ValueError), Path(source).open("rb") as file, open_container(file) as container:
         if start > 1:
             container.seek(int((start - 1) * av.time_base))
         for decoded in container.decode(audio=0):

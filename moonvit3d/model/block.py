@@ -16,6 +16,12 @@ def make_norm(config: MoonViT3DConfig) -> Norm:
     return (nn.RMSNorm if config.norm == "rmsnorm" else nn.LayerNorm)(config.hidden_size, eps=config.norm_eps)
 
 
+def dense_attention(qkv: Tensor) -> Tensor:
+    """(batch, length, 3, heads, d) -> (batch, length, heads, d). It needs no mask, so runtimes can fuse it."""
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+
+
 class Mlp(nn.Module):
     """As timm's, whose import takes seconds, since it brings torchvision and the compiler."""
 

@@ -5,7 +5,6 @@ dimension of the input. The modules and their weights are the packed model's own
 """
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moonvit3d.model.backends.reference import Backend
+from moonvit3d.model.block import dense_attention
 from moonvit3d.model.heads import motion_weights
 from moonvit3d.model.moonvit import MoonViT3D
 from moonvit3d.model.positions import rotary_table
@@ -71,7 +71,7 @@ def group_features(tower: Tower, groups: Tensor, layers: Sequence[int], frames_a
 
     x, outputs = x.flatten(1, 3), []
     for block in islice(tower.blocks, max(layers) + 1):
-        x = block(x, partial(_attend, rotary=rotary))
+        x = block(x, lambda qkv: dense_attention(qkv if rotary is None else Backend().rope(qkv, rotary)))
         outputs.append(x)
     return [outputs[layer].reshape(*groups.shape[:2], *shape[2:]) for layer in layers]
 
@@ -105,11 +105,3 @@ def _embed(tower: Tower, groups: Tensor) -> Tensor:
     frame = torch.arange(frames, device=x.device)
     several = frame.max() > 0  # a single frame gets no time term; as a tensor, so that the graph decides
     return x + (F.embedding(frame, time) * several).to(x.dtype)[:, None, None]
-
-
-def _attend(qkv: Tensor, rotary: Tensor | None) -> Tensor:
-    """(groups, patches, 3, heads, d) -> (groups, patches, heads, d). It needs no mask, so runtimes can fuse it."""
-    if rotary is not None:
-        qkv = Backend().rope(qkv, rotary)
-    q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)

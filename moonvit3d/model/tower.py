@@ -109,10 +109,8 @@ class Tower(nn.Module):
         wanted, layout = self._depths(layers), self._layout(pixel_values, grid_thw, frames_apart)
         query, offsets = require_int("query", query, 0, len(pixel_values) - 1), layout.sequences.cu_seqlens
         sequence = int(torch.searchsorted(offsets, query, right=True))
-        keys, (frames, rows, columns) = (
-            slice(*offsets[sequence - 1 : sequence + 1].tolist()),
-            layout.grids[query].tolist(),
-        )
+        keys = slice(*offsets[sequence - 1 : sequence + 1].tolist())
+        frames, rows, columns = layout.grids[query].tolist()
         first_frame, maps = int(layout.coordinates[keys.start, 0]), {}
         states = islice(self.hidden_states(pixel_values, grid_thw, frames_apart), max(wanted, default=-1) + 1)
         for layer, x in enumerate(states):

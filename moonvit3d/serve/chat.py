@@ -26,14 +26,13 @@ from moonvit3d.serve.settings import ServerSettings
 from moonvit3d.serve.worker import Worker
 from moonvit3d.vlm import VideoLM
 from moonvit3d.vlm.conversations import read_conversation, read_loosely
-from moonvit3d.vlm.engine import ChatFormat
-from moonvit3d.vlm.fitting import Planner
+from moonvit3d.vlm.engine import BYTES_PER_TOKEN, ChatFormat
+from moonvit3d.vlm.fitting import USUAL_ANSWER_TOKENS, Planner
 from moonvit3d.vlm.generation import Decoding
 from moonvit3d.vlm.media_encoding import PendingMedia, Shown
 from moonvit3d.vlm.prompts import Message
 from moonvit3d.vlm.selection import FrameChooser
 
-_ANSWER_TOKENS = 128  # left for an answer of no stated length, as `ask` leaves
 _ANSWERS_AT_ONCE = 4  # each on its own thread, so that a long one does not hold up a short one
 _DEFAULT_ANSWER_TOKENS = 1024
 # What only an engine does, and the value of each that asks for nothing.
@@ -44,7 +43,6 @@ _ENGINE_ONLY = {
 }
 _PASSED_HEADERS = (b"content-type", b"cache-control", b"retry-after", b"x-request-id")
 _CONNECT_SECONDS = 10  # an answer itself may take any time
-_BYTES_PER_TOKEN = 3
 
 
 class ChatMedia:
@@ -72,11 +70,8 @@ class ChatMedia:
 
         messages = [*shown.fit.notes, *(message for source in inputs.sources for message in source.warnings)]
         looked_at = {list(urls)[place]: times for place, times in shown.fit.looked_at.items()}
-        return (
-            turns,
-            shown,
-            {name: value for name, value in (("warnings", messages), ("looked_at", looked_at)) if value},
-        )
+        notes = {"warnings": messages, "looked_at": looked_at}
+        return turns, shown, {name: value for name, value in notes.items() if value}
 
     def _plan(
         self, request: ChatRequest, turns: list[Message], sources: list[Source], planner: Planner
@@ -84,9 +79,8 @@ class ChatMedia:
         model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling)
         # First, and without a token budget: to see which frames move or match, the planner may decode them all.
         check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
-        fit = (planner if sources else replace(planner, count_tokens=lambda _: 0)).fit(
-            [turns], sampling, request.answer_tokens or _ANSWER_TOKENS
-        )
+        planner = planner if sources else replace(planner, count_tokens=lambda _: 0)
+        fit = planner.fit([turns], sampling, request.answer_tokens or USUAL_ANSWER_TOKENS)
         views = zip(sources, fit.views.values(), strict=True)
         check_tokens([Job(source, view.sampling, view.samples) for source, view in views], model.config, self._settings)
         return PendingMedia(fit, model, self._cache)
@@ -218,13 +212,11 @@ class Engine:
         lengths = {model.get("id"): model.get("max_model_len") for model in await self.models()}
         length: int | None = lengths.get(request.model) or next(filter(None, lengths.values()), None)
         tools = (request.model_extra or {}).get("tools")
-        return length and length - (len(json.dumps(tools)) // _BYTES_PER_TOKEN if tools else 0)
+        return length and length - (len(json.dumps(tools)) // BYTES_PER_TOKEN if tools else 0)
 
     def _write_body(self, request: ChatRequest, turns: list[Message], shown: Shown) -> bytes:
-        chat_format, others = (
-            self._media.format,
-            request.model_dump(exclude_unset=True, exclude={"messages", "sampling"}),
-        )
+        chat_format = self._media.format
+        others = request.model_dump(exclude_unset=True, exclude={"messages", "sampling"})
         others |= {"tools": chat_format.neutralise(others["tools"])} if "tools" in others else {}
         messages = chat_format.write(request.messages_with([None] * len(shown.tokens)), turns, shown)
         return json.dumps(others | {"messages": messages}).encode()

@@ -60,7 +60,7 @@ class Embeddings:
 
     def _encode_texts(self, texts: list[str]) -> tuple[Tensor, list[bool]]:
         encoder = self._encoder
-        filled = fill_template(encoder.config.text_template or "{}", texts)
+        filled = fill_template(encoder.config.text_template, texts)
         return encoder.encode_text(texts), [encoder.text_encoder.is_cut(text) for text in filled]
 
     async def _embed_media(self, request: EmbeddingRequest) -> tuple[list[dict[str, Any]], int]:

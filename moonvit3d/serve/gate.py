@@ -139,9 +139,8 @@ class Connection(H11Protocol):
         self._await_request(HEADER_SECONDS)
         if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:  # files and decoders need some
             idle = [each for each in self.connections if isinstance(each, Connection) and each.is_idle()]
-            min(
-                idle, key=lambda each: each.header_timer.when() if each.header_timer else 0, default=self
-            ).transport.abort()
+            oldest = min(idle, key=lambda each: each.header_timer.when() if each.header_timer else 0, default=self)
+            oldest.transport.abort()
 
     def on_response_complete(self) -> None:
         self._await_request(self.timeout_keep_alive + HEADER_SECONDS)

@@ -59,10 +59,9 @@ def _find(body: bytes, mark: bytes, start: int) -> int:
 def _is_plain_ascii(body: bytes, start: int, end: int) -> bool:
     """Some JSON writers escape the + and = of base64, which stay ASCII."""
     pieces = (body[first : min(end, first + 2**20)] for first in range(start, end, 2**20))
-    has_no_wide_escape = body.find(b"\\", start, end) < 0 or body.count(b"\\u", start, end) == body.count(
-        b"\\u00", start, end
-    )
-    return has_no_wide_escape and all(map(bytes.isascii, pieces))
+    escapes = body.find(b"\\", start, end) >= 0
+    has_wide_escape = escapes and body.count(b"\\u", start, end) > body.count(b"\\u00", start, end)
+    return not has_wide_escape and all(map(bytes.isascii, pieces))
 
 
 class Url(BaseModel):

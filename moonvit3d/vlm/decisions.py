@@ -64,10 +64,8 @@ class Scorer:
         except (RuntimeError, ValueError, TypeError, IndexError):
             return False
 
-        alone, precision = (
-            torch.cat(self._separate_logits(prompts, counts, [])),
-            torch.finfo(self.model.language_model.dtype).eps,
-        )
+        alone = torch.cat(self._separate_logits(prompts, counts, []))
+        precision = torch.finfo(self.model.language_model.dtype).eps
         no_leak = (together[-1] - again[-1]).norm() <= max(1e-5, precision) * again[-1].norm()
         return bool(no_leak and (together - alone).norm() <= max(1e-4, 8 * precision) * alone.norm())
 
@@ -118,10 +116,7 @@ def reply_tokens(tokenizer: Any, wordings: Sequence[Wording]) -> int:
 
 
 def score_options(
-    scorer: Scorer,
-    wordings: Sequence[Wording],
-    media: Sequence[MediaPlaceholder],
-    tokens: Sequence[Tensor],
+    scorer: Scorer, wordings: Sequence[Wording], media: Sequence[MediaPlaceholder], tokens: Sequence[Tensor]
 ) -> list[Decision]:
     """The probability of each option of each question, all about the same media.
 
@@ -143,10 +138,7 @@ def score_options(
 
 
 def _log_likelihoods(
-    scorer: Scorer,
-    wordings: Sequence[Wording],
-    media: Sequence[MediaPlaceholder],
-    tokens: Sequence[Tensor],
+    scorer: Scorer, wordings: Sequence[Wording], media: Sequence[MediaPlaceholder], tokens: Sequence[Tensor]
 ) -> list[dict[Any, Tensor]]:
     """One score for each question and option."""
     questions = [_tokenize(scorer.prompts, media, wording) for wording in wordings]

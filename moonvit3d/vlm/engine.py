@@ -26,7 +26,7 @@ from moonvit3d.vlm.video_lm import VideoLM
 
 Messages = Sequence[Mapping[str, Any]]
 _TOKENS_MARK = "\0"
-_BYTES_PER_TOKEN = 3  # English has about 4, and Chinese about 4.5
+BYTES_PER_TOKEN = 3  # English has about 4, and Chinese about 4.5
 # Kimi's tokenizer is remote code, so its special tokens are known by their form.
 _KIMI_MARKUP_START = re.compile(r"(?=<\|[^\s|]{1,40}\|>|</?think>|\[(?:BOS|EOS|EOT|PAD|UNK)\]).")
 _ZERO_WIDTH_SPACE = "\u200b"
@@ -101,9 +101,9 @@ class ChatFormat:
     def _estimate_tokens(self, messages: Sequence[Message]) -> int:
         """On the high side, for a model whose tokenizer cannot be loaded."""
         return sum(
-            len(part.encode(errors="replace")) // _BYTES_PER_TOKEN
+            len(part.encode(errors="replace")) // BYTES_PER_TOKEN
             if isinstance(part, str)
-            else sum(part.tokens_per_group) + len(FORMATS[self._name](part, "")) // _BYTES_PER_TOKEN
+            else sum(part.tokens_per_group) + len(FORMATS[self._name](part, "")) // BYTES_PER_TOKEN
             for message in messages
             for part in message.parts
         )

@@ -18,7 +18,7 @@ from moonvit3d.vlm.conversations import Attachment, attachments, substitute
 from moonvit3d.vlm.prompts import MediaPlaceholder, Message
 from moonvit3d.vlm.selection import SUMMARY_FRAMES, FrameChooser
 
-_USUAL_ANSWER_TOKENS = 128
+USUAL_ANSWER_TOKENS = 128
 _REMEMBERED_VIDEOS = 64
 _NOTHING = MediaPlaceholder([0.0], 0.0, [0])
 
@@ -68,7 +68,7 @@ class Planner:
 
     def usual_room(self, messages: Sequence[Message]) -> int:
         """The tokens to leave for an answer whose length is not known."""
-        return 0 if messages[-1].role == "assistant" else min(_USUAL_ANSWER_TOKENS, (self.context_length or 0) // 4)
+        return 0 if messages[-1].role == "assistant" else min(USUAL_ANSWER_TOKENS, (self.context_length or 0) // 4)
 
     def fit(
         self, conversations: list[list[Message]], sampling: Sampling, answer_tokens: int, progress: bool = False

@@ -162,10 +162,8 @@ class MoonViT3DForConditionalGeneration(PreTrainedModel, GenerationMixin):
     def note_training(self) -> None:
         """A projector that learned from joint groups leaves no trace of that in the time table, so record it."""
         vision = self.vision
-        is_unrecorded = vision.had_joint_gradients and not (
-            vision.config.attends_jointly or vision.config.trained_apart
-        )
-        if is_unrecorded and self._initial_projector != _projector_fingerprint(vision):
+        is_recorded = vision.config.attends_jointly or vision.config.trained_apart
+        if vision.had_joint_gradients and not is_recorded and self._initial_projector != _projector_fingerprint(vision):
             vision.config = replace(vision.config, learned_groups=True)
 
     # What Trainer, peft and TRL ask of a model.

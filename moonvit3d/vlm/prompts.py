@@ -101,11 +101,9 @@ def _kimi(media: MediaPlaceholder, tokens_mark: str) -> str:
 
 def _plain(media: MediaPlaceholder, tokens_mark: str) -> str:
     """Ordinary text, so that the language model needs no new token."""
-    return (
-        f"Image:{tokens_mark}\n"
-        if media.is_image
-        else "".join(f"{clock(s)} Video:{tokens_mark}\n" for s in media.start_seconds)
-    )
+    if media.is_image:
+        return f"Image:{tokens_mark}\n"
+    return "".join(f"{clock(s)} Video:{tokens_mark}\n" for s in media.start_seconds)
 
 
 FORMATS: dict[str, Callable[[MediaPlaceholder, str], str]] = {"smolvlm": _smolvlm, "kimi": _kimi, "plain": _plain}

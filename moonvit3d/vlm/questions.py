@@ -127,11 +127,9 @@ class Score(Question):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        levels = (
-            range(1, require_int("levels", self.levels, 2, MAX_OPTIONS) + 1)
-            if isinstance(self.levels, int)
-            else self.levels
-        )
+        levels = self.levels
+        if isinstance(levels, int):
+            levels = range(1, require_int("levels", levels, 2, MAX_OPTIONS) + 1)
         object.__setattr__(self, "levels", _distinct("levels", levels))
 
     def wording(self) -> Wording:

@@ -158,9 +158,8 @@ def _seconds(text: str) -> float:
 
 def _is_general(question: str) -> bool:
     """Whether it names nothing that a frame could match."""
-    return bool(_SUMMARY.search(question.lower())) or {*re.findall(r"\w+", question.lower())} <= {
-        *_GENERAL_WORDS.split()
-    }
+    words = set(re.findall(r"\w+", question.lower()))
+    return bool(_SUMMARY.search(question.lower())) or words <= set(_GENERAL_WORDS.split())
 
 
 def _deciding_question(questions: Sequence[str], start: float, end: float) -> str:

@@ -125,7 +125,7 @@ class VideoLM:
             device: By default a GPU if there is one.
             dtype: By default bfloat16 on a GPU that has it, else float32.
             backend: The tower's back end.
-            quantize: "int8" quantizes the tower.
+            quantize: For the tower, as in `Encoder.from_pretrained`.
             decoder: "pyav" or "decord".
             workers: Threads that open, decode and resize.
             search_model: Chooses the frames of long videos. It is loaded when one first needs it.
