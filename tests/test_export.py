@@ -149,7 +149,7 @@ def test_the_output_and_the_extra_are_checked_before_loading(tmp_path, capsys, m
         status, _, err = run_cli(capsys, "export", model, "-o", output)
         assert (status, message in err, "Loading" in err) == (1, True, False)
     monkeypatch.setattr(checks, "find_spec", lambda name: None)
-    assert run_cli(capsys, "export", model, "-o", tmp_path / "out")[2].endswith("pip install -e '.[onnx]'\n")
+    assert run_cli(capsys, "export", model, "-o", tmp_path / "out")[2].endswith("pip install 'moonvit3d[onnx]'\n")
 
 
 def test_the_instructions_follow_the_config():

@@ -332,9 +332,9 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 def test_a_missing_extra_gives_its_install_line(monkeypatch):
     monkeypatch.setattr("moonvit3d._utils.checks.find_spec", lambda name: None)
-    with pytest.raises(MediaError, match=r"pip install -e '\.\[heif\]'"):
+    with pytest.raises(MediaError, match=r"pip install 'moonvit3d\[heif\]'"):
         next(read_frames(MEDIA / "photo.heic"))
-    with pytest.raises(MediaError, match=r"pip install -e '\.\[decord\]'"):
+    with pytest.raises(MediaError, match=r"pip install 'moonvit3d\[decord\]'"):
         next(read_frames(MEDIA / "vp8.webm", decoder="decord"))
 
 

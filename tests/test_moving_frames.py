@@ -69,6 +69,13 @@ def test_moving_frames_stay_apart_where_there_is_room(scenes, asked, expected):
     assert_shown_as(single_frame_vlm(context=600), [clip(each) for each in scenes], expected, asked)
 
 
+def test_frames_that_can_be_read_only_once_stay_apart_too():
+    vlm, scenes = single_frame_vlm(context=600), [0, 0, 1, 2]
+    assert torch.equal(prompt(vlm, Clip(iter(SCENES[scenes]), fps=2)), prompt(vlm, clip(scenes)))
+    with pytest.raises(ValueError, match="pass the media as files"):
+        prompt(vlm, Clip(iter(SCENES), fps=2))
+
+
 def test_an_embedding_that_the_vlm_would_misread_is_refused():
     vlm, video, joint = single_frame_vlm(), clip(range(4)), Sampling(frames_apart=False)
     with pytest.raises(ValueError, match=r"never learned to read.*--split-at-motion"):

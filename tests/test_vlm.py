@@ -209,7 +209,7 @@ def test_only_smolvlms_video_prompt_needs_num2words(monkeypatch):
     assert all(
         "@" in FORMATS[name](media, "@") for name, media in [("smolvlm", image), ("kimi", video), ("plain", video)]
     )
-    with pytest.raises(ImportError, match=r"num2words.*pip install -e '.\[transformers\]'"):
+    with pytest.raises(ImportError, match=r"num2words.*pip install 'moonvit3d\[transformers\]'"):
         FORMATS["smolvlm"](video, "@")
 
 

@@ -66,7 +66,7 @@ def require_extra(extra: str, purpose: str, error: type[Exception] = ImportError
 def require_package(package: str, extra: str, purpose: str, error: type[Exception] = ImportError) -> None:
     """Raise `error` with the install line of `extra` unless this one package of it is installed."""
     if find_spec(package) is None:
-        raise error(f"{purpose} needs {package}. In the moonvit3d folder, run: pip install -e '.[{extra}]'")
+        raise error(f"{purpose} needs {package}. Run: pip install 'moonvit3d[{extra}]'")
 
 
 def is_peft_model(model: object) -> bool:

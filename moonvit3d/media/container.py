@@ -59,7 +59,8 @@ def open_container(file: BinaryIO, format_name: str | None = None) -> InputConta
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     options = decoder_options() | {"protocol_whitelist": "none"}  # no other file, and no network
     options["merge_pmt_versions"] = "1"  # in joined MPEG-TS, a programme's video may move to another stream id
-    return av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)
+    container: InputContainer = av.open(_UnnamedFile(file), "r", format_name, options=options, **lenient)
+    return container
 
 
 def _ogg_packets(packets: Iterable["Packet[Any]"], end: int) -> Iterator["Packet[Any]"]:

@@ -54,7 +54,7 @@ def _probe(source: str) -> tuple[Fraction, float, bool]:
         if stream := container.streams.best("video"):
             rate = Fraction(min(stream.guessed_rate or _DEFAULT_FPS, _MAX_FPS)).limit_denominator(1001)
             has_sound = any(each.codec_context for each in container.streams.audio[:1])
-            return max(rate, Fraction(1)), float((stream.start_time or 0) * stream.time_base), has_sound
+            return max(rate, Fraction(1)), float((stream.start_time or 0) * (stream.time_base or 0)), has_sound
     return Fraction(_DEFAULT_FPS), 0.0, False  # an animation that only Pillow reads
 
 

@@ -80,8 +80,11 @@ class Planner:
         the conversations have the same media, and the first one's questions choose the frames.
         """
         sampling, inputs = resolve_sampling(sampling, self.model), attachments(conversations[0])
+        by_frames = self.knows_only_frames and sampling.frames_per_group is None
+        # What can be read only once cannot be planned, and is still not shown in groups that the VLM misreads.
+        unplanned = replace(sampling, split_at_motion=True) if by_frames and not sampling.max_tokens else sampling
         fixed = {
-            each: View(sampling, MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else _NOTHING)
+            each: View(unplanned, MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else _NOTHING)
             for each in inputs
         }
         with ExitStack() as stack:
@@ -92,7 +95,7 @@ class Planner:
             }
             limit = math.inf if self.context_length is None else self.context_length - answer_tokens
             prompt, fit = _Prompt(self, conversations, sources, fixed, limit), None
-            if self.knows_only_frames and sampling.frames_per_group is None:
+            if by_frames:
                 fit = prompt.frame_by_frame(sampling, progress)
             fit = fit or prompt.within_budget(sampling)
         for note in fit.notes:
@@ -109,7 +112,7 @@ class Planner:
         if (length := self.length(conversations, placeholders)) > (limit := self.context_length - answer_tokens):
             raise ValueError(
                 f"The prompt is {length:,} tokens, and the language model has room for {limit:,} beside its answer. "
-                "Shorten the text, or encode the media with Sampling(max_tokens=...)."
+                "Shorten the text, pass the media as files, or encode them with Sampling(max_tokens=...)."
             )
 
 
