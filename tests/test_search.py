@@ -19,6 +19,8 @@ from material import footage, photo, slide, write_video
 from moonvit3d import Encoder, MoonViT3D, Sampling, read_frames
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index import Hit, Index, build_index, draw_sheet, search, store, write_clips
+from moonvit3d.inference.jobs import search_job
+from moonvit3d.inference.pipeline import embed_each
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,15 @@ def test_a_new_index_has_a_row_for_each_frame_that_changed(tmp_path, siglip, cap
     build_index(video, tmp_path / "index", siglip)
     assert Index(tmp_path / "index").info().sampling.method == (True, False, False)
     assert pd.read_parquet(tmp_path / "index")["end_seconds"].tolist() == [2.5, 3, 4]
+
+
+def test_frames_that_the_decoder_shrinks_keep_their_vectors(tmp_path, siglip):
+    large = photo("motorcycle_left.png").resize((1920, 1080))
+    large.save(tmp_path / "large.jpg")
+    paths = [tmp_path / "large.jpg", write_video(tmp_path / "large.mp4", [np.asarray(large)], fps=2)]
+    jobs = [search_job(path, Sampling(frames_per_group=1), siglip.config) for path in paths]
+    for shrunk, exact in zip(embed_each(siglip.model, jobs), siglip.encode(paths), strict=True):
+        assert 0.999 < shrunk.embedding.vector @ exact.vector < 0.999999
 
 
 def test_a_text_search_gives_probabilities_and_loads_no_vision_tower(real_index, siglip, capsys, monkeypatch):

@@ -1,12 +1,12 @@
 """Shows a decoded video frame as a player would: cropped, upright, with square pixels, in sRGB."""
 
-import math
 import struct
 
 import av
 import numpy as np
 from av.video.frame import VideoFrame
 from av.video.reformatter import Colorspace, VideoReformatter
+from PIL import Image
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags, to_srgb
@@ -18,7 +18,6 @@ from moonvit3d.media.source import Pixels, check_size
 _USUAL_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)  # those that swscale converts
 _CONSTANT_LUMINANCE, _ICTCP = 10, 14
 _YCGCO = (8, 16, 17)
-_WORTH_SHRINKING = 0.7
 
 
 class Display:
@@ -61,16 +60,11 @@ class Display:
         return scaled_size, (left, top, left + width, bottom)
 
     def show(self, decoded: Decoded, least_size: tuple[int, int] | None = None) -> Pixels:
-        """With `least_size`, a large frame is shrunk as it is converted, which is several times faster."""
+        """With `least_size`, a large frame is shrunk, which makes all that follows cheaper."""
         frame, (size, box) = decoded.frame, self._layout(decoded)
         tags = ColourTags(frame.color_primaries, frame.color_trc, self._peak_nits)
         formats = ("rgb48le", "rgba64le") if tags.is_hdr else ("rgb24", "rgba")
-        matrix, interpolation = self._matrix_for(frame), "BICUBIC"
-        sides = zip(least_size or self.size_of(decoded), self.size_of(decoded), strict=True)
-        scale = max(least / shown for least, shown in sides)
-        if scale < _WORTH_SHRINKING and box == (0, 0, *size) and not (self.has_alpha or tags.is_hdr):
-            size, interpolation = (math.ceil(size[0] * scale), math.ceil(size[1] * scale)), "AREA"
-            box = (0, 0, *size)
+        matrix = self._matrix_for(frame)
         try:
             rgb = self._reformatter.reformat(
                 frame,
@@ -78,7 +72,7 @@ class Display:
                 format=formats[self.has_alpha],
                 src_colorspace=matrix,
                 dst_colorspace=matrix,
-                interpolation=interpolation,
+                interpolation="BICUBIC",
                 threads=1,
             )
         except av.FFmpegError as error:
@@ -89,6 +83,8 @@ class Display:
 
         cropped = rgb.to_ndarray()[box[1] : box[3], box[0] : box[2]]
         pixels = to_srgb(cropped, tags) if tags.needs_conversion else np.asarray(cropped, dtype=np.uint8)
+        if least_size:
+            pixels = _shrink(pixels, *least_size[:: -1 if self._transposed else 1])
         return (pixels.swapaxes(0, 1) if self._transposed else pixels)[:: self._steps[0], :: self._steps[1]]
 
     def _matrix_for(self, frame: VideoFrame) -> Colorspace | None:
@@ -105,6 +101,14 @@ class Display:
                 "Re-encode it as BT.709, or correct the tag if it is wrong."
             )
         return Colorspace.ITU601
+
+
+def _shrink(pixels: Pixels, least_width: int, least_height: int) -> Pixels:
+    """Averages whole blocks. Scaling in swscale is a little faster, but moves vectors ten times as far."""
+    height, width = pixels.shape[:2]
+    most = max(1, min(width // least_width, height // least_height))
+    factor = next(each for each in range(most, 0, -1) if width % each == height % each == 0)
+    return pixels if factor == 1 else np.asarray(Image.fromarray(pixels).reduce(factor))
 
 
 def _peak_nits(frame: VideoFrame) -> float:
