@@ -150,12 +150,13 @@ def test_cancelling_ends_a_spin_while_opening(faulty):
     assert len(pixels_of(GOOD)) == 12
 
 
-def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty):
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty, is_slow):
     batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False)
     with open_media(faulty("late-spin")) as source, closing(pipeline.run(batcher, Runner(tiny.model))) as events:
         spinning = [Job(source, Sampling()), Job(faulty("spin"), Sampling())]
         threads = [batcher.submit(job) for job in spinning]
-        batcher.submit(good := Job(GOOD, Sampling(max_patches=4)))
+        batcher.submit(good := Job(faulty("scan") if is_slow else GOOD, Sampling(max_patches=4)))
         assert next((job, event.error) for job, event in events if isinstance(event, Finished)) == (good, None)
 
         wait_until(lambda: len(busy_children()) == 2)

@@ -19,7 +19,7 @@ from moonvit3d.media import Cancellation
 
 DEADLINE_SECONDS = 0.005  # how long a batch with room waits for a job that may yet come
 _BATCHES_AHEAD = 2
-_SLOW_TURN_SECONDS = 0.3
+_SLOW_TURN_SECONDS, _STUCK_TURN_SECONDS = 0.3, 3
 _STOP_TIMEOUT_SECONDS = 5  # a thread that is waiting for a camera cannot be interrupted; it ends with its next frame
 
 
@@ -40,8 +40,14 @@ class _Lane:
         return self.cancellation.is_cancelled
 
     @property
-    def is_slow(self) -> bool:
-        return self.was_slow or time.monotonic() - self.turn_began > _SLOW_TURN_SECONDS
+    def turn_seconds(self) -> float:
+        return time.monotonic() - self.turn_began
+
+    def holds_up(self, other: "_Lane") -> bool:
+        """A quick job waits for no slow one, and no job waits for one that may be hanging."""
+        if other.was_slow:
+            return self.turn_seconds < _STUCK_TURN_SECONDS
+        return not self.was_slow and self.turn_seconds < _SLOW_TURN_SECONDS
 
 
 class Batcher:
@@ -194,8 +200,7 @@ class Batcher:
             return not lane.is_cancelled
 
     def _has_turn(self, lane: _Lane) -> bool:
-        """Where jobs take turns, a quick one does not count the slow ones, which may be hanging."""
-        counted = (each for each in self._turns if self._in_order or lane.was_slow or not each.is_slow)
+        counted = (each for each in self._turns if self._in_order or each.holds_up(lane))
         return lane in islice(counted, self._workers)
 
     def _decode(self, lane: _Lane) -> None:
@@ -208,7 +213,7 @@ class Batcher:
                 room = self._capacity if at_once and patch_count(event) else batch_room(lane.job, event)
                 with self._changed:
                     self._turns.remove(lane)
-                    lane.was_slow, lane.turn_began = time.monotonic() - lane.turn_began > _SLOW_TURN_SECONDS, math.inf
+                    lane.was_slow, lane.turn_began = lane.turn_seconds > _SLOW_TURN_SECONDS, math.inf
                     lane.events.append((event, room))
                     lane.buffered += self._memory_share(room)
                     lane.is_decoding = not isinstance(event, Finished)
