@@ -106,7 +106,7 @@ def test_camera_noise_is_no_change(tiny):
 
 def test_slow_drift_is_caught(tiny):
     dawn = [np.full((56, 56, 3), level // 2, np.uint8) for level in range(200)]
-    assert len(tiny.encode(Clip(dawn, fps=2), SKIP).vectors) == 8  # 2 levels a group; every seventh passes 12
+    assert len(tiny.encode(Clip(dawn, fps=2), SKIP).vectors) == 13  # 2 levels a group; every fourth passes 6
 
 
 def test_a_short_tail_is_skipped_only_after_a_still_group(tiny):

@@ -24,7 +24,7 @@ class Signature(NamedTuple):
     lighting: Cells  # 32x32 pixels at the model's resolution
 
 
-_CHANGE_LEVELS = (24, 24, 12)  # of 255, in any channel of any cell, for each scale
+_CHANGE_LEVELS = (24, 24, 6)  # of 255, in any channel of any cell, for each scale
 _SMALL_FRAME_PIXELS = 320  # below this, the cells for marks are half the size
 _MOTION_LEVELS = 12
 _MOTION_SHARE = 0.02  # of the cells
