@@ -12,10 +12,12 @@ from safetensors.torch import load_file
 from helpers import K25, MEDIA, SAMPLE, relative_error, run_cli, run_python, tiny_language_model, torchrun
 from moonvit3d import Encoder
 from moonvit3d.model.tower import Tower
+from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.training import answers
-from moonvit3d.training.data import batch_for, read_conversations_file
+from moonvit3d.training.answers import read_conversations_file
+from moonvit3d.training.data import batch_for
 from moonvit3d.vlm import VideoLM
-from moonvit3d.vlm.prompts import PLACEHOLDER, MediaPlaceholder, Message
+from moonvit3d.vlm.prompts import PLACEHOLDER, Message
 
 LINES = [
     {"question": "What moves?", "answer": "A block, slowly.", "media": "media/vfr.mp4"},

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from helpers import K25, MEDIA, noise, run_cli, tiny_siglip, torchrun
+from helpers import K25, MEDIA, noise, run_cli, run_python, tiny_siglip, torchrun
 from material import write_video
 from moonvit3d import Encoder, Sampling, pack, plan
 from moonvit3d.cli.options import sampling_flags
@@ -298,3 +298,9 @@ def test_a_trained_tower_is_saved_without_the_projector_that_no_longer_fits(fold
     with pytest.warns(UserWarning, match="has no projector"):
         train(capsys, folder, tmp_path, "--model", K25, "--text-model", folder / "siglip", "--train", "tower")
     assert Encoder.from_pretrained(tmp_path).config.projector == "none"
+
+
+def test_it_needs_no_extra(folder, tmp_path):
+    code = "import sys; sys.modules.update(transformers=None, pyarrow=None); import moonvit3d.cli as c; c.main()"
+    run_python("-c", code, *command(folder, tmp_path / "tuned"))
+    assert Encoder.from_pretrained(tmp_path / "tuned").encode_text(TEXTS).shape[0] == 2

@@ -24,8 +24,9 @@ from helpers import (
 )
 from material import footage, photo
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling
+from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.vlm import Choice, Score, VideoLM, YesNo, splice
-from moonvit3d.vlm.prompts import FORMATS, PLACEHOLDER, MediaPlaceholder, Message
+from moonvit3d.vlm.prompts import FORMATS, PLACEHOLDER, Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.errors import MediaError
@@ -82,3 +83,31 @@ def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> I
             "Lower max_patches."
         )
     return InputPlan(schedule, geometry, max_patches, per_group)
+
+
+@dataclass(frozen=True)
+class MediaPlaceholder:
+    """What a prompt needs to know of one image or video."""
+
+    start_seconds: list[float]  # of each group
+    end_seconds: float  # of the last group; 0 for an image
+    tokens_per_group: list[int]
+
+    @classmethod
+    def of(cls, groups: Any, which: slice = slice(None)) -> Self:
+        """Of an `Embedding`, or of those groups of a `Packed` that belong to one input."""
+        starts, ends = groups.start_seconds[which].tolist(), groups.end_seconds[which].tolist()
+        return cls(starts, ends[-1], groups.tokens_per_group[which].tolist())
+
+    @classmethod
+    def planned(cls, input_plan: InputPlan, config: MoonViT3DConfig, *, one_frame_per_group: bool = False) -> Self:
+        """Before decoding. `one_frame_per_group` assumes the most groups that splitting can give."""
+        schedule, samples = input_plan.schedule, input_plan.schedule.samples or 0
+        stride = 1 if one_frame_per_group else input_plan.frames_per_group
+        starts = [schedule.seconds(sample) for sample in range(0, samples, stride)]
+        tokens = config.count_tokens(input_plan.geometry.rows, input_plan.geometry.columns)
+        return cls(starts, schedule.seconds(samples), [tokens] * len(starts))
+
+    @property
+    def is_image(self) -> bool:
+        return self.end_seconds == 0

@@ -5,13 +5,13 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,15 +20,16 @@ from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import expand_home
 from moonvit3d.checkpoints import check_save_folder
 from moonvit3d.evaluation import Accuracy
-from moonvit3d.training.answers import AnswerObjective
 from moonvit3d.training.checkpoint import SavedState, save_state
-from moonvit3d.training.data import batch_for, read_conversations_file, read_pairs
+from moonvit3d.training.data import batch_for, read_pairs
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks, join_torchrun
 from moonvit3d.training.retrieval import RetrievalObjective
 from moonvit3d.training.stages import Forward, Input, Minibatch, make_batch
 
-Objective = AnswerObjective | RetrievalObjective
+if TYPE_CHECKING:
+    from moonvit3d.training.answers import AnswerObjective
+
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 _MAX_GRADIENT_NORM = 1.0
 _NEW_PARAMETERS = ("projector.", "vector_head.projection.", "tower.positions.time")  # the time table starts at zero
@@ -43,11 +44,13 @@ def train(options: Options, *, progress: bool = False) -> bool:
     if options.output.resolve() == expand_home(options.model).resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
 
-    build = (
-        partial(RetrievalObjective, options, read_pairs(options.data, options.held_out))
-        if options.objective == "retrieval"
-        else partial(AnswerObjective, options, read_conversations_file(options.data))
-    )
+    build: Callable[..., AnswerObjective | RetrievalObjective]
+    if options.objective == "retrieval":
+        build = partial(RetrievalObjective, options, read_pairs(options.data, options.held_out))
+    else:
+        from moonvit3d.training import answers  # only this needs transformers
+
+        build = partial(answers.AnswerObjective, options, answers.read_conversations_file(options.data))
     resumed = SavedState.read(options.output / CHECKPOINT).run if resuming else None
     with join_torchrun(options.device) as device:
         ranks = Ranks()
@@ -61,7 +64,9 @@ def train(options: Options, *, progress: bool = False) -> bool:
 class Trainer:
     """Holds the optimizer of one rank."""
 
-    def __init__(self, options: Options, objective: Objective, ranks: Ranks, progress: bool) -> None:
+    def __init__(
+        self, options: Options, objective: "AnswerObjective | RetrievalObjective", ranks: Ranks, progress: bool
+    ) -> None:
         self._options, self._objective, self._ranks, self._progress = options, objective, ranks, progress
         self._parameters = objective.stage.parameters
         self._toggle = Toggle(len(objective.media), options.toggle_every)

@@ -20,11 +20,11 @@ from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import input_vectors
+from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.preprocess.packing import Packed, PackInput, pack_each
 from moonvit3d.sampling import Sampling
 from moonvit3d.training.decoupled import DecoupledEncoder
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.vlm.prompts import MediaPlaceholder
 
 OutputKind = Literal["tokens", "vectors"]  # for a language model, or one for each input
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from moonvit3d._utils.text import require_unicode
+from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
-from moonvit3d.vlm.prompts import MediaPlaceholder, Message, PromptTokenizer, common_prefix
+from moonvit3d.vlm.prompts import Message, PromptTokenizer, common_prefix
 from moonvit3d.vlm.questions import Decision, Wording
 
 _SPARE_TOKENS = 3  # a reply may be tokenized differently after the prompt, and with a space before it

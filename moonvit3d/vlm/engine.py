@@ -15,12 +15,13 @@ from moonvit3d._utils.checks import require_int
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
+from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import read_loosely
 from moonvit3d.vlm.fitting import Planner
 from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
-from moonvit3d.vlm.prompts import FORMATS, MediaPlaceholder, Message, PromptTokenizer
+from moonvit3d.vlm.prompts import FORMATS, Message, PromptTokenizer
 from moonvit3d.vlm.selection import FrameChooser
 from moonvit3d.vlm.video_lm import VideoLM
 

@@ -12,10 +12,10 @@ from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Source, can_reopen, open_media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import InputPlan, group_starts, plan_input
+from moonvit3d.preprocess import InputPlan, MediaPlaceholder, group_starts, plan_input
 from moonvit3d.sampling import Sampling, resolve_sampling
 from moonvit3d.vlm.conversations import Attachment, attachments, substitute
-from moonvit3d.vlm.prompts import MediaPlaceholder, Message
+from moonvit3d.vlm.prompts import Message
 from moonvit3d.vlm.selection import SUMMARY_FRAMES, FrameChooser
 
 USUAL_ANSWER_TOKENS = 128

@@ -19,11 +19,11 @@ from moonvit3d.inference.jobs import Job
 from moonvit3d.inference.pipeline import embed_each
 from moonvit3d.inference.planning import TYPICAL_EFFICIENCY, matmul_rate
 from moonvit3d.model import MoonViT3D
-from moonvit3d.preprocess import cost
+from moonvit3d.preprocess import MediaPlaceholder, cost
 from moonvit3d.sampling import Sampling, resolve_sampling
 from moonvit3d.vlm.conversations import Attachment, attachments
 from moonvit3d.vlm.fitting import Fit, Planner, View
-from moonvit3d.vlm.prompts import MediaPlaceholder, Message
+from moonvit3d.vlm.prompts import Message
 
 
 class Shown(NamedTuple):

@@ -14,12 +14,13 @@ from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.embedding import Embedding
+from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.preprocess.packing import Packed, PackInput, pack, pack_each
 from moonvit3d.sampling import Method, Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import attachments, read_conversations, substitute
 from moonvit3d.vlm.fitting import Planner
-from moonvit3d.vlm.prompts import MediaPlaceholder, PromptTokenizer
+from moonvit3d.vlm.prompts import PromptTokenizer
 from moonvit3d.vlm.selection import FrameChooser
 from moonvit3d.vlm.vision_model import hub_options
 

@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moonvit3d._utils.checks import require_package
 from moonvit3d._utils.text import require_unicode
-from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media.schedule import clock
-from moonvit3d.preprocess import InputPlan
+from moonvit3d.preprocess import MediaPlaceholder
 
 IGNORED_LABEL = -100
 _TEMPLATE_SLACK = 8  # tokens by which a template may open a turn differently once it is history
@@ -46,34 +45,6 @@ class Message:
 
     role: str
     parts: Sequence[Any]  # text and media; by the time it is tokenized, each of the media is a `MediaPlaceholder`
-
-
-@dataclass(frozen=True)
-class MediaPlaceholder:
-    """What a prompt needs to know of one image or video."""
-
-    start_seconds: list[float]  # of each group
-    end_seconds: float  # of the last group; 0 for an image
-    tokens_per_group: list[int]
-
-    @classmethod
-    def of(cls, groups: Any, which: slice = slice(None)) -> Self:
-        """Of an `Embedding`, or of those groups of a `Packed` that belong to one input."""
-        starts, ends = groups.start_seconds[which].tolist(), groups.end_seconds[which].tolist()
-        return cls(starts, ends[-1], groups.tokens_per_group[which].tolist())
-
-    @classmethod
-    def planned(cls, input_plan: InputPlan, config: MoonViT3DConfig, *, one_frame_per_group: bool = False) -> Self:
-        """Before decoding. `one_frame_per_group` assumes the most groups that splitting can give."""
-        schedule, samples = input_plan.schedule, input_plan.schedule.samples or 0
-        stride = 1 if one_frame_per_group else input_plan.frames_per_group
-        starts = [schedule.seconds(sample) for sample in range(0, samples, stride)]
-        tokens = config.count_tokens(input_plan.geometry.rows, input_plan.geometry.columns)
-        return cls(starts, schedule.seconds(samples), [tokens] * len(starts))
-
-    @property
-    def is_image(self) -> bool:
-        return self.end_seconds == 0
 
 
 # Each takes the text that stands for one group's tokens. Saved VLMs name these, so what they write must not change.
