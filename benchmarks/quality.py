@@ -1,4 +1,4 @@
-"""What an index's defaults lose, against every frame encoded exactly. About 20 minutes on two cores.
+"""What an index's defaults lose, against every frame encoded exactly. About 30 minutes on two cores.
 
 The defaults are SigLIP 2 in the fastest precision, scaled by the decoder, with a row for each frame that changed.
 FOOTAGE holds actions/, captions/ and workouts/, each with a labels.csv, and videos in still/. docs/quality.md says
