@@ -47,4 +47,4 @@ def so400m() -> dict[str, Any]:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        publish("precision-so400m", so400m())
+        publish(f"precision-{torch.backends.cpu.get_cpu_capability().lower()}", so400m())
