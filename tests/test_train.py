@@ -14,7 +14,7 @@ from moonvit3d import Encoder
 from moonvit3d.model.tower import Tower
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.training import answers
-from moonvit3d.training.answers import read_conversations_file
+from moonvit3d.training.conversations import read_conversations_file
 from moonvit3d.training.data import batch_for
 from moonvit3d.vlm import VideoLM
 from moonvit3d.vlm.prompts import PLACEHOLDER, Message

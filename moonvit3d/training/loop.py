@@ -48,9 +48,9 @@ def train(options: Options, *, progress: bool = False) -> bool:
     if options.objective == "retrieval":
         build = partial(RetrievalObjective, options, read_pairs(options.data, options.held_out))
     else:
-        from moonvit3d.training import answers  # only this needs transformers
+        from moonvit3d.training import answers, conversations  # only these need transformers
 
-        build = partial(answers.AnswerObjective, options, answers.read_conversations_file(options.data))
+        build = partial(answers.AnswerObjective, options, conversations.read_conversations_file(options.data))
     resumed = SavedState.read(options.output / CHECKPOINT).run if resuming else None
     with join_torchrun(options.device) as device:
         ranks = Ranks()
