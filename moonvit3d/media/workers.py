@@ -6,7 +6,6 @@ The children contain faults; they are no sandbox.
 """
 
 import atexit
-import fcntl
 import io
 import os
 import pickle
@@ -16,32 +15,28 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import count, islice
-from pathlib import Path
+from itertools import count
 from typing import Any, BinaryIO
 
 import psutil
 
 from moonvit3d._utils.memory import available_bytes
 from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.media.files import translating_os_errors
+from moonvit3d.media.child import TICK_SECONDS, Opener, serve
 from moonvit3d.media.source import Pixels, Shortcuts, Source, Strip, pixel_limit
 
 MAX_CHILD_BYTES = 8 * 2**30  # twice what the largest image that is allowed takes
 _LARGE_CHILD_BYTES = 2**29  # such a child is ended when memory runs short, and is not used for another file
-_TICK_SECONDS = 0.1
 _MAX_IDLE, _MAX_SPARE = 32, 9  # children between two calls, and those of them that have no file open
-_MAX_PASSES = 16  # over the file in one call; reading beyond that is going in circles
-_ATTRIBUTES = ("width", "height", "is_image", "duration", "captured", "own_fps", "tolerance")
 # Not through multiprocessing, which would run the caller's script again, and with it import torch.
-_CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
+_CHILD_PROGRAM = (
+    f"import sys; sys.path[:] = sys.argv[2:]; from {serve.__module__} import serve; serve(int(sys.argv[1]))"
+)
 
-Opener = Callable[[str, BinaryIO], Source]
 is_isolated = ContextVar("is_isolated", default=False)
 _cancellations: ContextVar[tuple["Cancellation", ...]] = ContextVar("cancellations", default=())
 
@@ -115,7 +110,7 @@ class IsolatedSource(Source):
         _pool.close(self)
 
     def _stream(self, resume: Callable[[int], tuple[str, tuple[Any, ...], int]]) -> Iterator[Any]:
-        """`resume` gives the arguments of `_Session.begin` for a stream of which so many items are done."""
+        """`resume` gives the arguments of the child's `begin` for a stream of which so many items are done."""
         stream, shown = object(), None
         for done in count():
             with self._child(place := (stream, done)) as child:
@@ -192,7 +187,7 @@ class _Child(io.RawIOBase):
         _pool.children.add(self)
 
     def call(self, *request: Any, descriptors: Sequence[int] = ()) -> tuple[Any, list[Warning]]:
-        """Call a method of the child's `_Session`. Gives its result or its `MediaError`, and its warnings."""
+        """Call a method of the session in `child.py`. Gives its result or its `MediaError`, and its warnings."""
         self._is_in_call = True
         try:
             socket.send_fds(self._socket, [b"."], descriptors)
@@ -231,8 +226,8 @@ class _Child(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        for _ in range(round(self.stall_seconds / _TICK_SECONDS)):  # not by the clock, which runs on during Ctrl-Z
-            if self._poller.poll(1000 * _TICK_SECONDS):
+        for _ in range(round(self.stall_seconds / TICK_SECONDS)):  # not by the clock, which runs on during Ctrl-Z
+            if self._poller.poll(1000 * TICK_SECONDS):
                 return self._socket.recv_into(buffer)
             self.check()
         raise _ChildLostError(f"the decoder made no progress for {self.stall_seconds} s. Re-encode it.")
@@ -311,101 +306,3 @@ class _Pool:
 _pool = _Pool()
 atexit.register(_pool.end)
 os.register_at_fork(after_in_child=_pool.forget)
-
-
-def _serve(descriptor: int) -> None:
-    """A child's whole life."""
-    _end_with_parent()
-    connection = socket.socket(fileno=descriptor)
-    requests, session = connection.makefile("rb"), _Session(connection.makefile("wb"))
-    issued: list[Warning] = []
-    warnings.simplefilter("always", append=True)
-    warnings.showwarning = lambda message, *_: issued.append(message)
-
-    with suppress(ConnectionError):
-        while (received := socket.recv_fds(connection, 1, 1))[0]:
-            method, *arguments = pickle.load(requests)
-            session.bytes_read, session.last_report = 0, time.monotonic()
-            try:
-                result = getattr(session, method)(*arguments, *received[1])
-            except MediaError as error:
-                result = error
-            except Exception as error:  # a crash like any other
-                result = MediaError(f"{session.name}: the decoder failed ({error!r}). Re-encode it, or leave it out.")
-            session.send((result, issued))
-            issued.clear()
-
-
-def _end_with_parent() -> None:
-    """The kernel kills this process once its input is closed. PDEATHSIG would follow the thread that started it."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all, and that is no file's fault
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # where memory runs out, this goes before the parent
-
-
-class _Session:
-    """What a child has open. The parent calls its methods."""
-
-    def __init__(self, replies: BinaryIO) -> None:
-        self._replies, self.name = replies, ""
-        self.bytes_read, self.last_report = 0, 0.0
-        self._open: dict[str, Any] = {}
-
-    def send(self, reply: object) -> None:
-        pickle.dump(reply, self._replies, pickle.HIGHEST_PROTOCOL)
-        self._replies.flush()
-
-    def open(self, name: str, content: bytes | None, opener: Opener, limit: int, descriptor: int = -1) -> None:
-        self.name = name
-        pixel_limit.set(limit)
-        with translating_os_errors(name):
-            if content is None:
-                with io.FileIO(descriptor):  # opened again, since it shares its position with the parent's
-                    raw: Any = io.FileIO(f"/dev/fd/{descriptor}")
-            else:
-                raw = io.BytesIO(content)
-            self._open["file"] = file = _WatchedFile(raw, self)
-            self._open["source"] = opener(name, file)
-
-    def describe(self) -> dict[str, Any]:
-        return {name: getattr(self._open["source"], name) for name in _ATTRIBUTES}
-
-    def ask(self, method: str) -> Any:
-        return getattr(self._open["source"], method)()
-
-    def begin(self, method: str, arguments: tuple[Any, ...], skipped: int) -> None:
-        self._open["stream"] = islice(getattr(self._open["source"], method)(*arguments), skipped, None)
-        self._open["last"] = ...
-
-    def advance(self) -> Any:
-        """None at the end, and an ellipsis for a frame that is shown again."""
-        last, self._open["last"] = self._open["last"], next(self._open["stream"], None)
-        return ... if last is self._open["last"] is not None else self._open["last"]
-
-    def close(self) -> None:
-        self._open.pop("stream", None)
-        if "file" in self._open:
-            self._open["file"].close()
-        self._open.clear()
-
-
-class _WatchedFile(io.BufferedReader):
-    """Reading is what tells a long scan or seek from a hang."""
-
-    def __init__(self, raw: Any, session: _Session) -> None:
-        self._session, self._most_bytes = session, _MAX_PASSES * (raw.seek(0, io.SEEK_END) + 2**16)
-        raw.seek(0)
-        super().__init__(raw)
-
-    def read(self, size: int | None = -1) -> bytes:
-        data, session = super().read(size), self._session
-        session.bytes_read += len(data)
-        if data and session.bytes_read < self._most_bytes and time.monotonic() > session.last_report + _TICK_SECONDS:
-            session.last_report = time.monotonic()
-            session.send(None)
-        return data
