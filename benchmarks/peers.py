@@ -32,7 +32,6 @@ from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.model.backends.primitives import describe_kernels, has_bfloat16
 from moonvit3d.model.dense import DenseMoonViT3D
 from moonvit3d.preprocess import cost
-from moonvit3d.sampling import Method
 
 ROUNDS = 5
 PRECISIONS = ("float32", "bfloat16", "int8") if has_bfloat16() else ("float32", "int8")
@@ -45,7 +44,7 @@ def ours(model: MoonViT3D, frames: torch.Tensor, grids: list[list[int]]) -> Cont
 
     def run(variant: MoonViT3D) -> torch.Tensor:
         patches = rearrange(frames, "t c (h ph) (w pw) -> (t h w) c ph pw", ph=size, pw=size)
-        return variant.vectors_and_tokens(patches, torch.tensor(grids), Method(), with_tokens=False)[0]
+        return variant.vectors_and_tokens(patches, torch.tensor(grids), False, with_tokens=False)[0]
 
     variants = {"float32": model, "bfloat16": copy.deepcopy(model).bfloat16(), "int8": copy.deepcopy(model)}
     variants["int8"].quantize_int8()

@@ -38,7 +38,7 @@ def encoder(quantize: str | None = None) -> Encoder:
 
 def by_default(paths: list[Path]) -> list[Embedding]:
     model = encoder("auto").model
-    jobs = [search_job(path, search_sampling(None, model), model.config) for path in paths]
+    jobs = [search_job(path, search_sampling(None, model.config), model.config) for path in paths]
     return [result.embedding for result in embed_each(model, jobs)]
 
 

@@ -1,7 +1,7 @@
 """The architecture and its preprocessing. Model families differ only by these values."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, Self, get_args, get_origin
 
 from moonvit3d._utils.checks import require_choice, require_int, require_number, require_template
@@ -9,8 +9,10 @@ from moonvit3d._utils.checks import require_choice, require_int, require_number,
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 MAX_GROUP_FRAMES = 4
 VIDEO_LIMITS = ("max_video_patches", "max_video_frames")
-# These are filled in for models whose fingerprints are stored already, so they can be no part of a fingerprint.
-UNFINGERPRINTED = (*VIDEO_LIMITS, "learned_groups")
+# These say how a model is run, not which model it is, so they are no part of its fingerprint.
+UNFINGERPRINTED = (*VIDEO_LIMITS, "frames_apart", "single_frames")
+# A learned time table learns this many times faster than the other weights. A power of two, so scaling is exact.
+TIME_GAIN = 512
 Grid = tuple[int, int, int]  # frames, patch rows, patch columns
 
 
@@ -55,10 +57,9 @@ class MoonViT3DConfig:
         text_hidden_size: The language model's width.
         vector_pooling: How a group becomes one vector.
         vector_head_size: The output width of a trained linear map on that vector and the group's motion, or None.
-        trained_on_groups: Whether it was trained with joint attention (True) or per-frame attention (False). None
-            where no run recorded that.
-        trained_with_reuse: Whether it was trained with patch reuse, or None.
-        learned_groups: Without that record, whether its weights show that it was trained with joint attention.
+        frames_apart: Whether each frame attends only to itself, instead of jointly with the rest of its group.
+        single_frames: Whether a language model or a search is given single frames instead of pooled groups, because
+            the model never learned to read those.
         text_template: What its training turned a label into, with `{}` for the label, or None.
         resize: "pad" shrinks to the patch limit and pads. "stretch" scales to it and rounds each side.
         resample: Pillow's filter.
@@ -103,10 +104,11 @@ class MoonViT3DConfig:
     text_hidden_size: int = 7168
     vector_pooling: Literal["mean", "attention"] = "mean"
     vector_head_size: int | None = None
-    trained_on_groups: bool | None = None
-    trained_with_reuse: bool | None = None
-    learned_groups: bool = field(default=False, compare=False)
     text_template: str | None = None
+
+    # Method
+    frames_apart: bool = False
+    single_frames: bool = False
 
     # Preprocessing
     resize: Literal["pad", "stretch"] = "pad"
@@ -133,7 +135,7 @@ class MoonViT3DConfig:
                 value = require_int(name, value, low=0 if name == "crop_pixels" else 1)
             elif kind is float or (kind == float | None and value is not None):
                 value = require_number(name, value)
-            elif kind == bool | None and value is not None:
+            elif kind is bool:
                 require_choice(name, value, (True, False))
                 value = bool(value)
             elif get_origin(kind) is tuple:
@@ -181,21 +183,24 @@ class MoonViT3DConfig:
         return self.vector_head_size or self.hidden_size
 
     @property
-    def trained_apart(self) -> bool:
-        """Whether a run recorded that it was trained with per-frame attention."""
-        return self.trained_on_groups is False
-
-    @property
-    def attends_jointly(self) -> bool:
-        """Whether the tower learned from groups. An inflated one, whose time table starts at zero, has yet to."""
-        if self.trained_on_groups is not None:
-            return self.trained_on_groups
-        return self.time_embedding != "learned" or self.learned_groups
-
-    @property
     def video_limits(self) -> dict[str, int | None]:
         """The limits on a whole video, by field name."""
         return {name: getattr(self, name) for name in VIDEO_LIMITS}
+
+    def with_method(self, frames_apart: bool | None, single_frames: bool | None = None) -> Self:
+        """Apply a loader's options.
+
+        Args:
+            frames_apart: The new value, or None to keep it.
+            single_frames: The new value. None keeps it, unless joint attention is asked for, which needs groups.
+
+        Returns:
+            The config with those values.
+        """
+        if single_frames is None:
+            single_frames = self.single_frames and frames_apart in (None, True)
+        frames_apart = self.frames_apart if frames_apart is None else frames_apart
+        return replace(self, frames_apart=frames_apart, single_frames=single_frames)
 
     def count_tokens(self, rows: int, columns: int) -> int:
         """Count the tokens of one group, which do not depend on its number of frames.

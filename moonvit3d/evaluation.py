@@ -154,7 +154,7 @@ def evaluate(
     prompts = [template.replace("{}", text) for text in texts] if labels.kind == "label" else texts
     text_vectors = encoder.encode_text(prompts, template="{}")
 
-    sampling = search_sampling(resolve_sampling(sampling, encoder.model), encoder.model)
+    sampling = search_sampling(resolve_sampling(sampling, encoder.config), encoder.config)
     methods = {_describe(sampling): sampling} | (_baselines(sampling, encoder.config.fps) if baselines else {})
     lines = {example.path: example.line for example in reversed(examples)}
     vectors, seconds, failures = _encode(encoder, sorted(lines, key=lines.__getitem__), methods, progress)
@@ -177,7 +177,7 @@ def evaluate(
 def _describe(sampling: Sampling) -> str:
     if sampling.frames_per_group == 1:
         return "changed frames" if sampling.skip_unchanged else "single frames"
-    return f"groups: {sampling.method}".replace(" attention", "")
+    return f"groups: {'per-frame' if sampling.frames_apart else 'joint'}"
 
 
 def _baselines(sampling: Sampling, default_fps: float) -> dict[str, Sampling]:

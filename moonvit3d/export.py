@@ -32,7 +32,7 @@ def export_program(model: MoonViT3D, *, frames_apart: bool | None = None) -> Exp
 
     Args:
         model: In float32 on the CPU.
-        frames_apart: As in `Sampling`: by default the checkpoint decides. A graph never reuses patches.
+        frames_apart: As in `Sampling`: by default the checkpoint decides.
 
     Returns:
         The program, which shares the model's weights. Its input needs at least two merge windows a side.

@@ -1,31 +1,14 @@
-"""Which frames of an input are used, how large, and by which method."""
+"""Which frames of an input are used, and how large."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Self
 
 from moonvit3d._utils.checks import require_choice, require_int, require_number
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 
-_SWITCHES = (
-    "keyframes_only",
-    "skip_unchanged",
-    "split_at_cuts",
-    "split_at_motion",
-    "pool_time_first",
-    "ignore_video_limits",
-)
-
-
-class Method(NamedTuple):
-    """How a group becomes features and a vector. `Sampling` describes the fields."""
-
-    frames_apart: bool = False
-    reuse_patches: bool = False
-    pool_time_first: bool = False
-
-    def __str__(self) -> str:
-        extras = {" and patch reuse": self.reuse_patches, " and pool_time_first": self.pool_time_first}
-        return ("per-frame" if self.frames_apart else "joint") + " attention" + "".join(filter(extras.get, extras))
+RETIRED_OPTIONS = ("reuse_patches", "pool_time_first", "ignore_video_limits")  # files from before 0.4.0 hold them
+_SWITCHES = ("keyframes_only", "skip_unchanged", "split_at_cuts", "split_at_motion")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +28,8 @@ class Sampling:
         skip_unchanged: Do not encode a group that shows the same as the last encoded one.
         split_at_cuts: Start a new group at each hard cut.
         split_at_motion: Start a new group at each frame that differs visibly from its group's first.
-        frames_apart: Each frame attends only to itself, and a group still gives one vector. Unset, it is on for a
-            tower that never learned from groups. False asks for joint attention.
-        reuse_patches: Compute once a patch that repeats one of an earlier frame in its group. It can move a frame's
-            vector as far as cosine 0.81. Unset, it is on only for a model that was trained with it.
-        pool_time_first: Average a group's features over time before an attention pool, instead of pooling each
-            frame. It gives worse vectors, and is how those in version 1 files were made.
-        ignore_video_limits: Disregard the checkpoint's limits on a whole video, which only Kimi K3 sets.
+        frames_apart: Overrides the model's `config.frames_apart`, for inference only. With True each frame attends
+            only to itself, and with False the frames of a group attend jointly.
     """
 
     fps: float | None = None
@@ -66,14 +44,11 @@ class Sampling:
     split_at_cuts: bool = False
     split_at_motion: bool = False
     frames_apart: bool | None = None
-    reuse_patches: bool | None = None
-    pool_time_first: bool = False
-    ignore_video_limits: bool = False
 
     def __post_init__(self) -> None:
         # Stored as plain Python numbers: NumPy's cannot be written to metadata.
         for name, value in self.to_dict().items():
-            if name in (*_SWITCHES, *Method._fields):
+            if name in (*_SWITCHES, "frames_apart"):
                 require_choice(name, value, (True, False))
                 value = bool(value)
             elif name in ("fps", "start_seconds", "end_seconds"):
@@ -101,9 +76,18 @@ class Sampling:
         """Whether the groups depend on the pixels, and so cannot be known in advance."""
         return self.skip_unchanged or self.splits_groups
 
-    @property
-    def method(self) -> Method:
-        return Method(bool(self.frames_apart), bool(self.reuse_patches), self.pool_time_first)
+    def over(self, base: "Sampling") -> Self:
+        """These options, with those of `base` wherever they are unset and do not conflict."""
+        overruled = ["fps", "num_frames"] if self.fps or self.num_frames else []
+        overruled += ["split_at_cuts", "split_at_motion"] if self.max_tokens else []
+        overruled += ["max_tokens"] if self.splits_groups else []
+        kept = {name: value for name, value in base.to_dict().items() if name not in overruled}
+        return type(self)(**kept | self.to_dict())
+
+    @classmethod
+    def from_stored(cls, options: Mapping[str, Any]) -> Self:
+        """Invert `to_dict`, as any release wrote it."""
+        return cls(**{name: value for name, value in options.items() if name not in RETIRED_OPTIONS})
 
     def to_dict(self) -> dict[str, Any]:
         """The options that are set."""
@@ -120,59 +104,41 @@ def sampling_or_default(sampling: Sampling | None) -> Sampling:
     return sampling or Sampling()
 
 
-class ConfiguredModel(Protocol):
-    """What `resolve_sampling` reads of a `MoonViT3D`, whose weights may have been trained since its config was made."""
+def resolve_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
+    """Fill in from the config what the caller left unset. The result's `frames_apart` is always set.
 
-    @property
-    def config(self) -> MoonViT3DConfig: ...
-    @property
-    def attends_jointly(self) -> bool: ...
-
-
-def resolve_sampling(sampling: Sampling | None, model: ConfiguredModel | MoonViT3DConfig) -> Sampling:
-    """The one rule for how a model runs: as it was trained, wherever the caller does not say otherwise.
-
-    The result's `method` is the one to run, store and compare.
+    A language model that reads single frames gets only near-identical ones pooled, unless groups are asked for.
     """
-    sampling, config = sampling_or_default(sampling), model if isinstance(model, MoonViT3DConfig) else model.config
-    # `pool_time_first` reproduces version 1 files, which were made with joint attention.
-    is_per_frame = config.trained_apart or not (model.attends_jointly or sampling.pool_time_first)
-    if sampling.frames_apart is None and is_per_frame:
-        sampling = replace(sampling, frames_apart=True)
-    is_as_trained = sampling.method.frames_apart == config.trained_apart
-    if sampling.reuse_patches is None and config.trained_with_reuse and is_as_trained:
-        sampling = replace(sampling, reuse_patches=True)
-    if sampling.fps is None and sampling.num_frames is None:
-        sampling = replace(sampling, num_frames=config.num_frames)
-    return sampling
+    sampling = sampling_or_default(sampling)
+    pools_only_stills = config.single_frames and config.projector != "none" and sampling.frames_per_group is None
+    defaults = Sampling(
+        num_frames=config.num_frames,
+        frames_apart=config.frames_apart,
+        split_at_motion=pools_only_stills and sampling.frames_apart is not False,
+    )
+    return sampling.over(defaults)
 
 
-def search_sampling(sampling: Sampling | None, model: ConfiguredModel | MoonViT3DConfig) -> Sampling:
-    """The frames for a job that finds moments: for a per-frame tower, one group for each frame that has changed.
+def search_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
+    """The frames for a job that finds moments: with `config.single_frames`, one group for each frame that has changed.
 
-    An option that concerns groups keeps them, and so does a model that was trained on them.
+    An option that concerns groups keeps them.
     """
-    sampling, config = sampling_or_default(sampling), model if isinstance(model, MoonViT3DConfig) else model.config
-    if config.num_frames and not (sampling.fps or sampling.num_frames):  # a recording is longer than a training clip
-        sampling = replace(sampling, fps=config.fps)
-    sampling = resolve_sampling(sampling, model)
-    wants_groups = sampling.frames_per_group or sampling.splits_groups or config.trained_on_groups is not None
-    if wants_groups or sampling.method != Method(frames_apart=True):
-        return sampling
-    return replace(sampling, frames_per_group=1, skip_unchanged=True)
+    sampling = sampling_or_default(sampling)
+    if config.num_frames:  # a recording is longer than a training clip
+        sampling = sampling.over(Sampling(fps=config.fps))
+    wants_groups = sampling.frames_per_group or sampling.splits_groups or sampling.frames_apart is False
+    if config.single_frames and not wants_groups:
+        sampling = replace(sampling, frames_per_group=1, skip_unchanged=True)
+    return resolve_sampling(sampling, config)
 
 
 def record_training(config: MoonViT3DConfig, sampling: Sampling, *, saw_groups: bool) -> MoonViT3DConfig:
-    """Makes the way that a model is trained, with its method resolved, the way that it runs.
-
-    Without `saw_groups` it saw only single frames, which say nothing of the method.
-    """
+    """Make the way that a model is trained the way that it runs. Single frames say nothing of how it attends."""
     record: dict[str, Any] = {"frames_per_group": sampling.frames_per_group or config.frames_per_group}
     if sampling.fps or sampling.num_frames:
         record |= {"fps": sampling.fps or config.fps, "num_frames": sampling.num_frames}
     if sampling.max_patches:
         record |= dict.fromkeys(("max_frame_patches", "max_image_patches"), sampling.max_patches)
-    if saw_groups:
-        frames_apart, reuse_patches, _ = sampling.method
-        record |= {"trained_on_groups": not frames_apart, "trained_with_reuse": reuse_patches}
-    return replace(config, **record)
+    config = replace(config, **record)
+    return config.with_method(sampling.frames_apart, single_frames=False) if saw_groups else config

@@ -29,6 +29,7 @@ class MoonViT3DModule(InputModule):
     Args:
         model: An `Encoder`, or a hub id or folder to load one from.
         sampling: Which frames to use, and how large.
+        frames_apart: As for `Encoder.from_pretrained`, for a model that is loaded here.
 
     Raises:
         CheckpointError: The model cannot be loaded.
@@ -36,10 +37,16 @@ class MoonViT3DModule(InputModule):
 
     config_file_name = "moonvit3d_module.json"
 
-    def __init__(self, model: Encoder | StrPath, *, sampling: Sampling | None = None) -> None:
+    def __init__(
+        self, model: Encoder | StrPath, *, sampling: Sampling | None = None, frames_apart: bool | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sampling = sampling_or_default(sampling)
-        self.encoder = model if isinstance(model, Encoder) else Encoder.from_pretrained(model, device="cpu")
+        if not isinstance(model, Encoder):
+            model = Encoder.from_pretrained(model, device="cpu", frames_apart=frames_apart)
+        elif frames_apart not in (None, model.config.frames_apart):
+            raise ValueError("This Encoder is loaded already. Pass frames_apart to Encoder.from_pretrained.")
+        self.encoder = model
         self.network = self.encoder.model  # as a submodule, so that `.to` moves it
 
     @property
@@ -88,7 +95,7 @@ class MoonViT3DModule(InputModule):
         folder = cls.load_dir_path(model_name_or_path, subfolder, **hub) or model_name_or_path
         saved = cls.load_config(folder)
         check_format_version(saved.get("format_version"), FORMAT_VERSION, folder, CheckpointError)
-        return cls(folder, sampling=Sampling(**saved["sampling"]))
+        return cls(folder, sampling=Sampling.from_stored(saved["sampling"]))
 
     def _as_media(self, item: Any) -> Any:
         fps = self.encoder.config.fps  # at which frames without a rate are all used

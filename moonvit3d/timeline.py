@@ -19,7 +19,7 @@ from moonvit3d._utils.files import StrPath, check_output_file
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import Media, can_reopen, open_media, read_frames
-from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default, search_sampling
+from moonvit3d.sampling import Sampling, sampling_or_default, search_sampling
 
 Doubles = NDArray[np.float64]
 
@@ -114,10 +114,8 @@ def label_timeline(
     identity = encoder.model.identity
     if encoder.model.text_encoder_files is None:
         raise ValueError(f"{identity} has no text encoder, which a timeline needs. SigLIP models have one.")
-    if isinstance(video, Embedding):
-        if video.model.fingerprint != identity.fingerprint:
-            raise ValueError(f"The embedding was made by {video.model}, not by {identity}. Use that model.")
-        video.require_method(resolve_sampling(sampling, encoder.model).method, str(identity))
+    if isinstance(video, Embedding) and video.model.fingerprint != identity.fingerprint:
+        raise ValueError(f"The embedding was made by {video.model}, not by {identity}. Use that model.")
 
     scale, bias = encoder.model.text_encoder_files.scale_and_bias()
     texts = encoder.encode_text(labels)
@@ -125,7 +123,7 @@ def label_timeline(
         embedding = video
     else:
         (embedding,) = encoder.encode(
-            [video], search_sampling(sampling, encoder.model), tokens=False, progress=progress
+            [video], search_sampling(sampling, encoder.config), tokens=False, progress=progress
         )
     logits = scale * (embedding.vectors @ texts.T).double().numpy() + bias  # (groups, labels)
 

@@ -105,7 +105,7 @@ class MoonViT3DBackbone(nn.Module):
 
     def no_weight_decay(self) -> set[str]:
         """Returns the names of the parameters that timm's optimizers should not decay."""
-        return {"tower.positions.space", "tower.positions.time", "attn_pool.latent"}
+        return {"tower.positions.space", "tower.positions.time_weight", "attn_pool.latent"}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         """Group the parameters for layer-wise learning rate decay.
@@ -134,7 +134,7 @@ class MoonViT3DBackbone(nn.Module):
         """
         if dense.is_being_exported() or self.projection is not None:
             return self.forward_intermediates(x, 1, output_fmt="NLC")[0]
-        features: Tensor = self.tower(*self._pack(x), frames_apart=self.tower.config.trained_apart)
+        features: Tensor = self.tower(*self._pack(x))
         return features.reshape(len(x), -1, self.num_features)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
@@ -195,8 +195,7 @@ class MoonViT3DBackbone(nn.Module):
         if dense.is_being_exported():
             features = dense.clip_features(self.tower, clips.transpose(1, 2), [*layers, last])
         else:
-            apart = self.tower.config.trained_apart
-            features = self.tower.forward_features(*self._pack(x), [*layers, last], frames_apart=apart)
+            features = self.tower.forward_features(*self._pack(x), [*layers, last])
         *outputs, final = (y.reshape(x.shape[0], -1, self.num_features) for y in features)
         outputs = [self.tower.final_norm(y) if norm else y for y in outputs]
         if output_fmt == "NCHW":
@@ -267,12 +266,15 @@ default_cfgs = generate_default_cfgs(
 
 def _create(variant: str, config: MoonViT3DConfig, pretrained: bool, options: dict[str, Any]) -> nn.Module:
     """Weights come through our own loader, which fetches only the vision shards; timm does the rest."""
-    cache_dir = options.pop("cache_dir", None)
+    cache_dir, frames_apart = options.pop("cache_dir", None), options.pop("frames_apart", None)
     if pretrained:
         where = resolve_pretrained_cfg(variant, options.get("pretrained_cfg"), options.get("pretrained_cfg_overlay"))
         model = MoonViT3D.from_pretrained(where.file or str(where.hf_hub_id), device="cpu", cache_dir=cache_dir)
     else:
         model = MoonViT3D(replace(config, projector="none"))
+    if frames_apart is None and model.config.single_frames:  # a 2D tower is here to be trained on clips
+        frames_apart = False
+    model.config, model.tower.warns_of_order = model.config.with_method(frames_apart), False
     placement = {name: options.pop(name, None) for name in ("device", "dtype")}
     features = {"out_indices": options.pop("out_indices", min(3, len(model.tower.blocks))), "feature_cls": "getter"}
     backbone: nn.Module = build_model_with_cfg(
@@ -287,7 +289,8 @@ def moonvit3d_so400m(pretrained: bool = False, **options: Any) -> nn.Module:
 
     Args:
         pretrained: Load the released weights.
-        **options: timm's options, and those of `MoonViT3DBackbone`.
+        **options: timm's options, those of `MoonViT3DBackbone`, and `frames_apart`. A released tower attends jointly
+            unless that is set; one that was trained on groups attends as it was trained.
 
     Returns:
         The backbone, in training mode.

@@ -170,6 +170,7 @@ def single_frame_vlm(context=2048, search_model=None):
     from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 
     config = small_config(time_embedding="learned", rope_theta=None, projector="linear", max_frame_patches=64)
+    config = config.with_method(frames_apart=True, single_frames=True)
     parts = LanguageParts(*tiny_language_model(max_position_embeddings=context), "plain", knows_only_frames=True)
     return VideoLM(MoonViT3DForConditionalGeneration(MoonViT3D(config).eval(), parts), search_model=search_model)
 

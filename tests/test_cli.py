@@ -64,8 +64,8 @@ def test_embed_opens_its_file_once(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(frames_apart=True, reuse_patches=False, start_seconds=0),
-        Sampling(frames_apart=False, reuse_patches=True, pool_time_first=True),
+        Sampling(frames_apart=True, start_seconds=0),
+        Sampling(frames_apart=False, split_at_cuts=True),
     ],
     ids=repr,
 )

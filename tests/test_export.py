@@ -14,6 +14,7 @@ from helpers import CHECKPOINTS, K25, ROOT, copy_checkpoint, noise, relative_err
 from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, export
 from moonvit3d._utils import checks
 from moonvit3d.architectures import ARCHITECTURES
+from moonvit3d.config import TIME_GAIN
 from moonvit3d.export import describe_preprocessing, export_onnx, export_program
 from moonvit3d.model.dense import DenseMoonViT3D
 
@@ -36,6 +37,7 @@ def inflated(**changes):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+        model.tower.positions.time_weight.div_(TIME_GAIN)
     return model
 
 
@@ -96,17 +98,16 @@ def test_the_other_families(tmp_path, family):
 
 
 def test_a_model_that_was_trained_for_retrieval(tmp_path):
-    model = inflated(merge_size=1, vector_pooling="attention", vector_head_size=8, trained_on_groups=False)
+    model = inflated(merge_size=1, vector_pooling="attention", vector_head_size=8, frames_apart=True)
     assert_matches_encode(runner(*export_onnx(model, tmp_path / "tower.onnx")), model)
     for joint in (True, False):  # Kimi's traits, without a second export
-        model = MoonViT3D(small_config(vector_head_size=8, trained_on_groups=joint))
+        model = MoonViT3D(small_config(vector_head_size=8, frames_apart=not joint))
         assert_matches_encode(DenseMoonViT3D(model), model)
 
 
 @pytest.mark.parametrize("frames_apart", [None, True, False])
 def test_the_graph_attends_as_encode_does(frames_apart):
-    untrained = inflated(merge_size=1, vector_pooling="attention")
-    untrained.tower.positions.time_table().data.zero_()
+    untrained = inflated(merge_size=1, vector_pooling="attention", frames_apart=True)
     dense = DenseMoonViT3D(untrained, frames_apart)
     assert dense.frames_apart == (frames_apart is not False)
     assert_matches_encode(dense, untrained, frames_apart=frames_apart)

@@ -145,12 +145,6 @@ def test_different_samplings_share_a_batch(tiny, batches):
         assert relative_error(result.embedding.tokens, tiny.encode(clip, sampling).tokens) < 1e-5
 
 
-@pytest.mark.parametrize(("reuse_patches", "sizes"), [(False, [16, 16, 8]), (True, [32, 8])])
-def test_a_batch_holds_more_under_patch_reuse(tiny, batches, reuse_patches, sizes):
-    tiny.encode(Clip(noise(160, 56, 56), fps=2), Sampling(reuse_patches=reuse_patches))  # 40 groups of 64 patches
-    assert [len(batch) for batch in batches] == sizes
-
-
 @pytest.mark.parametrize("in_order", [False, True])
 def test_a_lone_job_leaves_an_open_queue(tiny, in_order):
     batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=in_order)

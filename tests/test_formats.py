@@ -40,7 +40,7 @@ def test_model_2_and_embedding_2(encoder):
     assert limited.config.video_limits == {"max_video_patches": 48, "max_video_frames": 5}
     stored = Embedding.load(FORMATS / "embedding-v2.safetensors")
     assert stored.model.fingerprint == limited.model.identity.fingerprint == encoder.model.identity.fingerprint
-    assert stored.method == stored.sampling.method == (True, False, False)
+    assert stored.method == (True, False, False)
     assert relative_error(limited.encode(CLIP, stored.sampling).tokens, stored.tokens) < 1e-5
 
 
@@ -79,7 +79,7 @@ def test_a_model_that_is_saved_again_stays_the_same_model(tmp_path, name):
     stored = Encoder.from_pretrained(FORMATS / name)
     stored.save_pretrained(tmp_path)
     saved = Encoder.from_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 5
     assert (saved.config, saved.model.identity.fingerprint) == (stored.config, stored.model.identity.fingerprint)
 
 

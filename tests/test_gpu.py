@@ -43,9 +43,9 @@ def test_moonshot_parity_in_half_precision(family):
 
 
 @pytest.mark.parametrize("frames_apart", [False, True])
-def test_patch_reuse(tiny, frames_apart):
+def test_either_kind_of_attention(tiny, frames_apart):
     frame = load_file(CHECKPOINTS / "kimi-k25-tiny.expected.safetensors")["clip_6_frames.frames"][0]
-    clip, sampling = Clip([frame] * 3, 2), Sampling(reuse_patches=True, frames_apart=frames_apart)
+    clip, sampling = Clip([frame] * 3, 2), Sampling(frames_apart=frames_apart)
     assert relative_error(load(K25).encode(clip, sampling).vectors, tiny.encode(clip, sampling).vectors) < TOLERANCE
 
 

@@ -17,7 +17,7 @@ from moonvit3d.sentence_transformers_module import MoonViT3DModule
 from servers import data_url
 
 IMAGE = MEDIA / "grey.jpg"
-SEARCH = Sampling(frames_apart=True, reuse_patches=True)
+SEARCH = Sampling(frames_apart=True, max_patches=9)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_loading_options_work_or_are_refused(folder):
 
 
 def test_trainer_trains_saves_and_resumes(folder, encoder, tmp_path):
-    processor = AutoProcessor.from_pretrained(folder, sampling=Sampling(frames_apart=True, reuse_patches=True))
+    processor = AutoProcessor.from_pretrained(folder, sampling=SEARCH)
     clips, targets = [Clip(noise(1, 16, 16, seed=seed).repeat(4, 0), fps=2) for seed in range(2)], torch.eye(2, 16)
 
     def train(steps, resume):

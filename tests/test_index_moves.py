@@ -127,9 +127,7 @@ def test_version_1_is_searched_as_it_is_and_upgraded_without_embedding(version_1
     report = build_index(library, version_1)
     assert (report.indexed, report.unchanged, Index(version_1).info().format_version) == (0, 8, 3)
     assert_same_rows(version_1, tmp_path / "clean", atol=0)
-    as_released = Sampling(
-        fps=0.3, frames_apart=False, reuse_patches=False, pool_time_first=True, ignore_video_limits=True
-    )
+    as_released = Sampling(fps=0.3, frames_apart=False)
     assert Index(version_1).info().sampling == as_released
     assert search(version_1, like=QUERY, top=100) == hits
 

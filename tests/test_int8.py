@@ -42,8 +42,8 @@ def test_either_back_end_on_every_instruction_set(tiny, monkeypatch, backend, in
 
 @on_x86
 @pytest.mark.parametrize("apart", [False, True])
-def test_with_patch_reuse(tiny, apart):
-    sampling = Sampling(reuse_patches=True, frames_apart=apart)
+def test_with_either_kind_of_attention(tiny, apart):
+    sampling = Sampling(frames_apart=apart)
     tokens = Encoder.from_pretrained(K25, quantize="int8").encode(SAMPLE, sampling).tokens
     assert F.cosine_similarity(tokens, tiny.encode(SAMPLE, sampling).tokens).mean() > 0.99
 

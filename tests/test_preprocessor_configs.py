@@ -30,7 +30,7 @@ def k3_with(tmp_path, **limits):
 
 def test_the_frames_of_a_video_share_k3s_limit():
     assert (plan(full_hd(60), K3).max_patches, plan(full_hd(60), K3).tokens) == (1365, 42_000)
-    assert plan(full_hd(60), K3, Sampling(ignore_video_limits=True)).tokens == 322_920
+    assert plan(full_hd(60), replace(K3, max_video_patches=None)).tokens == 322_920
     assert plan(full_hd(60), K3, Sampling(end_seconds=10)).max_patches == 8192
     assert plan(full_hd(60), K3, Sampling(max_patches=4096)).max_patches == 4096
     assert plan(full_hd(1), K3).max_patches == 16384
@@ -54,7 +54,6 @@ def test_video_limits_are_read_and_saved(tmp_path, limits, frames, patches):
     spelled_out = Sampling(num_frames=frames, max_patches=patches)
     assert torch.equal(encoder.encode(clip).tokens, encoder.encode(clip, spelled_out).tokens)
     assert plan(clip, encoder.config, Sampling(num_frames=8)).frames == 8
-    assert plan(clip, encoder.config, Sampling(ignore_video_limits=True)).frames == 16
 
     encoder.save_pretrained(tmp_path / "saved")
     saved = Encoder.from_pretrained(tmp_path / "saved")

@@ -42,7 +42,7 @@ def test_text_search_merges_a_scene_into_one_moment(real_index, siglip):
 def test_a_new_index_has_a_row_for_each_frame_that_changed(tmp_path, siglip, capsys):
     video = write_video(tmp_path / "a.mp4", [slide(0)] * 5 + [slide(1)] + [slide(0)] * 2, fps=2)
     build_index(video, tmp_path / "index", siglip)
-    assert Index(tmp_path / "index").info().sampling.method == (True, False, False)
+    assert Index(tmp_path / "index").info().sampling.frames_apart
     assert pd.read_parquet(tmp_path / "index")["end_seconds"].tolist() == [2.5, 3, 4]
 
 
@@ -63,10 +63,9 @@ def test_a_text_search_gives_probabilities_and_loads_no_vision_tower(real_index,
     assert out.split()[:2] == [f"{expected.score:.3f}", f"p={expected.probability:.3f}"]
 
 
-def test_an_embedding_by_another_method_is_refused(real_index, siglip):
+def test_an_embedding_by_another_method_is_a_query_too(real_index, siglip):
     joint = siglip.encode(SAMPLE, Sampling(frames_apart=False, max_patches=4), tokens=False)
-    with pytest.raises(ValueError, match="made with joint attention"):
-        search(real_index, like=joint)
+    assert search(real_index, like=joint)
 
 
 def test_dates(tmp_path, tiny, capsys):

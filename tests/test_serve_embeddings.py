@@ -70,7 +70,7 @@ def test_media_get_the_vectors_of_a_new_index(served, encoder, tmp_path):
     indexed = torch.tensor([row.tolist() for row in rows["embedding"]])
     assert relative_error(torch.tensor([each["embedding"] for each in groups]), indexed) < 1e-5
 
-    jobs = [search_job(each, search_sampling(None, encoder.model), encoder.config) for each in (IMAGE, SAMPLE)]
+    jobs = [search_job(each, search_sampling(None, encoder.config), encoder.config) for each in (IMAGE, SAMPLE)]
     expected = [result.embedding for result in embed_each(encoder.model, jobs)]
     assert relative_error(vectors(response), torch.stack([each.vector for each in expected])) < 1e-5
     assert response.usage.prompt_tokens == sum(each.tokens_per_group.sum() for each in expected)

@@ -26,7 +26,7 @@ def test_the_models_are_registered():
 
 @pytest.mark.parametrize(("pooling", "joint"), [("mean", True), ("attention", False)])
 def test_a_model_that_was_trained_for_retrieval_gives_its_vectors(tmp_path, pooling, joint):
-    encoder = Encoder(MoonViT3D(small_config(vector_pooling=pooling, vector_head_size=8, trained_on_groups=joint)))
+    encoder = Encoder(MoonViT3D(small_config(vector_pooling=pooling, vector_head_size=8, frames_apart=not joint)))
     encoder.save_pretrained(tmp_path)
     model = timm.create_model("moonvit3d_so400m", pretrained=True, pretrained_cfg_overlay={"file": tmp_path}).eval()
     frames = noise(7, 56, 84)

@@ -80,7 +80,7 @@ def test_a_head_learns_order_from_cached_features_and_the_result_is_an_ordinary_
     assert (log[0]["held_out_before"]["top-1"], log[-1]["held_out"]["top-1"]) == (0.5, 1)
 
     encoder = Encoder.from_pretrained(output)
-    assert search_sampling(None, encoder.model) == Sampling(frames_apart=True)
+    assert search_sampling(None, encoder.config) == Sampling(frames_apart=True)
     assert [method.scores["top-1"].value for method in evaluate(folder / "labels.csv", encoder).methods][:2] == [1, 0.5]
     build_index([folder / "up5.mkv", folder / "down5.mkv"], tmp_path / "index", encoder)
     for text in TEXTS:
@@ -111,20 +111,20 @@ def test_a_trained_tower_records_joint_groups_and_decodes_in_other_processes(fol
     assert {"tower.positions.time", "tower.blocks.0.wo.weight", "vector_head.attention.latent"} <= changed(
         folder, tmp_path
     )
-    assert (model.config.trained_on_groups, search_sampling(None, model)) == (True, Sampling())
+    assert (model.config.frames_apart, search_sampling(None, model.config)) == (False, Sampling(frames_apart=False))
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (["--no-frames-apart"], Sampling()),
-        (["--reuse-patches"], Sampling(frames_apart=True, reuse_patches=True)),
+        (["--no-frames-apart"], Sampling(frames_apart=False)),
+        (["--train", "tower", "--frames-apart"], Sampling(frames_apart=True)),
         (["--train", "tower", "--frames-per-group", 1], CHANGED_FRAMES),
     ],
 )
 def test_a_search_uses_the_method_of_the_training(folder, tmp_path, capsys, options, expected):
     train(capsys, folder, tmp_path, "--steps", 1, "--workers", 0, *options)
-    assert search_sampling(None, Encoder.from_pretrained(tmp_path).model) == expected
+    assert search_sampling(None, Encoder.from_pretrained(tmp_path).config) == expected
 
 
 @pytest.mark.parametrize("rate", [{"fps": 1.5}, {"num_frames": 3}])
@@ -136,7 +136,7 @@ def test_a_trained_model_brings_its_rate_size_and_template(folder, tmp_path, cap
     assert torch.equal(plain.vectors, spelled_out.vectors) and plain.grid_thw[0, 1:].prod() == 4
     assert torch.equal(pack([clip], encoder.config).grid_thw, plain.grid_thw)
     assert plan(clip, tmp_path).frames == plain.grid_thw[:, 0].sum()
-    assert search_sampling(None, encoder.model).num_frames is None
+    assert search_sampling(None, encoder.config).num_frames is None
 
     literal = encoder.encode_text(["up it goes"], template="{}")
     assert all(torch.equal(encoder.encode_text(text), literal) for text in ("up", "up it goes"))

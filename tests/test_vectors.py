@@ -4,20 +4,17 @@ import pytest
 import torch
 
 from helpers import noise, small_config
-from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, pack
+from moonvit3d import Clip, Encoder, MoonViT3D, pack
 
 MEDIA = [Clip(noise(7, 56, 84), fps=2), noise(28, 56, seed=1), Clip(noise(2, 56, 56, seed=2), fps=2)]
 
 
-@pytest.mark.parametrize("trained", [{}, {"vector_head_size": 8, "trained_on_groups": False}], ids=["plain", "trained"])
+@pytest.mark.parametrize("trained", [{}, {"vector_head_size": 8, "frames_apart": True}], ids=["plain", "trained"])
 @pytest.mark.parametrize("pooling", ["mean", "attention"])
-@pytest.mark.parametrize(
-    "sampling", [None, Sampling(frames_apart=True, reuse_patches=True), Sampling(pool_time_first=True)], ids=str
-)
-def test_embed_gives_the_vectors_of_encode_with_gradients(pooling, sampling, trained):
+def test_embed_gives_the_vectors_of_encode_with_gradients(pooling, trained):
     model = MoonViT3D(small_config(vector_pooling=pooling, **trained))
-    vectors = model.embed(pack(MEDIA, model.config, sampling).to("cpu"), sampling)
-    embeddings = Encoder(model).encode(MEDIA, sampling)
+    vectors = model.embed(pack(MEDIA, model.config).to("cpu"))
+    embeddings = Encoder(model).encode(MEDIA)
     torch.testing.assert_close(vectors.per_group, torch.cat([each.vectors for each in embeddings]))
     torch.testing.assert_close(vectors.per_input, torch.stack([each.vector for each in embeddings]))
 
@@ -28,4 +25,4 @@ def test_embed_gives_the_vectors_of_encode_with_gradients(pooling, sampling, tra
 
 def test_a_packed_batch_moves_only_its_pixels():
     moved = pack(MEDIA, small_config()).to("meta")
-    assert [name for name, tensor in vars(moved).items() if tensor.is_meta] == ["pixel_values"]
+    assert [name for name, tensor in vars(moved).items() if getattr(tensor, "is_meta", False)] == ["pixel_values"]

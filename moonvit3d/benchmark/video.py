@@ -37,8 +37,8 @@ def choose_excerpts(
     if source.is_image:
         raise ValueError(f"{source.name}: is an image. --video takes a video.")
     config = workload.config
-    sampling = resolve_sampling(Sampling(fps=fps, ignore_video_limits=True, frames_apart=frames_apart), config)
-    sampling = replace(sampling, frames_per_group=workload.own_config.frames_per_group)
+    sampling = Sampling(fps=fps, frames_apart=frames_apart, frames_per_group=workload.own_config.frames_per_group)
+    sampling = resolve_sampling(sampling, config)
     rate = sampling.fps or source.own_fps or config.fps
     excerpts: dict[int, Excerpt] = {}
     for frames in sorted({1, *frame_counts}):

@@ -66,7 +66,8 @@ class Workload:
     def config(self) -> MoonViT3DConfig:
         depth = self.own_config.num_hidden_layers
         layers = depth if self.layers is None else require_int("--layers", self.layers, 1, depth)
-        return replace(self.own_config, num_hidden_layers=layers, frames_per_group=MAX_GROUP_FRAMES)
+        unlimited = replace(self.own_config, max_video_patches=None, max_video_frames=None)
+        return replace(unlimited, num_hidden_layers=layers, frames_per_group=MAX_GROUP_FRAMES)
 
     @property
     def sampling(self) -> Sampling:
@@ -77,8 +78,6 @@ class Workload:
             max_patches=max(1, self.width // patch) * max(1, self.height // patch),
             frames_per_group=MAX_GROUP_FRAMES if self.attention == "group" else 1,
             frames_apart=False,
-            reuse_patches=False,
-            ignore_video_limits=True,
         )
 
     @property
@@ -122,7 +121,7 @@ class Workload:
             model = MoonViT3D(self.config, backend=self.backend).to(device, dtype).eval()
         else:
             model = MoonViT3D.from_pretrained(self.model, device=device, dtype=dtype, backend=self.backend)
-            model.config = model.tower.config = self.config
+            model.config = self.config
             del model.tower.blocks[self.config.num_hidden_layers :]
         if self.quantize:
             model.quantize_int8()
@@ -134,6 +133,7 @@ class Workload:
             return self._in_one_call(_peer_model(self.config, *self.placement))
         model = self.load()
         if self.attention == "full":
+            model.config = model.config.with_method(frames_apart=False)
             model.tower.__class__ = _FullAttentionTower
             return self._in_one_call(model)
         encoder, sampling = Encoder(model), self.sampling

@@ -11,7 +11,7 @@ from einops import EinopsError
 from moonvit3d._utils.checks import check_format_version
 from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints.families import moonshot, native
-from moonvit3d.checkpoints.families.family import Family, Tensors
+from moonvit3d.checkpoints.families.family import Family, Tensors, with_time_weight
 from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.manifest import verify_manifest
@@ -33,10 +33,10 @@ class Checkpoint:
         self.raw_config = raw = files.read_json(files.require("config.json"))
         with self._translating_errors():
             self.family = self._identify(raw)
-            preprocessor = {} if self.family is native.NATIVE else read_preprocessor_config(files)
-            self.config = self.family.read_config(raw, preprocessor)
-            if self.family is native.NATIVE and int(raw["format_version"]) < 4:
-                self.config = native.upgrade_config(self.config, files)
+            if self.family is native.NATIVE:
+                self.config, self.records = native.read_config(raw, files), native.fingerprinted_records(raw)
+            else:
+                self.config, self.records = self.family.read_config(raw, read_preprocessor_config(files)), {}
             self.rounded_from: dict[str, str] = dict(raw.get("rounded_from", {}))  # see `IdentityTracker`
         self.text_encoder_files = None
         if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
@@ -58,7 +58,7 @@ class Checkpoint:
                 stacklevel=2,
             )
             config = replace(config, projector="none")
-        return config, tensors
+        return config, with_time_weight(tensors)
 
     def check(self, tensors: Tensors, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise unless the tensors are exactly those that the model has."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from moonvit3d.checkpoints.families.family import with_time_table
 from moonvit3d.config import UNFINGERPRINTED, ModelIdentity, MoonViT3DConfig
 
 
@@ -18,10 +19,14 @@ def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data).hexdigest()
 
 
-def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> str:
-    """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow."""
+def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor], **records: object) -> str:
+    """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow.
+
+    `records` are the retired config fields of a model that an earlier release saved.
+    """
+    tensors = with_time_table(tensors)
     defaults = MoonViT3DConfig().to_dict() | {name: getattr(config, name) for name in UNFINGERPRINTED}
-    settings = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
+    settings = {name: value for name, value in config.to_dict().items() if value != defaults[name]} | records
     is_serial = any(tensor.is_mps for tensor in tensors.values())  # its ops crash when several threads call them
     with ThreadPoolExecutor(4) as pool:
         digests = dict(zip(tensors, (map if is_serial else pool.map)(_digest, tensors.values()), strict=True))
@@ -35,14 +40,18 @@ def change_stamp(module: nn.Module) -> tuple[object, ...]:
     """
     parameters = list(module.parameters())
     counters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
-    samples = torch.cat([p.detach().flatten()[:: p.numel() // 61 + 1].float() for p in parameters])
-    return *counters, samples.cpu().numpy().tobytes()
+    samples: dict[torch.device, list[Tensor]] = {}  # a model may be split over devices, and offloaded to "meta"
+    for p in parameters:
+        samples.setdefault(p.device, []).append(p.detach().flatten()[:: p.numel() // 61 + 1].float())
+    values = (torch.cat(each).cpu().numpy().tobytes() for device, each in samples.items() if device.type != "meta")
+    return *counters, *values
 
 
 class IdentityTracker:
     """Keeps a model's identity for as long as its weights stay as they are.
 
-    `as_held` is the fingerprint of the weights in memory, which differs from the identity's once they are rounded.
+    `as_held` is the fingerprint of the weights in memory, which differs from the identity's once they are rounded,
+    or if that has retired config fields in it.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ Dtype = Annotated[
 ]
 SearchModel = Annotated[str, Option(help="Chooses the frames of a long video for SmolVLM; none spreads them evenly.")]
 FramesApart = Annotated[
-    bool | None, Option(help="Per-frame attention instead of joint attention. Default: as the model was trained.")
+    bool | None, Option(help="Per-frame attention instead of joint attention. Default: the model's.")
 ]
 
 
@@ -48,12 +48,6 @@ def _sampling(
     split_at_cuts: Annotated[bool, Option("--split-at-cuts", help="Start a new group at each hard cut.")] = False,
     split_at_motion: Annotated[bool, Option("--split-at-motion", help="Pool only near-identical frames.")] = False,
     frames_apart: FramesApart = None,
-    reuse_patches: Annotated[
-        bool | None,
-        Option(help="Compute once what repeats in a group; approximate. Default: as the model was trained."),
-    ] = None,
-    ignore_video_limits: Annotated[bool, Option("--ignore-video-limits", hidden=True)] = False,
-    pool_time_first: Annotated[bool, Option("--pool-time-first", hidden=True)] = False,
 ) -> Sampling:
     return Sampling(**locals())
 

@@ -41,9 +41,9 @@ def train(
         str | None, Option(help="tower, to train it too. Default: only the projector, or for retrieval the head.")
     ] = None,
     learning_rate: Annotated[
-        float | None, Option(help="For projector, head and time table. Default: 5e-4, or for retrieval 2e-4.")
+        float | None, Option(help="For the projector or head. Default: 5e-4, or for retrieval 2e-4.")
     ] = None,
-    tower_learning_rate: Annotated[float, Option(help="For the rest of the tower.")] = 2e-5,
+    tower_learning_rate: Annotated[float, Option(help="For the tower.")] = 2e-5,
     gradient_accumulation: Annotated[int, Option(help="Answers: micro-batches of each rank's batch.")] = 1,
     merge: Annotated[int, Option(help="With --lm, a token is this many patches square.")] = 2,
     toggle_tokens: Annotated[
@@ -77,7 +77,7 @@ def train(
         command = ["evaluate", str(split)]
     else:
         command = ["index", "VIDEOS", "-o", "INDEX"]
-    stored = dict.fromkeys(("fps", "num_frames", "max_patches", "frames_per_group", "frames_apart", "reuse_patches"))
+    stored = dict.fromkeys(("fps", "num_frames", "max_patches", "frames_per_group", "frames_apart"))
     flags = ["--model", str(output), *sampling_flags(replace(sampling, **stored))]  # type: ignore[arg-type]
     print(f"Saved to {output}. Try: moonvit3d {shlex.join(command + flags)}")
 

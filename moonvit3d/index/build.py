@@ -178,7 +178,7 @@ def _settle(
     if header is None:
         network = model.encoder.model
         identity = replace(network.identity, quantize=None)
-        settings = IndexSettings(identity, search_sampling(sampling, network), network.config.vector_size)
+        settings = IndexSettings(identity, search_sampling(sampling, network.config), network.config.vector_size)
         return IndexHeader(settings), model
     if model.needs_checking and (identity := model.encoder.model.identity).source:  # the model may have moved
         header.settings = replace(header.settings, model=replace(identity, quantize=None))

@@ -135,7 +135,6 @@ def _with_defaults(sampling: Sampling, config: MoonViT3DConfig) -> dict[str, Any
     """An unset option has the value of the config's field of the same name, with these exceptions."""
     defaults = {
         **config.to_dict(),
-        **sampling.method._asdict(),
         "start_seconds": 0,
         "fps": None if sampling.num_frames else config.fps,
         "max_patches": config.max_frame_patches if config.max_frame_patches == config.max_image_patches else None,

@@ -184,12 +184,10 @@ class Part:
     def settings(self) -> IndexSettings:
         """Raises one of `DECODING_ERRORS` where they are damaged."""
         options = self.value("sampling")
-        if self.version == 1:  # files that are added to such an index are embedded as its first ones were
-            options |= {"frames_apart": False, "reuse_patches": False}
-            options |= {"pool_time_first": True, "ignore_video_limits": True}
+        options = {"frames_apart": False} | options
         model = ModelIdentity(**self.value("model") | {"quantize": None})
         width = self.value("width") or self._parquet.schema_arrow.field("embedding").type.list_size
-        return IndexSettings(model, Sampling(**options), width)
+        return IndexSettings(model, Sampling.from_stored(options), width)
 
     def records(self) -> dict[str, tuple[Record, int]]:
         """Each media file's record and number of rows, without decoding any. Only for an intact part."""

@@ -152,9 +152,8 @@ class Index:
 
         if isinstance(like, Embedding):
             self._model.check(like.model)
-            like.require_method(settings.sampling.method, f"the index {self.folder}")
             return like.vector.numpy()
-        whole = replace(settings.sampling, start_seconds=None, end_seconds=None, **settings.sampling.method._asdict())
+        whole = replace(settings.sampling, start_seconds=None, end_seconds=None)
         return self._model.encoder.encode([like], whole, tokens=False)[0].vector.numpy()
 
     def info(self) -> Info:

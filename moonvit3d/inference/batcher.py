@@ -14,7 +14,7 @@ from itertools import islice
 from os import PathLike
 
 from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started, batch_room, decode, patch_count
+from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started, decode, patch_count
 from moonvit3d.media import Cancellation
 
 DEADLINE_SECONDS = 0.005  # how long a batch with room waits for a job that may yet come
@@ -210,7 +210,7 @@ class Batcher:
             while lane.is_decoding and self._wait_for_turn(lane):
                 event = next(events)
                 at_once |= isinstance(event, Started) and event.is_live
-                room = self._capacity if at_once and patch_count(event) else batch_room(lane.job, event)
+                room = self._capacity if at_once and patch_count(event) else patch_count(event)
                 with self._changed:
                     self._turns.remove(lane)
                     lane.was_slow, lane.turn_began = lane.turn_seconds > _SLOW_TURN_SECONDS, math.inf

@@ -1,8 +1,8 @@
 """What encoding gives, and its file format."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple, Self
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,11 +10,19 @@ from torch import Tensor
 from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.tensor_files import load_tensors, save_tensors
 from moonvit3d.config import ModelIdentity
-from moonvit3d.sampling import Method, Sampling
+from moonvit3d.sampling import Sampling
 
 FORMAT = "moonvit3d.embedding"
 FORMAT_VERSION = 2
 _PER_GROUP = ("vectors", "start_seconds", "end_seconds", "grid_thw", "tokens_per_group")
+
+
+class Method(NamedTuple):
+    """How an embedding was computed. Only files from before release 0.4.0 have either of the last two set."""
+
+    frames_apart: bool = False
+    reuse_patches: bool = False
+    pool_time_first: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,7 +37,7 @@ class Embedding:
     tokens_per_group: Tensor  # (groups,), for tokens.split(tokens_per_group.tolist())
     model: ModelIdentity
     sampling: Sampling
-    method: Method = field(default_factory=Method)  # the sampling's, except in a version 1 file
+    method: Method = field(default_factory=Method)
 
     @property
     def vector(self) -> Tensor:
@@ -40,19 +48,8 @@ class Embedding:
 
     def was_sampled_with(self, sampling: Sampling) -> bool:
         """Whether every option that `sampling` sets is one that this was made with."""
-        return sampling.to_dict().items() <= (self.sampling.to_dict() | self.method._asdict()).items()
-
-    def require_method(self, method: Method, owner: str) -> None:
-        """Refuse to stand in for what `owner` makes by another method. A single frame is the same by any method.
-
-        Patch reuse only approximates the same result, so it does not count.
-        """
-        theirs, ours = (each._replace(reuse_patches=False) for each in (method, self.method))
-        if theirs != ours and self.grid_thw[:, 0].max() > 1:
-            raise ValueError(
-                f"The embedding was made with {ours}, and {owner} uses {theirs}. Pass the video itself, or embed it "
-                f"again with frames_apart={theirs.frames_apart} and pool_time_first={theirs.pool_time_first}."
-            )
+        own = replace(self.sampling, frames_apart=self.method.frames_apart)
+        return sampling.to_dict().items() <= own.to_dict().items()
 
     def save(self, path: StrPath) -> None:
         """Write a safetensors file with a checksum. It appears whole or not at all.
@@ -94,10 +91,10 @@ class Embedding:
         try:
             per_group = {name: tensors[name] for name in _PER_GROUP}
             model = ModelIdentity(**json.loads(metadata["model"]))
-            sampling = Sampling(**json.loads(metadata["sampling"]))
+            sampling = Sampling.from_stored(json.loads(metadata["sampling"]))
             is_version_1 = metadata["format_version"] == "1"
             method = Method(pool_time_first=True) if is_version_1 else Method(**json.loads(metadata["method"]))
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{path}: has a damaged header ({error!r}). {remedy}") from error
         return cls(tokens=tensors.get("tokens"), **per_group, model=model, sampling=sampling, method=method)
 

@@ -55,6 +55,7 @@ class Encoder:
         dtype: str | torch.dtype | None = None,
         backend: str = "auto",
         quantize: str | None = None,
+        frames_apart: bool | None = None,
         decoder: str = "pyav",
         workers: int | None = None,
         revision: str | None = None,
@@ -70,6 +71,7 @@ class Encoder:
             dtype: By default bfloat16 on a GPU that has it, and float32 otherwise.
             backend: "auto", "cpu", "triton" or "torch".
             quantize: "int8" for faster, approximate inference on a CPU, or "auto" for the command line's choice.
+            frames_apart: Sets `config.frames_apart`: whether each frame attends only to itself.
             decoder: "pyav" or "decord".
             workers: Threads that open, decode and resize. The result does not depend on it.
             revision: A branch, tag or commit on the hub.
@@ -91,6 +93,7 @@ class Encoder:
             dtype=dtype,
             backend=backend,
             quantize=quantize,
+            frames_apart=frames_apart,
             revision=revision,
             cache_dir=cache_dir,
             token=token,
@@ -147,7 +150,7 @@ class Encoder:
         """
         require_choice("on_error", on_error, ("raise", "return"))
         inputs = media if isinstance(media, list | tuple) else [media]
-        sampling = resolve_sampling(sampling, self.model)
+        sampling = resolve_sampling(sampling, self.config)
         jobs = [Job(each, sampling, keep_tokens=tokens) for each in inputs]
         outputs = []
         with progress_bar("Encoding", len(jobs), show=progress) as advance:
@@ -174,7 +177,7 @@ class Encoder:
         Raises:
             MediaError: As for `encode`, and so are the other errors.
         """
-        sampling, identity = resolve_sampling(sampling, self.model), self.model.identity
+        sampling, identity = resolve_sampling(sampling, self.config), self.model.identity
         batcher = pipeline.make_batcher(self.model, decoder=self.decoder, workers=self.workers, in_order=True)
         batcher.submit(Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged))
         batcher.close()
@@ -232,7 +235,8 @@ class Encoder:
         quantize = f", quantize={identity.quantize!r}" if identity.quantize else ""
         return (
             f"Encoder(source={identity.source!r}, device='{model.device}', dtype={model.dtype}, "
-            f"backend={backend.name!r}{kernels}{quantize}, decoder={self.decoder!r})"
+            f"backend={backend.name!r}{kernels}{quantize}, frames_apart={self.config.frames_apart}, "
+            f"decoder={self.decoder!r})"
         )
 
 

@@ -4,7 +4,6 @@ A job's events are `Started`, its groups in order, and `Finished`. A failure cut
 carries the error.
 """
 
-import math
 from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from torch import Tensor
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, open_media
 from moonvit3d.preprocess import Group, InputPlan, plan_input, read_groups
-from moonvit3d.preprocess.cost import REUSE_BATCH_FACTOR
 from moonvit3d.sampling import Sampling
 
 
@@ -60,12 +58,6 @@ Batch = list[tuple[Job, Event]]
 def patch_count(event: Event) -> int:
     """How much work the event is for the model."""
     return len(event.patches) if isinstance(event, Group) and event.patches is not None else 0
-
-
-def batch_room(job: Job, event: Event) -> int:
-    """How much of a batch's capacity the event takes."""
-    can_reuse = job.sampling.method.reuse_patches and isinstance(event, Group) and event.grid[0] > 1
-    return math.ceil(patch_count(event) / (REUSE_BATCH_FACTOR if can_reuse else 1))
 
 
 def decode(job: Job, config: MoonViT3DConfig, decoder: str, resizing: Executor | None) -> Generator[Event, None, None]:

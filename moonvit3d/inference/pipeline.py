@@ -15,7 +15,7 @@ from moonvit3d._utils.memory import require_room_for_tokens
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import INPUT_FAILURES, MediaError
 from moonvit3d.inference.batcher import Batcher
-from moonvit3d.inference.embedding import Embedding
+from moonvit3d.inference.embedding import Embedding, Method
 from moonvit3d.inference.jobs import EncodedGroup, Event, Finished, Job, Started
 from moonvit3d.inference.runner import Launched, Runner
 from moonvit3d.model import MoonViT3D
@@ -146,7 +146,7 @@ class Collector:
             tokens_per_group=torch.tensor([self._config.count_tokens(*group.grid[1:]) for group in groups]),
             model=self._identity,
             sampling=self._sampling,
-            method=self._sampling.method,
+            method=Method(bool(self._sampling.frames_apart)),
         )
 
     def _append(self, buffer: Tensor | None, row: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Plan:
     fps: float | None  # None for an image, and with num_frames
     max_patches: int
     grid_hw: tuple[int, int]  # patch rows and columns of each frame
-    is_upper_bound: bool  # where groups are skipped or split, or patches reused, the pixels decide the true figures
+    is_upper_bound: bool  # where groups are skipped or split, the pixels decide the true figures
 
 
 def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sampling | None = None) -> Plan:
@@ -70,12 +70,12 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
     frames, (_, _, rows, columns) = input_plan.schedule.samples or 0, input_plan.geometry
     grids = input_plan.grids()
     largest = max(map(math.prod, grids))
-    flops = input_plan.flops(config, sampling.method.frames_apart)
+    flops = input_plan.flops(config, bool(sampling.frames_apart))
     if sampling.splits_groups:  # every frame may begin a group; shorter groups cost less, but for their projector
         grids = Counter({(1, rows, columns): frames})
         flops += (frames - input_plan.grids().total()) * cost.projector_flops(config, rows, columns)
     tokens = grids.total() * config.count_tokens(rows, columns)
-    capacity = cost.batch_patches("cpu") * (cost.REUSE_BATCH_FACTOR if sampling.method.reuse_patches else 1)
+    capacity = cost.batch_patches("cpu")
     one_batch = cost.activation_elements(config, max(largest, min(capacity, frames * rows * columns)))
     return Plan(
         frames=frames,
@@ -87,7 +87,7 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
         fps=input_plan.schedule.fps,
         max_patches=input_plan.max_patches,
         grid_hw=(rows, columns),
-        is_upper_bound=(sampling.content_aware or sampling.method.reuse_patches) and frames > 1,
+        is_upper_bound=sampling.content_aware and frames > 1,
     )
 
 

@@ -53,7 +53,7 @@ class Runner:
             if isinstance(event, Started):
                 self._names[job] = event.name
             elif isinstance(event, Group) and patch_count(event) and job not in self._failed:
-                by_method.setdefault(job.sampling.method, []).append((job, event))
+                by_method.setdefault(job.sampling.frames_apart, []).append((job, event))
         return Launched(batch, [(work, self._try(work)) for work in by_method.values()])
 
     def collect(self, launched: Launched) -> Iterator[tuple[Job, Event]]:
@@ -113,9 +113,9 @@ class Runner:
         )
         pixel_values = normalise(torch.cat(parts, out=patches).to(model.device, non_blocking=on_gpu), model.config)
         grid_thw = torch.tensor([group.grid for _, group in work], device="cpu")
-        method, with_tokens = work[0][0].sampling.method, any(job.keep_tokens for job, _ in work)
+        frames_apart, with_tokens = work[0][0].sampling.frames_apart, any(job.keep_tokens for job, _ in work)
 
-        vectors, tokens = model.vectors_and_tokens(pixel_values, grid_thw, method, with_tokens)
+        vectors, tokens = model.vectors_and_tokens(pixel_values, grid_thw, frames_apart, with_tokens)
 
         is_finite = vectors.isfinite().all() & (tokens is None or tokens.isfinite().all())
         return _Outputs(

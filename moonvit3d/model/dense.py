@@ -26,7 +26,7 @@ class DenseMoonViT3D(nn.Module):
     def __init__(self, model: MoonViT3D, frames_apart: bool | None = None) -> None:
         super().__init__()
         self.model = model
-        self.frames_apart = resolve_sampling(Sampling(frames_apart=frames_apart), model).method.frames_apart
+        self.frames_apart = bool(resolve_sampling(Sampling(frames_apart=frames_apart), model.config).frames_apart)
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens, (groups, tokens, width), and unit vectors. Pixels that do not fill a merge window are ignored."""
@@ -83,7 +83,7 @@ def clip_features(tower: Tower, clips: Tensor, layers: Sequence[int]) -> list[Te
     for first, end, length in ((0, whole, size), (whole, frames, frames - whole)):
         if end > first:
             groups = clips[:, first:end].reshape(-1, length, *clips.shape[2:])
-            features = group_features(tower, groups, layers, tower.config.trained_apart)
+            features = group_features(tower, groups, layers, tower.config.frames_apart)
             parts.append([x.reshape(-1, end - first, *x.shape[2:]) for x in features])
     return [torch.cat(pieces, dim=1) for pieces in zip(*parts, strict=True)]
 

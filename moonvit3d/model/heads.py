@@ -26,6 +26,8 @@ class PackedInputs(Protocol):
     def start_seconds(self) -> Tensor: ...
     @property
     def end_seconds(self) -> Tensor: ...
+    @property
+    def frames_apart(self) -> bool | None: ...
 
 
 class Vectors(NamedTuple):
@@ -92,19 +94,17 @@ class VectorHead(nn.Module):
         if config.vector_head_size:
             self.projection = nn.Linear(2 * config.hidden_size, config.vector_head_size, bias=False)
 
-    def group_vectors(self, patches: Tensor, pooled: Tensor, grid_thw: Tensor, pool_time_first: bool) -> Tensor:
+    def group_vectors(self, patches: Tensor, pooled: Tensor, grid_thw: Tensor) -> Tensor:
         """float32 unit vectors, (groups, width), from the features before and after the mean over time."""
-        pools_frames = not pool_time_first and (self.attention is not None or self.projection is not None)
+        pools_frames = self.attention is not None or self.projection is not None
         frames = self(patches[:, None], frame_sizes(grid_thw)) if pools_frames else None
         if frames is None or self.attention is None:
             vectors: Tensor = self(pooled, grid_thw[:, 1:].prod(1) // pooled.shape[1])
         else:  # an attention pool learned on single frames, and a mean over time blends what moves
             vectors = mean_direction(frames, grid_thw[:, 0])
-        if self.projection is None:
+        if frames is None or self.projection is None:
             return vectors
-
-        motion = torch.zeros_like(vectors) if frames is None else _motion(frames, grid_thw[:, 0])
-        return self.project(torch.cat([vectors, motion], dim=1))
+        return self.project(torch.cat([vectors, _motion(frames, grid_thw[:, 0])], dim=1))
 
     def project(self, appearance_and_motion: Tensor) -> Tensor:
         """(groups, 2 D) -> float32 unit vectors, (groups, width). The input's length does not matter."""

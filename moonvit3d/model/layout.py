@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
-from moonvit3d.model.backends import Keys
 from moonvit3d.model.positions import rotary_table
 
 Arguments = ParamSpec("Arguments")
@@ -22,8 +21,6 @@ class Sequences(NamedTuple):
     cu_seqlens: Tensor  # int32 (sequences + 1,), on the host, so that reading it never waits for a device
     max_seqlen: int
     rotary: Tensor | None  # float32 (patches, head_size / 2, 2); None for a model without RoPE
-    key_weights: Tensor | None = None  # (patches,): how many patches each key stands for
-    keys: Keys | None = None  # for sequences that attend to rows outside themselves
 
 
 class PackedLayout(NamedTuple):

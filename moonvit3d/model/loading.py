@@ -39,9 +39,9 @@ def load_model(
     # Copies, because the tensors are mapped from files that may be replaced while the model lives.
     model.load_state_dict({name: t.to(device, dtype, copy=True) for name, t in stored.items()}, assign=True)
 
-    as_stored = fingerprint(config, stored)
+    as_stored = fingerprint(config, stored, **checkpoint.records)
     is_rounded = any(torch.promote_types(tensor.dtype, dtype) != dtype for tensor in stored.values())
-    as_held = fingerprint(config, model.state_dict()) if is_rounded else as_stored
+    as_held = fingerprint(config, model.state_dict()) if is_rounded or checkpoint.records else as_stored
     files = checkpoint.files
     identity = ModelIdentity(checkpoint.rounded_from.get(as_stored, as_stored), files.source, files.revision)
     return model.eval(), IdentityTracker(identity, as_held, model)

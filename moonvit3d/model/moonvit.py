@@ -1,7 +1,6 @@
 """MoonViT-3D: the tower and its heads."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Self
 
 import torch
@@ -17,7 +16,7 @@ from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
 from moonvit3d.model.loading import fastest_cpu_precision, load_model, resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
-from moonvit3d.sampling import Method, Sampling, resolve_sampling, sampling_or_default
+from moonvit3d.sampling import Sampling, sampling_or_default
 
 
 class MoonViT3D(nn.Module):
@@ -34,38 +33,28 @@ class MoonViT3D(nn.Module):
     def __init__(self, config: MoonViT3DConfig, *, backend: str = "auto") -> None:
         super().__init__()
         require_choice("backend", backend, BACKENDS)
-        self.config = config
+        self._config = config
         self.tower = Tower(config, backend)
         self.projector = Projector(config)
         self.vector_head = VectorHead(config)
         self.text_encoder_files: TextEncoderFiles | None = None
-        self.had_joint_gradients = False  # whether `forward` may have trained a projector on joint groups
         self.identity_tracker = IdentityTracker()
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
-        """Encode packed groups into tokens. This is the plain architecture: a tower learns joint attention through it.
+        """Encode packed groups into tokens.
 
         Args:
             pixel_values: Normalised patches, (patches, 3, P, P).
             grid_thw: (groups, 3): frames, patch rows and patch columns. On the CPU, nothing waits for the device.
-            sampling: May ask for `frames_apart` or `reuse_patches`. A model whose config records per-frame training
-                keeps that.
+            sampling: Its `frames_apart` overrides the config's, for inference only.
 
         Returns:
             (tokens, width).
 
         Raises:
-            ValueError: The grids do not describe these patches.
+            ValueError: The grids do not describe these patches, or the override differs while gradients are on.
         """
-        frames_apart, reuse_patches = self._frames_apart(sampling), sampling_or_default(sampling).method.reuse_patches
-        if torch.is_grad_enabled() and not frames_apart:
-            self.had_joint_gradients = True
-        pooled = self.tower(pixel_values, grid_thw, frames_apart=frames_apart, reuse_patches=reuse_patches)
-        return self._project(pooled)
-
-    def _frames_apart(self, sampling: Sampling | None) -> bool:
-        asked = sampling_or_default(sampling).frames_apart
-        return self.config.trained_apart if asked is None else asked
+        return self._project(self.tower(pixel_values, grid_thw, frames_apart=_override(sampling)))
 
     def forward_features(
         self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,), sampling: Sampling | None = None
@@ -76,7 +65,7 @@ class MoonViT3D(nn.Module):
             pixel_values: As for `forward`.
             grid_thw: As for `forward`.
             layers: The blocks' indices. Later blocks do not run.
-            sampling: As for `forward`, but patches are never reused.
+            sampling: As for `forward`.
 
         Returns:
             One (patches, hidden) tensor per layer.
@@ -84,7 +73,7 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: A layer does not exist, or the grids do not describe these patches.
         """
-        return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=self._frames_apart(sampling))
+        return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=_override(sampling))
 
     @torch.no_grad()
     def attention_maps(
@@ -103,7 +92,7 @@ class MoonViT3D(nn.Module):
             grid_thw: As for `forward`.
             query: The patch's index in `pixel_values`. In the first group: (frame * rows + row) * columns + column.
             layers: The blocks' indices.
-            sampling: As for `forward_features`.
+            sampling: As for `forward`.
 
         Returns:
             For each layer, float32 (heads, frames, rows, columns) over the query's group. Each head sums to 1.
@@ -111,16 +100,15 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: A layer or the query does not exist, or the grids do not describe these patches.
         """
-        frames_apart = self._frames_apart(sampling)
-        return self.tower.attention_maps(pixel_values, grid_thw, query, layers, frames_apart=frames_apart)
+        return self.tower.attention_maps(pixel_values, grid_thw, query, layers, frames_apart=_override(sampling))
 
     def forward_vectors(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
-        """Encode packed groups into one vector each, by the method of `Encoder.encode`.
+        """Encode packed groups into one vector each, as `Encoder.encode` does.
 
         Args:
             pixel_values: As for `forward`.
             grid_thw: As for `forward`.
-            sampling: Gives the method: `frames_apart`, `reuse_patches` and `pool_time_first`.
+            sampling: As for `forward`.
 
         Returns:
             float32 unit vectors, (groups, width).
@@ -128,15 +116,15 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The grids do not describe these patches.
         """
-        method = resolve_sampling(sampling, self).method
-        return self.vectors_and_tokens(pixel_values, torch.as_tensor(grid_thw).cpu(), method, with_tokens=False)[0]
+        grid_thw = torch.as_tensor(grid_thw).cpu()
+        return self.vectors_and_tokens(pixel_values, grid_thw, _override(sampling), with_tokens=False)[0]
 
     def embed(self, packed: PackedInputs, sampling: Sampling | None = None) -> Vectors:
         """Give the vectors that `Encoder.encode` gives, with gradients.
 
         Args:
             packed: From `pack`.
-            sampling: The one that `pack` was given.
+            sampling: As for `forward`. By default the one that `pack` was given.
 
         Returns:
             `per_group` and `per_input`.
@@ -144,23 +132,18 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The batch is empty.
         """
+        sampling = sampling_or_default(sampling).over(Sampling(frames_apart=packed.frames_apart))
         per_group = self.forward_vectors(packed.pixel_values, packed.grid_thw, sampling=sampling)
         seconds = packed.end_seconds - packed.start_seconds
         return Vectors(per_group, input_vectors(per_group, seconds, packed.groups_per_input))
 
     def vectors_and_tokens(
-        self, pixel_values: Tensor, grid_thw: Tensor, method: Method, with_tokens: bool
+        self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool | None, with_tokens: bool
     ) -> tuple[Tensor, Tensor | None]:
         """(groups, width) and (tokens, width), from one run of the tower. `grid_thw` is on the host."""
-        pooled, patches = self.tower(
-            pixel_values,
-            grid_thw,
-            frames_apart=method.frames_apart,
-            reuse_patches=method.reuse_patches,
-            return_patches=True,
-        )
+        pooled, patches = self.tower(pixel_values, grid_thw, frames_apart=frames_apart, return_patches=True)
         with self.tower.resolve_backend().linear_layers():
-            vectors = self.vector_head.group_vectors(patches, pooled, grid_thw, method.pool_time_first)
+            vectors = self.vector_head.group_vectors(patches, pooled, grid_thw)
         return vectors, self._project(pooled) if with_tokens else None
 
     def _project(self, pooled: Tensor) -> Tensor:
@@ -185,12 +168,15 @@ class MoonViT3D(nn.Module):
         return self.tower.patch_embed.weight.dtype
 
     @property
-    def attends_jointly(self) -> bool:
-        """Whether the model has learned from groups, by its config or by training since it was loaded."""
-        if self.config.attends_jointly or self.config.trained_apart:
-            return self.config.attends_jointly
-        time = self.tower.positions.time_table()
-        return time is not None and bool(time.any())
+    def config(self) -> MoonViT3DConfig:
+        return self._config
+
+    @config.setter
+    def config(self, config: MoonViT3DConfig) -> None:
+        self._config = self.tower.config = config
+
+    def extra_repr(self) -> str:
+        return f"frames_apart={self.config.frames_apart}"
 
     @property
     def identity(self) -> ModelIdentity:
@@ -206,6 +192,7 @@ class MoonViT3D(nn.Module):
         dtype: str | torch.dtype | None = None,
         backend: str = "auto",
         quantize: str | None = None,
+        frames_apart: bool | None = None,
         revision: str | None = None,
         cache_dir: StrPath | None = None,
         token: str | bool | None = None,
@@ -220,6 +207,7 @@ class MoonViT3D(nn.Module):
             backend: "auto", "cpu", "triton" or "torch".
             quantize: "int8" for faster, approximate inference on a CPU. "auto", where no dtype is given, takes the
                 fastest precision that keeps this model's results on this hardware.
+            frames_apart: Sets `config.frames_apart`. False lets a released SigLIP or SmolVLM learn the order of frames.
             revision: A branch, tag or commit on the hub.
             cache_dir: Where hub files are kept.
             token: For a private or gated repository.
@@ -243,7 +231,9 @@ class MoonViT3D(nn.Module):
         )
         if wants_fastest and device.type == "cpu" and backend != "triton":  # Triton's interpreter has no bfloat16
             dtype, quantize = fastest_cpu_precision(checkpoint.config, backend)
-        model, identity = load_model(checkpoint, partial(cls, backend=backend), device, dtype)
+        checkpoint.config = checkpoint.config.with_method(frames_apart)
+        model, identity = load_model(checkpoint, lambda config: cls(config, backend=backend), device, dtype)
+        model.tower.warns_of_order = frames_apart is None
         model.identity_tracker, model.text_encoder_files = identity, checkpoint.text_encoder_files
         if quantize == "int8":
             model.quantize_int8()
@@ -279,3 +269,7 @@ class MoonViT3D(nn.Module):
                 "the saved folder could not be loaded. If it has adapters, call peft's merge_and_unload() first."
             )
         save_checkpoint(folder, self.config, tensors, self.text_encoder_files, self.identity_tracker.rounded_from)
+
+
+def _override(sampling: Sampling | None) -> bool | None:
+    return sampling_or_default(sampling).frames_apart

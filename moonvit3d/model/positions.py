@@ -3,12 +3,14 @@
 Each is a function of the patch's coordinates, so one call serves a batch of any grids, and nothing is cached.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
+from moonvit3d.config import MAX_GROUP_FRAMES, TIME_GAIN, MoonViT3DConfig
 
 _CUBIC_A = -0.75  # as in `F.interpolate`
 
@@ -44,25 +46,36 @@ class Positions(nn.Module):
         if not self.space.is_meta:  # where it would import the compiler
             nn.init.normal_(self.space, std=0.02)
         learned = config.time_embedding == "learned"
-        self.time = nn.Parameter(torch.zeros(MAX_GROUP_FRAMES, config.hidden_size)) if learned else None
+        self.time_weight = nn.Parameter(torch.zeros(MAX_GROUP_FRAMES, config.hidden_size)) if learned else None
 
     def forward(self, x: Tensor, coordinates: Tensor, grids: Tensor, with_time: bool = True) -> Tensor:
         """Adds the space and time terms to x, (patches, D). The other two are those of the `PackedLayout`."""
         terms = self._space_terms(coordinates, grids)
-        if with_time and (time := self.time_table()) is not None:
-            # A single frame gets no time term, but a row of zeros.
-            frame = torch.where(grids[:, 0] > 1, coordinates[:, 0], MAX_GROUP_FRAMES)
+        if (with_time or torch.is_grad_enabled()) and (time := self.time_table()) is not None:
+            # A frame on its own gets a row of zeros. The table then still has a gradient, which DDP requires.
+            frame = torch.where((grids[:, 0] > 1) & with_time, coordinates[:, 0], MAX_GROUP_FRAMES)
             terms = terms + F.embedding(frame, F.pad(time.to(terms.dtype), (0, 0, 0, 1)))
         return x + terms.to(self.space.dtype)
 
     def time_table(self) -> Tensor | None:
         """(4, D): the term of each frame of a group. The sinusoid has all its sines, then all its cosines."""
-        if self.config.time_embedding != "sinusoid":
-            return self.time
+        if (weight := self.time_weight) is not None:
+            # The table starts at zero, and must grow to a tenth of the space table's size before it matters. So it
+            # is TIME_GAIN times the weight. The gradient is left unscaled, so that it does not dominate clipping, and
+            # so that the gain multiplies the learning rate by the same factor under any optimizer.
+            return weight.detach() * TIME_GAIN + (weight - weight.detach())
+        if self.config.time_embedding == "none":
+            return None
         width, device = self.config.hidden_size, self.space.device
         frequencies = 10000.0 ** -(torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
         angles = torch.arange(MAX_GROUP_FRAMES, device=device)[:, None] * frequencies
         return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Also takes the table itself, as model.safetensors and earlier releases' state dicts hold it."""
+        if f"{prefix}time" in state_dict:
+            state_dict[f"{prefix}time_weight"] = state_dict.pop(f"{prefix}time") / TIME_GAIN
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _space_terms(self, coordinates: Tensor, grids: Tensor) -> Tensor:
         """The table, resized to each patch's grid. Unlike `F.interpolate`, this has a deterministic gradient."""

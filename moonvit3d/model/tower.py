@@ -4,10 +4,9 @@ Departures from Moonshot's code, none of which changes the result:
 - The patch convolution is stored as one, and applied as the linear map that it is.
 - The position table is read at each patch's coordinates, instead of being resized for each grid.
 - Pooling over time and merging are one gather.
-
-`frames_apart` and `reuse_patches` do change it, and are off unless asked for.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -25,7 +24,6 @@ from moonvit3d.model.backends.selection import choose_backend
 from moonvit3d.model.block import Block, make_norm
 from moonvit3d.model.layout import PackedLayout, Sequences, check_packed, never_compiled, packed_layout
 from moonvit3d.model.positions import Positions
-from moonvit3d.model.reuse import Survivors, min_cosine
 
 
 class PatchEmbed(nn.Conv2d):
@@ -40,51 +38,43 @@ class Tower(nn.Module):
         self.config = config
         self.backend = backend
         self.grad_checkpointing = False
+        self.warns_of_order = False  # the loader sets it for a 2D tower, unless `frames_apart` was given
         self.patch_embed = PatchEmbed(3, config.hidden_size, config.patch_size, config.patch_size, bias=config.bias)
         self.positions = Positions(config)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.final_norm = make_norm(config)
 
     def forward(
-        self,
-        pixel_values: Tensor,
-        grid_thw: Tensor,
-        *,
-        frames_apart: bool = False,
-        reuse_patches: bool = False,
-        return_patches: bool = False,
+        self, pixel_values: Tensor, grid_thw: Tensor, *, frames_apart: bool | None = None, return_patches: bool = False
     ) -> Any:
         """Encode packed groups.
 
         Args:
             pixel_values: Normalised patches, (patches, 3, P, P).
             grid_thw: (groups, 3): frames, patch rows and patch columns.
-            frames_apart: Each frame attends only to itself, as an image does. The frames are still pooled.
-            reuse_patches: Compute once what repeats inside a group. Approximate.
+            frames_apart: Overrides `config.frames_apart`, for inference only.
             return_patches: Also return the features before pooling, (patches, D), as the second of a pair.
 
         Returns:
             (tokens, merge^2, D).
 
         Raises:
-            ValueError: The grids do not describe these patches.
+            ValueError: The grids do not describe these patches, or the override differs while gradients are on.
         """
+        frames_apart = self.attends_apart(frames_apart)
         backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
         x = self._embed(pixel_values, layout, backend, with_time=not frames_apart)
         dtype = x.dtype  # between blocks, a back end may keep a wider one
-        if reuse_patches:
-            survivors = Survivors(torch.as_tensor(grid_thw).cpu().long(), layout.sequences, frames_apart, x.device)
-            x = self._run_survivors(x, survivors, backend)
-        else:
-            for block in self.blocks:
-                x = self._run_block(block, x, layout.sequences, backend)
+        for block in self.blocks:
+            x = self._run_block(block, x, layout.sequences, backend)
+        self._watch_training(x, grid_thw)
         x = self.final_norm(x.to(dtype))
         pooled = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
         pooled = pooled.view(-1, self.config.merge_size**2, x.shape[1])
         return (pooled, x) if return_patches else pooled
 
     def forward_features(
-        self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int], *, frames_apart: bool = False
+        self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int], *, frames_apart: bool | None = None
     ) -> list[Tensor]:
         """The output of each of these blocks, (patches, D), before the final norm. Later blocks do not run."""
         wanted = self._depths(layers)
@@ -92,21 +82,31 @@ class Tower(nn.Module):
         features = {layer: x for layer, x in enumerate(states) if layer in wanted}
         return [features[layer] for layer in wanted]
 
-    def hidden_states(self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool = False) -> Iterator[Tensor]:
+    def hidden_states(
+        self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool | None = None
+    ) -> Iterator[Tensor]:
         """The embedded patches, and then each block's output, (patches, D). A block runs when its turn comes."""
+        frames_apart = self.attends_apart(frames_apart)
         backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
         x = self._embed(pixel_values, layout, backend, with_time=not frames_apart)
         dtype = x.dtype
         yield x
         for block in self.blocks:
             x = self._run_block(block, x, layout.sequences, backend)
+            self._watch_training(x, grid_thw)
             yield x.to(dtype)
 
     def attention_maps(
-        self, pixel_values: Tensor, grid_thw: Tensor, query: int, layers: Sequence[int], *, frames_apart: bool = False
+        self,
+        pixel_values: Tensor,
+        grid_thw: Tensor,
+        query: int,
+        layers: Sequence[int],
+        *,
+        frames_apart: bool | None = None,
     ) -> list[Tensor]:
         """As `MoonViT3D.attention_maps`, which documents it."""
-        wanted, layout = self._depths(layers), self._layout(pixel_values, grid_thw, frames_apart)
+        wanted, layout = self._depths(layers), self._layout(pixel_values, grid_thw, self.attends_apart(frames_apart))
         query, offsets = require_int("query", query, 0, len(pixel_values) - 1), layout.sequences.cu_seqlens
         sequence = int(torch.searchsorted(offsets, query, right=True))
         keys = slice(*offsets[sequence - 1 : sequence + 1].tolist())
@@ -124,6 +124,38 @@ class Tower(nn.Module):
                 weights = weights.unflatten(1, (-1, rows, columns))
                 maps[layer] = F.pad(weights, (0, 0, 0, 0, first_frame, frames - first_frame - weights.shape[1]))
         return [maps[layer] for layer in wanted]
+
+    def attends_apart(self, override: bool | None) -> bool:
+        """Whether this call attends per frame. What is trained under an override would be saved without it."""
+        stored = self.config.frames_apart
+        if override is not None and override != stored and torch.is_grad_enabled():
+            raise ValueError(
+                f"frames_apart={override} differs from the model's frames_apart={stored}, and gradients are on. "
+                f"To train that way, pass frames_apart={override} to from_pretrained or attach. "
+                "For inference, use torch.no_grad()."
+            )
+        return stored if override is None else override
+
+    def _watch_training(self, x: Tensor, grid_thw: Tensor) -> None:
+        if self.warns_of_order and self.config.single_frames and x.requires_grad and not torch.compiler.is_exporting():
+            self._warn_in_backward_pass(x, grid_thw)
+
+    @never_compiled
+    def _warn_in_backward_pass(self, x: Tensor, grid_thw: Tensor) -> None:
+        """Only a backward pass shows that the tower is being trained."""
+
+        def warn(_gradient: Tensor) -> None:
+            if self.warns_of_order:
+                self.warns_of_order = False
+                warnings.warn(
+                    "This tower attends within each frame, so training cannot teach it the order of the frames in a "
+                    "group. Load it with frames_apart=False to train joint attention, or with frames_apart=True to "
+                    "keep it as it is without this warning.",
+                    stacklevel=1,
+                )
+
+        if torch.as_tensor(grid_thw)[:, 0].max() > 1:
+            x.register_hook(warn)
 
     def _depths(self, layers: Sequence[int]) -> list[int]:
         depth = len(self.blocks)
@@ -155,12 +187,3 @@ class Tower(nn.Module):
             output: Tensor = checkpoint(backend.run_block, block, x, sequences, use_reentrant=False)
             return output
         return backend.run_block(block, x, sequences)
-
-    def _run_survivors(self, x: Tensor, survivors: Survivors, backend: Backend) -> Tensor:
-        dtype = x.dtype
-        for layer, block in enumerate(self.blocks):
-            if cosine := min_cosine(layer):
-                with backend.linear_layers():
-                    x = survivors.drop_repeats(x, block.get_submodule("norm0")(x.to(dtype)), cosine)
-            x = self._run_block(block, x, survivors.sequences, backend)
-        return survivors.expand(x)

@@ -5,9 +5,6 @@ from moonvit3d.config import Grid, MoonViT3DConfig
 # Patches per batch. A CPU is at full speed early, and gains only memory use from more; a GPU needs many.
 _CPU_BATCH_PATCHES = 1024
 _GPU_BATCH_PATCHES = 32768
-# Under patch reuse a batch holds this many times more. Otherwise, what survives of still video is too few rows for a
-# matrix product to reach full speed.
-REUSE_BATCH_FACTOR = 2
 
 
 def batch_patches(device_type: str) -> int:

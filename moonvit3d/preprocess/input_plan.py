@@ -34,16 +34,16 @@ class InputPlan:
 
 
 def _exceeds_frame_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> bool:
-    if config.max_video_frames is None or sampling.ignore_video_limits or sampling.num_frames:
+    if config.max_video_frames is None or sampling.num_frames:
         return False
     return source.duration is not None and (schedule.samples or 0) > config.max_video_frames
 
 
-def _patch_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> int:
+def _patch_limit(source: Source, config: MoonViT3DConfig, schedule: Schedule) -> int:
     """Moonshot's rule: the frames share the video's limit, and none gets more than a frame's own."""
     if source.is_image:
         return config.max_image_patches
-    if config.max_video_patches is None or sampling.ignore_video_limits or schedule.samples is None:
+    if config.max_video_patches is None or schedule.samples is None:
         return config.max_frame_patches
     return max(1, min(round(config.max_video_patches / schedule.samples), config.max_frame_patches))
 
@@ -59,7 +59,7 @@ def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> I
     if _exceeds_frame_limit(source, config, sampling, schedule):
         sampling = replace(sampling, fps=None, num_frames=config.max_video_frames)
         schedule = make_schedule(source, sampling, config.fps)
-    max_patches = sampling.max_patches or _patch_limit(source, config, sampling, schedule)
+    max_patches = sampling.max_patches or _patch_limit(source, config, schedule)
 
     if sampling.max_tokens is not None:
         require_length(source, "max_tokens")

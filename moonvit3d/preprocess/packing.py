@@ -1,7 +1,7 @@
 """Several inputs as one sequence of patches, ready for `MoonViT3D.forward`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -12,7 +12,7 @@ from moonvit3d.media import Media, open_media
 from moonvit3d.preprocess.grouping import Group, read_groups
 from moonvit3d.preprocess.input_plan import plan_input
 from moonvit3d.preprocess.patches import normalise
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class Packed:
     tokens_per_group: Tensor  # (groups,)
     start_seconds: Tensor  # float64 (groups,)
     end_seconds: Tensor
+    frames_apart: bool | None = None  # the override in the sampling that `pack` was given
 
     def to(self, device: str | torch.device, *, non_blocking: bool = False) -> Self:
         """Move the pixels. The grids, counts and times stay on the host, where the model reads them.
@@ -41,7 +42,8 @@ class Packed:
         return replace(self, pixel_values=self.pixel_values.pin_memory())
 
     def __repr__(self) -> str:
-        return f"Packed({', '.join(f'{f.name}={tuple(getattr(self, f.name).shape)}' for f in fields(self))})"
+        shapes = (f"{name}={tuple(value.shape)}" for name, value in vars(self).items() if isinstance(value, Tensor))
+        return f"Packed({', '.join(shapes)})"
 
 
 class PackInput(NamedTuple):
@@ -66,8 +68,8 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
     """
     if not isinstance(media_list, list | tuple):
         raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
-    sampling = resolve_sampling(sampling, config)
-    return pack_each([PackInput(media, sampling) for media in media_list], config)
+    packed = pack_each([PackInput(media, resolve_sampling(sampling, config)) for media in media_list], config)
+    return replace(packed, frames_apart=sampling_or_default(sampling).frames_apart)
 
 
 def pack_each(inputs: Sequence[PackInput], config: MoonViT3DConfig) -> Packed:

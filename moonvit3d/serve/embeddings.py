@@ -65,7 +65,7 @@ class Embeddings:
 
     async def _embed_media(self, request: EmbeddingRequest) -> tuple[list[dict[str, Any]], int]:
         encoder, settings = self._encoder, self._settings
-        sampling = search_sampling(request.sampling_over(settings.sampling), encoder.model)
+        sampling = search_sampling(request.sampling_over(settings.sampling), encoder.config)
         async with open_inputs(request.media_urls(), settings, encoder.decoder) as inputs:
             await inputs.run(self._check, inputs.sources, sampling)
             embeddings = await self._worker.embed(

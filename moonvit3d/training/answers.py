@@ -57,9 +57,9 @@ class AnswerObjective:
 
         self.media: Sequence[Sequence[Path]] = [sample.media for sample in samples]
         self.sampling = settle_sampling(options, model, resumed)
-        # Also after single frames it needs a record, or its projector would pass for one that learned from groups.
-        config = replace(model.config, trained_on_groups=model.attends_jointly)
-        model.config = record_training(config, self.sampling, saw_groups=self._check_lengths() > 1)
+        self.sampling = replace(self.sampling, split_at_motion=options.sampling.split_at_motion)
+        model.config = record_training(model.config, self.sampling, saw_groups=self._check_lengths() > 1)
+        self.sampling = replace(self.sampling, frames_apart=model.config.frames_apart)
         self.stage = (
             LiveStage(model, "tokens", self.sampling, options.workers)
             if options.train == "tower"
@@ -68,7 +68,7 @@ class AnswerObjective:
 
         lines = [sample.describe() for sample in samples]
         frozen = {"language_model_weights": weights_digest(self._vlm.language_model.parameters())}
-        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, self.sampling, ranks)
+        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
 
     def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up.
@@ -109,7 +109,9 @@ class AnswerObjective:
         encoder = Encoder.from_pretrained(options.model, device=self._device, dtype=torch.float32)
         language_model, tokenizer = load_language_model(options.lm, device=self._device, dtype=self._dtype)
         torch.manual_seed(options.seed)  # every rank draws the same projector
-        vlm = VideoLM.attach(encoder, language_model, tokenizer, merge=options.merge)
+        vlm = VideoLM.attach(
+            encoder, language_model, tokenizer, merge=options.merge, frames_apart=encoder.config.frames_apart
+        )
         return vlm, encoder.model.identity.fingerprint
 
     def _check_lengths(self) -> int:

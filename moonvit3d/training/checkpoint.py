@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from moonvit3d._utils.checks import require_int
 from moonvit3d._utils.tensor_files import load_tensors, save_tensors
-from moonvit3d.config import VIDEO_LIMITS, MoonViT3DConfig
+from moonvit3d.checkpoints.families.family import TIME_TABLE, TIME_WEIGHT
+from moonvit3d.config import TIME_GAIN, VIDEO_LIMITS, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.model import MoonViT3D
 from moonvit3d.sampling import Sampling, resolve_sampling
@@ -21,7 +22,7 @@ from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
 
 FORMAT = "moonvit3d.training"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # What version 2 adds, with the values that version 1 implies.
 LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
 _REMEDY = "Restore it, or delete it to train from the start."
@@ -40,7 +41,7 @@ class RunIdentity:
     settings: dict[str, Any]  # the options, and digests of the tower and the data file
     contents: dict[str, str]  # digests of the media and the frozen model; empty in version 1
     video_limits: dict[str, int | None]  # the model's; version 1 applied none
-    method: dict[str, bool]  # the fields of its `Method`; empty before version 3
+    method: dict[str, bool]  # the config's `frames_apart` and `single_frames`
 
 
 def save_state(
@@ -82,6 +83,8 @@ class SavedState:
                 video_limits={name: limits.get(name) for name in VIDEO_LIMITS},
                 method={**json.loads(metadata.get("method", "{}"))},
             )
+            if int(metadata["format_version"]) < 4:
+                run, tensors = _upgrade(run, tensors)
             return cls(path, require_int("step", int(metadata["step"])), run, tensors)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{path}: has a damaged header ({error!r}). {_REMEDY}") from error
@@ -127,6 +130,20 @@ class SavedState:
             raise CheckpointError(f"{self.path}: is damaged, since {wrong[0]!r} does not fit the model. {_REMEDY}")
 
 
+def _upgrade(run: RunIdentity, tensors: dict[str, Tensor]) -> tuple[RunIdentity, dict[str, Tensor]]:
+    """Up to version 3, a run could use methods that are gone, always pooled groups, and held the time table itself."""
+    settings = run.settings | {"sampling": Sampling.from_stored(run.settings["sampling"]).to_dict()}
+    method = {"single_frames": False}
+    if run.method:
+        method["frames_apart"] = run.method["frames_apart"]
+    elif settings["train"] != "head":  # before version 3, only a head was trained with the tower's own attention
+        method["frames_apart"] = bool(settings["sampling"].get("frames_apart"))
+    tensors = {key.replace(TIME_TABLE, TIME_WEIGHT): tensor for key, tensor in tensors.items()}
+    if (key := f"weights/{TIME_WEIGHT}") in tensors:
+        tensors[key] = tensors[key] / TIME_GAIN
+    return replace(run, settings=settings, method=method), tensors
+
+
 def identify_run(
     options: Options,
     lines: object,
@@ -134,7 +151,6 @@ def identify_run(
     frozen: dict[str, str],
     fingerprint: str,
     config: MoonViT3DConfig,
-    sampling: Sampling,
     ranks: Ranks,
 ) -> RunIdentity:
     """Every rank must call this, since they share the reading of the media.
@@ -146,25 +162,18 @@ def identify_run(
     settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}
     settings |= {"data": _json_digest(lines), "model": fingerprint, "sampling": options.sampling.to_dict()}
     contents = {"media": _media_digest(media, ranks), **frozen}
-    return RunIdentity(settings, contents, config.video_limits, sampling.method._asdict())
+    method = {"frames_apart": config.frames_apart, "single_frames": config.single_frames}
+    return RunIdentity(settings, contents, config.video_limits, method)
 
 
 def settle_sampling(options: Options, model: MoonViT3D, resumed: RunIdentity | None) -> Sampling:
-    """The run's sampling, with its method spelled out. A resumed run goes on as it began, video limits included."""
-    given, config = options.sampling, model.config
+    """The run's sampling. A tower is trained on joint groups by default. A resumed run goes on as it began."""
+    given = options.sampling
     if resumed:
-        model.config = replace(config, **resumed.video_limits)  # type: ignore[arg-type]
-    if resumed and resumed.method:
-        given = replace(given, **resumed.method)
-    elif options.train == "tower" or (resumed and options.objective == "answers"):
-        # The time table needs joint attention. Before version 3, a projector was trained with it too.
-        given = replace(given, frames_apart=given.method.frames_apart, reuse_patches=given.method.reuse_patches)
-    elif resumed and config.trained_on_groups is None and config.vector_pooling == "attention":
-        # Before version 3, a head was trained with patch reuse wherever a 2D tower attended per frame.
-        reuses = not model.attends_jointly and given.frames_apart is not False and given.reuse_patches is not False
-        given = replace(given, reuse_patches=reuses or given.reuse_patches)
-    sampling = resolve_sampling(given, model)
-    return replace(sampling, **sampling.method._asdict())
+        model.config = replace(model.config, **resumed.video_limits | resumed.method)  # type: ignore[arg-type]
+    elif options.train == "tower":
+        given = given.over(Sampling(frames_apart=False))
+    return resolve_sampling(given, model.config)
 
 
 def _json_digest(values: object) -> str:

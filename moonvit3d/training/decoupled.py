@@ -16,7 +16,7 @@ from moonvit3d.config import Grid
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Vectors, input_vectors
 from moonvit3d.preprocess import Packed, cost
-from moonvit3d.sampling import Sampling
+from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.training.ranks import Ranks, assign_ranks
 
 
@@ -79,7 +79,7 @@ class DecoupledEncoder:
 
         Args:
             packed: This rank's media, from `pack`, or None.
-            sampling: Gives the method, as for `MoonViT3D.forward`. The same on every rank.
+            sampling: As for `MoonViT3D.embed`.
 
         Returns:
             The tokens of this rank's own media, (tokens, width), as a leaf that collects gradients.
@@ -88,7 +88,7 @@ class DecoupledEncoder:
             ValueError: `grid_thw` and `pixel_values` disagree.
         """
         config = self.model.config
-        encode = self.model if sampling is None else partial(self.model, sampling=sampling)
+        encode = partial(self.model, sampling=self._method(packed, sampling))
         return self._forward(packed, encode, config.count_tokens, self._empty(config.token_size))
 
     def embed(self, packed: Packed | None, sampling: Sampling | None = None) -> Vectors:
@@ -96,7 +96,7 @@ class DecoupledEncoder:
 
         Args:
             packed: This rank's media, from `pack`, or None.
-            sampling: Gives the method. The same on every rank.
+            sampling: As for `MoonViT3D.embed`.
 
         Returns:
             The vectors of this rank's own media. Gradients collect at `per_group`, also from `per_input`.
@@ -104,13 +104,22 @@ class DecoupledEncoder:
         Raises:
             ValueError: `grid_thw` and `pixel_values` disagree.
         """
-        encode = partial(self.model.forward_vectors, sampling=sampling)
+        encode = partial(self.model.forward_vectors, sampling=self._method(packed, sampling))
         empty = self._empty(self.model.config.vector_size).float()
         per_group = self._forward(packed, encode, lambda rows, columns: 1, empty)
         if packed is None or not len(per_group):
             return Vectors(per_group, per_group)
         seconds = packed.end_seconds - packed.start_seconds
         return Vectors(per_group, input_vectors(per_group, seconds, packed.groups_per_input))
+
+    def _method(self, packed: Packed | None, sampling: Sampling | None) -> Sampling:
+        """Every rank encodes others' groups, so all must agree on an override. In training it cannot differ."""
+        own = sampling_or_default(sampling).frames_apart
+        if own is None and packed is not None:
+            own = packed.frames_apart
+        if len(asked := set(self._ranks.all_gather(own)) - {None}) > 1:
+            raise ValueError("The ranks were given different values of frames_apart. Give each the same sampling.")
+        return Sampling(frames_apart=self.model.tower.attends_apart(next(iter(asked), None)))
 
     def _forward(
         self,

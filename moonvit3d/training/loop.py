@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 _MAX_GRADIENT_NORM = 1.0
-_NEW_PARAMETERS = ("projector.", "vector_head.projection.", "tower.positions.time")  # the time table starts at zero
+_NEW_PARAMETERS = ("projector.", "vector_head.projection.")
 
 
 def train(options: Options, *, progress: bool = False) -> bool:

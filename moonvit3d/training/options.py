@@ -66,8 +66,6 @@ class Options:
             given = [name for name in names if getattr(self, name) != getattr(Options, name)]
             if given and objective != self.objective:
                 raise ValueError(f"{_flag(given[0])} is only for --objective {objective}.")
-        if self.objective == "retrieval" and self.sampling.pool_time_first:
-            raise ValueError("pool_time_first only reproduces old vectors, and cannot be trained with. Drop it.")
         self._check_toggle()
 
     def _check_toggle(self) -> None:

@@ -63,7 +63,7 @@ class RetrievalObjective:
 
         lines = [[self._prompt(example.text), example.path.name] for example in pairs.training]
         frozen = {"text_encoder_weights": weights_digest(text_files.tensors().values())}
-        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, self.sampling, ranks)
+        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
 
     def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
         """Each clip meets every different text of the global batch. It is right if one of its own ranks first."""
@@ -146,6 +146,7 @@ class RetrievalObjective:
         config = record_training(model.config, sampling, saw_groups=max(frames[: len(trained)]) > 1)
         template = options.template or config.text_template or DEFAULT_TEMPLATE
         model.config = replace(config, text_template=template if self._pairs.kind == "label" else None)
+        self.sampling = replace(sampling, frames_apart=config.frames_apart)
 
     def _add_head(self, is_aligned: bool) -> None:
         """A new head ignores motion, and leaves the vectors as they are if they match the text encoder already."""

@@ -168,8 +168,7 @@ def frozen_part(model: MoonViT3D, outputs: OutputKind) -> MoonViT3D:
     """A model with the same tower and pool, whose tokens or vectors are what the trained layers read."""
     config = replace(model.config, projector="none")
     if outputs == "vectors":
-        config = replace(config, trained_on_groups=None, trained_with_reuse=None, text_template=None)
-        config = replace(config, vector_head_size=2 * config.hidden_size)
+        config = replace(config, text_template=None, vector_head_size=2 * config.hidden_size)
     with torch.device("meta"):
         frozen = MoonViT3D(config)
     frozen.tower, frozen.vector_head.attention = model.tower, model.vector_head.attention

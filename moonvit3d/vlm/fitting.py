@@ -79,7 +79,8 @@ class Planner:
         Any other VLM, and any that is given a budget, gets pooled groups, and a lower budget if those are too long. All
         the conversations have the same media, and the first one's questions choose the frames.
         """
-        sampling, inputs = resolve_sampling(sampling, self.model), attachments(conversations[0])
+        sampling, inputs = resolve_sampling(sampling, self.config), attachments(conversations[0])
+        sampling = replace(sampling, split_at_motion=False) if self.knows_only_frames else sampling
         by_frames = self.knows_only_frames and sampling.frames_per_group is None
         # What can be read only once cannot be planned, and is still not shown in groups that the VLM misreads.
         unplanned = replace(sampling, split_at_motion=True) if by_frames and not sampling.max_tokens else sampling

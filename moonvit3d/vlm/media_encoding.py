@@ -65,7 +65,7 @@ class PendingMedia:
         if view.input_plan and samples:
             self.flops += len(samples) * cost.group_flops(model.config, (1, *view.input_plan.geometry[2:]))
         elif view.input_plan:
-            self.flops += view.input_plan.flops(model.config, view.sampling.method.frames_apart)
+            self.flops += view.input_plan.flops(model.config, bool(view.sampling.frames_apart))
 
     def finish(self, results: Sequence[Embedding]) -> Shown:
         for keys, job, embedding in zip(self._missing, self.jobs, results, strict=True):
@@ -151,9 +151,12 @@ class MediaEncoder:
                 f"This Embedding pools groups of frames, which {model.identity} never learned to read. Pass the video "
                 "itself, or embed it again with split_at_motion=True (--split-at-motion)."
             )
-        # Tokens do not depend on how vectors are pooled.
-        method = resolve_sampling(sampling, model).method._replace(pool_time_first=embedding.method.pool_time_first)
-        embedding.require_method(method, str(model.identity))
+        frames_apart = resolve_sampling(sampling, model.config).frames_apart
+        if embedding.method.frames_apart != frames_apart and embedding.grid_thw[:, 0].max() > 1:
+            raise ValueError(
+                f"This Embedding was made with frames_apart={not frames_apart}, and {model.identity} reads tokens "
+                f"that are made with frames_apart={frames_apart}. Pass the video itself, or embed it again."
+            )
 
     def _print_time_estimate(self, fit: Fit, encoder_flops: int) -> None:
         tower, language_model = self.encoder.model, self.language_model
@@ -161,7 +164,7 @@ class MediaEncoder:
         seconds = encoder_flops / matmul_rate(tower.device, tower.dtype)
         seconds += prefill_flops / matmul_rate(language_model.device, language_model.dtype)
         wait = timedelta(seconds=max(1, round(seconds / TYPICAL_EFFICIENCY)))
-        is_upper_bound = any(view.sampling.content_aware or view.sampling.reuse_patches for view in fit.views.values())
+        is_upper_bound = any(view.sampling.content_aware for view in fit.views.values())
         caveat = "; less if little moves" if is_upper_bound else ""
         print(
             f"Expect about {wait} before the answer begins ({fit.prompt_tokens:,} tokens of prompt{caveat}).",

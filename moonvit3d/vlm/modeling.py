@@ -18,7 +18,7 @@ from moonvit3d.checkpoints import check_save_folder, open_checkpoint
 from moonvit3d.checkpoints.identity import fingerprint
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.language_files import LanguageParts
 from moonvit3d.vlm.vision_model import HUB_OPTIONS, MoonViT3DTransformersConfig, load_network, network_with
@@ -45,7 +45,6 @@ class MoonViT3DForConditionalGeneration(PreTrainedModel, GenerationMixin):
         self.vision, self.language_model = vision, parts.model
         self.generation_config = parts.model.generation_config
         self.parts = parts._replace(model=None)
-        self._initial_projector = _projector_fingerprint(vision)
         self.post_init()  # type: ignore[no-untyped-call]
         self.training = False
 
@@ -98,8 +97,7 @@ class MoonViT3DForConditionalGeneration(PreTrainedModel, GenerationMixin):
             assert input_ids is not None
             embeddings = table(input_ids.to(self.language_model.device))
         if pixel_values is not None and len(pixel_values):
-            sampling = resolve_sampling(sampling, self.vision)
-            tokens = self.vision(pixel_values, grid_thw, sampling=replace(sampling, **sampling.method._asdict()))
+            tokens = self.vision(pixel_values, grid_thw, sampling=sampling)
         if visual_mask is not None:
             embeddings = splice(embeddings, visual_mask, embeddings[0, :0] if tokens is None else tokens)
         elif tokens is not None:
@@ -155,16 +153,7 @@ class MoonViT3DForConditionalGeneration(PreTrainedModel, GenerationMixin):
     @property
     def knows_only_frames(self) -> bool:
         """True of SmolVLM, until it has been trained on groups."""
-        self.note_training()
-        vision = self.vision
-        return self.parts.knows_only_frames and not vision.attends_jointly and vision.config.trained_on_groups is None
-
-    def note_training(self) -> None:
-        """A projector that learned from joint groups leaves no trace of that in the time table, so record it."""
-        vision = self.vision
-        is_recorded = vision.config.attends_jointly or vision.config.trained_apart
-        if vision.had_joint_gradients and not is_recorded and self._initial_projector != _projector_fingerprint(vision):
-            vision.config = replace(vision.config, learned_groups=True)
+        return self.vision.config.single_frames
 
     # What Trainer, peft and TRL ask of a model.
 
@@ -207,11 +196,11 @@ class MoonViT3DForConditionalGeneration(PreTrainedModel, GenerationMixin):
         return cls(vision, language_files.load_language_parts(checkpoint, vision.device, vision.dtype))
 
     @classmethod
-    def attach(cls, source: MoonViT3D, language_model: Any, tokenizer: Any, merge: int) -> Self:
+    def attach(cls, source: MoonViT3D, language_model: Any, tokenizer: Any, merge: int, frames_apart: bool) -> Self:
         """As `VideoLM.attach`, which documents it."""
         width = language_model.get_input_embeddings().weight.shape[1]
         config = replace(source.config, merge_size=merge, projector="prenorm_mlp", text_hidden_size=width)
-        config = replace(config, trained_on_groups=None, trained_with_reuse=None)  # that is no record of these tokens
+        config = replace(config, frames_apart=frames_apart, single_frames=False)
         with torch.device("meta"):
             vision = MoonViT3D(config, backend=source.tower.backend)
         vision.tower.load_state_dict(copy.deepcopy(source.tower.state_dict()), assign=True)

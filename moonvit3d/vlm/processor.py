@@ -16,7 +16,7 @@ from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.preprocess.packing import Packed, PackInput, pack, pack_each
-from moonvit3d.sampling import Method, Sampling, sampling_or_default
+from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import attachments, read_conversations, substitute
 from moonvit3d.vlm.fitting import Planner
@@ -68,7 +68,7 @@ class MoonViT3DProcessor:
             saved = checkpoint.files.read_json(path)
             if saved.get("processor_class") == MoonViT3DProcessor.__name__:
                 check_format_version(saved.get("format_version"), FORMAT_VERSION, path, CheckpointError)
-                sampling = Sampling(**saved["sampling"])
+                sampling = Sampling.from_stored(saved["sampling"])
         if not language_files.is_vlm(checkpoint):
             return MoonViT3DProcessor(checkpoint.config, sampling)
 
@@ -182,4 +182,4 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
 
 def _method(sampling: Sampling) -> dict[str, Sampling]:
     """The model needs the sampling only for a method that was asked for."""
-    return {"sampling": sampling} if sampling.to_dict().keys() & Method._fields else {}
+    return {"sampling": sampling} if sampling.frames_apart is not None else {}

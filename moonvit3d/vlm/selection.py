@@ -107,7 +107,7 @@ class FrameChooser:
         start, end = schedule.seconds(0), schedule.seconds(schedule.samples or 0)
         fps = min(_RANKING_FPS, (schedule.samples or 1) / (end - start))
         times = Sampling(fps=fps, start_seconds=start, end_seconds=end, keyframes_only=schedule.keyframes_only)
-        sampling = resolve_sampling(replace(times, frames_per_group=1, skip_unchanged=True), encoder.model)
+        sampling = resolve_sampling(replace(times, frames_per_group=1, skip_unchanged=True), encoder.config)
         if ranking := self._rankings.get((key, sampling)):
             return ranking
         with progress_bar("Ranking frames", 1, show=progress) as advance:

@@ -154,7 +154,9 @@ class VideoLM:
         return cls(model, search_model=search_model, decoder=decoder, workers=workers, **hub)
 
     @classmethod
-    def attach(cls, encoder: Encoder, language_model: Any, tokenizer: Any, *, merge: int = 2) -> Self:
+    def attach(
+        cls, encoder: Encoder, language_model: Any, tokenizer: Any, *, merge: int = 2, frames_apart: bool = False
+    ) -> Self:
         """Join a copy of the encoder's tower to a language model, through a new MLP projector.
 
         Args:
@@ -176,7 +178,7 @@ class VideoLM:
                 "A quantized tower cannot be trained or saved. Load the encoder without quantize= before attaching."
             )
 
-        model = MoonViT3DForConditionalGeneration.attach(encoder.model, language_model, tokenizer, merge)
+        model = MoonViT3DForConditionalGeneration.attach(encoder.model, language_model, tokenizer, merge, frames_apart)
         return cls(model, decoder=encoder.decoder, workers=encoder.workers)
 
     @property

@@ -10,10 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from moonvit3d._utils.files import StrPath
+from moonvit3d.checkpoints.families import native
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import input_vectors
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling, sampling_or_default
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 _FROM_AUTO_CLASSES = ("_from_auto", "trust_remote_code", "adapter_kwargs", "name_or_path", "use_safetensors")
@@ -27,7 +28,7 @@ class MoonViT3DTransformersConfig(PreTrainedConfig):
     def __init__(self, config: dict[str, Any] | None = None, **others: Any) -> None:
         for name in ("text_config", "checksums", "rounded_from"):  # they describe files, which `MoonViT3D` reads
             others.pop(name, None)
-        self.config = MoonViT3DConfig.from_dict(config or {}).to_dict()
+        self.config = native.read_config({"config": config or {}}).to_dict()
         super().__init__(**others)
 
     def __getattr__(self, name: str) -> Any:
@@ -86,11 +87,11 @@ class MoonViT3DModel(PreTrainedModel):
         Returns:
             A `MoonViT3DOutput`.
         """
-        network, method = self.network, resolve_sampling(sampling, self.network).method
-        vectors, tokens = network.vectors_and_tokens(pixel_values, grid_thw.cpu(), method, with_tokens=True)
+        network, frames_apart = self.network, sampling_or_default(sampling).frames_apart
+        vectors, tokens = network.vectors_and_tokens(pixel_values, grid_thw.cpu(), frames_apart, with_tokens=True)
         states = None
         if output_hidden_states or (output_hidden_states is None and self.config.output_hidden_states):
-            states = tuple(network.tower.hidden_states(pixel_values, grid_thw, frames_apart=method.frames_apart))
+            states = tuple(network.tower.hidden_states(pixel_values, grid_thw, frames_apart))
         seconds = torch.ones(len(vectors)) if seconds_per_group is None else seconds_per_group.cpu()
         pooled = vectors if groups_per_input is None else input_vectors(vectors, seconds, groups_per_input.cpu())
         output = MoonViT3DOutput(tokens, pooled, vectors, states)
@@ -139,6 +140,7 @@ def load_network(source: StrPath, options: dict[str, Any]) -> MoonViT3D:
         device=None if device == "auto" else f"cuda:{device}" if isinstance(device, int) else device,
         dtype=torch.float32 if dtype in (None, "auto") else dtype,
         backend=options.pop("backend", "auto"),
+        frames_apart=options.pop("frames_apart", None),
         **hub_options(options),
     )
 

@@ -1,16 +1,34 @@
 """What the converters share: tensor names that can be traced back to the checkpoint, and joining q, k and v."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from moonvit3d.checkpoints.files import Json
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import TIME_GAIN, MoonViT3DConfig
 
 Tensors = dict[str, Tensor]
+TIME_TABLE, TIME_WEIGHT = "tower.positions.time", "tower.positions.time_weight"
+
+
+def with_time_table(tensors: Mapping[str, Tensor]) -> Tensors:
+    """A model's tensors as files and fingerprints have them: with the time table itself, in place of its weight."""
+    stored = dict(tensors)
+    if TIME_WEIGHT in stored:
+        stored[TIME_TABLE] = stored.pop(TIME_WEIGHT) * TIME_GAIN
+    return stored
+
+
+def with_time_weight(tensors: Mapping[str, Tensor]) -> Tensors:
+    """The inverse of `with_time_table`."""
+    held = dict(tensors)
+    if TIME_TABLE in held:
+        table = held.pop(TIME_TABLE)
+        held[TIME_WEIGHT] = table.to(torch.promote_types(table.dtype, torch.float32)) / TIME_GAIN
+    return held
 
 
 class Renaming:

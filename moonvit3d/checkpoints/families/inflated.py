@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from moonvit3d.architectures import SIGLIP_BASE
-from moonvit3d.checkpoints.families.family import Family, Renaming, Tensors, expect, fuse_qkv
+from moonvit3d.checkpoints.families.family import TIME_TABLE, Family, Renaming, Tensors, expect, fuse_qkv
 from moonvit3d.checkpoints.files import Json
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
 
@@ -106,7 +106,7 @@ def _convert(names: Renaming, config: MoonViT3DConfig, tensors: Tensors) -> tupl
     table = ours.get("tower.positions.space")
     if table is not None and len(table) == rows * columns:
         ours["tower.positions.space"] = table.unflatten(0, (rows, columns))
-    ours["tower.positions.time"] = torch.zeros(MAX_GROUP_FRAMES, config.hidden_size)
+    ours[TIME_TABLE] = torch.zeros(MAX_GROUP_FRAMES, config.hidden_size)
     for kind in ("weight", "bias"):
         query, keys_values = f"vector_head.attention.q.{kind}", f"vector_head.attention.kv.{kind}"
         if query in ours:

@@ -10,42 +10,56 @@ from torch import Tensor
 from moonvit3d._utils.atomic import atomic_folder
 from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.tensor_files import open_tensors, save_tensors
-from moonvit3d.checkpoints.families.family import Family
+from moonvit3d.checkpoints.families.family import TIME_TABLE, TIME_WEIGHT, Family, with_time_table
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
 from moonvit3d.checkpoints.manifest import write_manifest
-from moonvit3d.checkpoints.shards import read_shard
+from moonvit3d.checkpoints.shards import read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MODEL_TYPE = "moonvit3d"
 VLM_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
-TIME_TABLE = "tower.positions.time"
+_FINGERPRINTED_RECORDS = ("trained_on_groups", "trained_with_reuse")  # config fields up to version 4
 
 
-def with_learned_groups(config: MoonViT3DConfig, tensors: Mapping[str, Tensor]) -> MoonViT3DConfig:
-    """Only training on joint groups moves a time table from zero."""
-    return replace(config, learned_groups=True) if TIME_TABLE in tensors and tensors[TIME_TABLE].any() else config
-
-
-def upgrade_config(config: MoonViT3DConfig, files: CheckpointFiles) -> MoonViT3DConfig:
-    """Up to version 3, `learned_groups` was not stored, and a projector was trained on joint groups with no record."""
-    if config.attends_jointly or config.trained_apart:
+def read_config(raw: Json, files: CheckpointFiles | None = None) -> MoonViT3DConfig:
+    """Up to version 4 the method was not stored. It is worked out here as the last release of that format did."""
+    values = dict(raw["config"])
+    if "frames_apart" in values:
+        return MoonViT3DConfig.from_dict(values)
+    trained_on_groups, learned_groups = values.pop("trained_on_groups", None), values.pop("learned_groups", None)
+    values.pop("trained_with_reuse", None)
+    config = MoonViT3DConfig.from_dict(values)
+    if trained_on_groups is not None:
+        return replace(config, frames_apart=not trained_on_groups)
+    if learned_groups or config.time_embedding != "learned":
         return config
-    description = files.find(VLM_DESCRIPTION, unknown_is_absent=True)
-    if config.projector == "prenorm_mlp" or (description and not files.read_json(description).get("knows_only_frames")):
-        return replace(config, learned_groups=True)
-    if (weights := files.folder / "model.safetensors").is_file():  # otherwise it shows once they are fetched
-        return with_learned_groups(config, read_shard(weights, lambda name: name == TIME_TABLE))
-    return config
+
+    description = files and files.find(VLM_DESCRIPTION, unknown_is_absent=True)
+    reads_groups = bool(files and description and not files.read_json(description).get("knows_only_frames"))
+    # Up to version 3, which lacks `learned_groups`, any training was on joint groups.
+    if learned_groups is None and (reads_groups or config.projector == "prenorm_mlp" or _has_time_table(files)):
+        return config
+    return replace(config, frames_apart=True, single_frames=not reads_groups)
+
+
+def _has_time_table(files: CheckpointFiles | None) -> bool:
+    tables = read_tensors(files, lambda name: name == TIME_TABLE) if files else {}
+    return any(table.any() for table in tables.values())
+
+
+def fingerprinted_records(raw: Json) -> Json:
+    """The fields that configs no longer have, but which are part of this folder's fingerprint."""
+    return {name: raw["config"][name] for name in _FINGERPRINTED_RECORDS if raw["config"].get(name) is not None}
 
 
 NATIVE = Family(
-    read_config=lambda raw, _: MoonViT3DConfig.from_dict(raw["config"]),
+    read_config=lambda raw, _: read_config(raw),
     is_vision=lambda name: name.startswith(("tower.", "projector.", "vector_head.")),
-    convert=lambda config, tensors: (with_learned_groups(config, tensors), tensors),
-    their_name=lambda name: name,
+    convert=lambda config, tensors: (config, tensors),
+    their_name=lambda name: TIME_TABLE if name == TIME_WEIGHT else name,
 )
 
 
@@ -82,7 +96,6 @@ def save_checkpoint(
     rounded_from: Mapping[str, str] | None = None,
 ) -> None:
     check_save_folder(folder)
-    config = with_learned_groups(config, tensors)
     description = {
         "model_type": MODEL_TYPE,
         "format_version": FORMAT_VERSION,
@@ -91,7 +104,7 @@ def save_checkpoint(
         **({"rounded_from": rounded_from} if rounded_from else {}),
     }
     with atomic_folder(folder) as staged:
-        save_tensors(staged / "model.safetensors", tensors)
+        save_tensors(staged / "model.safetensors", with_time_table(tensors))
         if text_encoder_files:
             text_encoder_files.save(staged)
         write_manifest(staged / "config.json", description, (path for path in staged.rglob("*") if path.is_file()))

@@ -69,7 +69,7 @@ class CpuBackend(Backend):
     def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
         if not is_plain_inference(qkv) or cpu_limitation(qkv.device, qkv.dtype, qkv.shape[-1]):
             return super().attention(qkv, sequences)
-        return self._kernels.attention(qkv, sequences.cu_seqlens, sequences.key_weights)
+        return self._kernels.attention(qkv, sequences.cu_seqlens)
 
     def _fused_block(self, block: Block, x: Tensor, sequences: Sequences) -> Tensor:
         """`Block.forward`, with one sweep over memory between any two products."""
@@ -82,9 +82,7 @@ class CpuBackend(Backend):
             normed = kernels.norm(x[rows], *norm_arguments(block.norm0), _operand_dtype(block.wqkv))
             kernels.rope(_product(normed, block.wqkv), None if rotary is None else rotary[rows], qkv[rows])
         quantized = isinstance(block.wqkv, Int8Linear)
-        attended = kernels.attention(
-            qkv, sequences.cu_seqlens, sequences.key_weights, sequences.keys, quantized
-        ).flatten(1)
+        attended = kernels.attention(qkv, sequences.cu_seqlens, quantized=quantized).flatten(1)
 
         output = torch.empty_like(x)
         for rows in chunks:

@@ -28,15 +28,13 @@ class Backend:
         """RoPE, then attention: (patches, 3, heads, d) -> (patches, heads, d)."""
         if sequences.rotary is not None:
             qkv = self.rope(qkv, sequences.rotary)
-        if (keys := sequences.keys) is None:
-            return self.attention(qkv, sequences)
-        return self.attention(qkv[keys.rows], Sequences(keys.cu_seqlens, sequences.max_seqlen, None))[keys.queries]
+        return self.attention(qkv, sequences)
 
     def rope(self, qkv: Tensor, rotary: Tensor) -> Tensor:
         return reference.rope(qkv, rotary)
 
     def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
-        return reference.attention(qkv, sequences.cu_seqlens, sequences.key_weights)
+        return reference.attention(qkv, sequences.cu_seqlens)
 
     def add_norm(
         self, x: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool

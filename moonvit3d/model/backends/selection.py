@@ -114,8 +114,7 @@ def _run_ops(
     angles, qkv = randn(_PATCHES, head_size // 2), randn(_PATCHES, 3, _HEADS, head_size).to(dtype)
     sequences = layout.sequences._replace(rotary=torch.stack([angles.cos(), angles.sin()], dim=-1))
     attended = backend.attend(qkv.requires_grad_(gradients), sequences).flatten(1)
-    weighted = backend.attend(qkv, sequences._replace(key_weights=randn(_PATCHES).exp())).flatten(1)
-    outputs = [attended, weighted, backend.pool_merge(attended + weighted, layout.pool_index, layout.pool_offsets)]
+    outputs = [attended, backend.pool_merge(attended, layout.pool_index, layout.pool_offsets)]
     if gradients:
         outputs += torch.autograd.grad(outputs[-1].float().square().sum(), qkv)
 

@@ -36,7 +36,7 @@ class TritonBackend(Backend):
         return self._rope(qkv, rotary)
 
     def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
-        return self._attention(qkv, sequences.cu_seqlens, sequences.key_weights)
+        return self._attention(qkv, sequences.cu_seqlens)
 
     def add_norm(
         self, x: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool
@@ -55,7 +55,7 @@ class SdpaBackend(TritonBackend):
 
 
 class VarlenBackend(TritonBackend):
-    """Our kernels around torch's own packed attention, which has no key weights."""
+    """Our kernels around torch's own packed attention."""
 
     name = "triton+varlen_attn"
 
@@ -66,8 +66,6 @@ class VarlenBackend(TritonBackend):
         self._varlen_attn = varlen_attn
 
     def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
-        if sequences.key_weights is not None:
-            return super().attention(qkv, sequences)
         q, k, v = qkv.unbind(1)
         offsets, longest = upload(sequences.cu_seqlens, qkv.device), sequences.max_seqlen
         output = self._varlen_attn(q, k, v, offsets, offsets, longest, longest)
