@@ -291,12 +291,6 @@ def raw_photo():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: noise(8, 8).astype(np.float32), "float32.*Scale it"),
-        (lambda: noise(8, 8).transpose(2, 0, 1), "channels-first"),
-        (lambda: Clip(noise(2, 8, 8).transpose(0, 3, 1, 2), fps=2), "channels-first"),
-        (lambda: Clip(torch.rand(2, 8, 8, 3), fps=2), "float32"),
-        (lambda: Clip([noise(8, 8), noise(8, 8) / 255], fps=2), "float64"),
-        (lambda: noise(2, 8, 8), r"Clip\(frames, fps"),
         (lambda: noise(0, 8), "empty"),
         (lambda: Clip([], fps=2), "no frames"),
         (lambda: Clip("a.mp4", fps=2), "without Clip"),

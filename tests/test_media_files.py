@@ -19,6 +19,15 @@ def test_other_suffixes_are_counted(tmp_path):
     assert (found.files, found.passed_over) == (media, {".xmp": 2, ".ts": 1, "": 1})
 
 
+def test_a_proxy_is_passed_over_where_its_original_is_beside_it(tmp_path):
+    proxies = touch(tmp_path, "GOPR0001.LRV", "GL010002.LRV", "GL020002.LRV", "LRV_20240101_120000_11_003.lrv")
+    kept = touch(tmp_path, "GH020002.MP4", "GL010004.LRV", "GOPR0001.MP4", "GX010002.MP4")
+    kept += touch(tmp_path, "VID_20240101_120000_00_003.insv", "elsewhere/GOPR0001.LRV")
+    found = find_media([str(tmp_path)])
+    assert (found.files, found.passed_over) == (kept, {".lrv": 4})
+    assert proxies[0] in find_media([str(tmp_path), proxies[0]]).files
+
+
 def test_dead_links_and_folders_that_cannot_be_listed(tmp_path, monkeypatch):
     touch(tmp_path, "locked/a.jpg")
     for name, target in {"nas": "gone", "a.jpg": "gone.jpg", "b.jpg": "gone.jpg", "loop": "loop"}.items():

@@ -21,7 +21,7 @@ from moonvit3d.media.source import Source, pixel_limit
 
 TICK_SECONDS = 0.1
 _MAX_PASSES = 16  # over the file in one call; reading beyond that is going in circles
-_ATTRIBUTES = ("width", "height", "is_image", "duration", "captured", "own_fps", "tolerance")
+_ATTRIBUTES = ("width", "height", "is_image", "duration", "recorded", "edited", "own_fps", "tolerance")
 
 Opener = Callable[[str, BinaryIO], Source]
 
@@ -83,7 +83,8 @@ class _Session:
             else:
                 raw = io.BytesIO(content)
             self._open["file"] = file = _WatchedFile(raw, self)
-            self._open["source"] = opener(name, file)
+            self._open["source"] = source = opener(name, file)
+        source.issue_warnings()
 
     def describe(self) -> dict[str, Any]:
         return {name: getattr(self._open["source"], name) for name in _ATTRIBUTES}

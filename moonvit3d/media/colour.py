@@ -10,10 +10,12 @@ Floats = NDArray[np.floating[Any]]
 
 _SRGB, PQ, HLG = 13, 16, 18  # transfer characteristics
 _BT709, _BT2020 = 1, 9  # colour primaries
+_ADOBE = -1  # H.273 has no code for Adobe RGB's primaries or curve
 _P3 = ((0.68, 0.32), (0.265, 0.69), (0.15, 0.06))
 _CHROMATICITIES = {
     _BT709: ((0.64, 0.33), (0.3, 0.6), (0.15, 0.06)),
     _BT2020: ((0.708, 0.292), (0.17, 0.797), (0.131, 0.046)),
+    _ADOBE: ((0.64, 0.33), (0.21, 0.71), (0.15, 0.06)),
     11: _P3,  # DCI-P3, whose white is shown as white
     12: _P3,  # Display P3
 }
@@ -40,10 +42,13 @@ class ColourTags(NamedTuple):
         return self.is_hdr or (self.primaries in _CHROMATICITIES and self.primaries != _BT709)
 
 
+ADOBE_RGB = ColourTags(_ADOBE, _ADOBE)
+
+
 def to_srgb(pixels: NDArray[Any], tags: ColourTags) -> NDArray[np.uint8]:
     """From uint8 or uint16 (H, W, 3 or 4) to uint8 of the same shape. Alpha is kept."""
     top = np.iinfo(pixels.dtype).max
-    to_linear, from_linear = _decoding_table(tags.transfer, top), _encoding_table(tags.transfer == _SRGB)
+    to_linear, from_linear = _decoding_table(tags.transfer, top), _encoding_table(tags.transfer in (_SRGB, _ADOBE))
     matrix = _gamut_matrix(tags.primaries if tags.primaries in _CHROMATICITIES else _BT2020)
 
     result = np.empty(pixels.shape, np.uint8)
@@ -94,6 +99,8 @@ def _decoding_table(transfer: int, top: int) -> Floats:
         light = scene**1.2 * _USUAL_PEAK_NITS / _UNIT_NITS
     elif transfer == _SRGB:
         light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+    elif transfer == _ADOBE:
+        light = signal ** (563 / 256)
     else:  # BT.1886
         light = signal**2.4
     return light.astype(np.float32)

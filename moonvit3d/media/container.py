@@ -3,8 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from fractions import Fraction
 from itertools import chain, pairwise
 from typing import Any, BinaryIO
@@ -16,13 +15,17 @@ from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
 
 from moonvit3d.errors import MediaError
+from moonvit3d.media.headers.dates import camcorder_date, tag_date
 from moonvit3d.media.headers.tracks import (
     Track,
     has_several_movies,
     is_encrypted_movie,
     is_matroska_intact,
+    is_open_ended,
+    movie_date,
     read_matroska_track,
     read_mov_track,
+    whole_fragments_end,
 )
 from moonvit3d.media.joins import JOINABLE, JoinedClock
 from moonvit3d.media.source import check_size, decoder_options
@@ -31,18 +34,17 @@ TRUNCATION_SECONDS = 1.0
 _MAX_READ_ERRORS = 100  # in a row
 _NOT_VIDEO = re.compile(r"tty|bin|xbin|adf|idf|image2|.*_pipe")  # FFmpeg draws text files and opens broken images
 _AVI_UNKNOWN_LENGTH = 2**30  # what a writer that cannot seek leaves in the header
-_MATROSKA_EPOCH = datetime(2001, 1, 1, tzinfo=UTC)
 
 
 class _UnnamedFile:
     """A view of a file with its own position and no name, so that FFmpeg goes by content, not by extension."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._position, self._size = file, 0, file.seek(0, 2)
+        self._file, self._position, self._size = file, 0, whole_fragments_end(file)
 
     def read(self, size: int) -> bytes:
         self._file.seek(self._position)
-        data = self._file.read(size)
+        data = self._file.read(min(size, self._size - self._position))
         self._position += len(data)
         return data
 
@@ -89,7 +91,7 @@ class VideoContainer:
 
     def __init__(self, name: str, file: BinaryIO, format_name: str | None = None) -> None:
         self.name, self._file = name, file
-        self.had_read_error = self._clock_restarted = False
+        self.had_read_error = self.stopped_recording = self._clock_restarted = False
         self.largest_key_packet: Packet[Any] | None = None  # of those that `spans` has passed
         try:
             self._container = open_container(file, format_name)
@@ -147,15 +149,12 @@ class VideoContainer:
             return read_matroska_track(self._file, self._container.streams.video.index(self.stream))
         return Track()
 
-    def creation_date(self) -> datetime | None:
-        """Apple's tag comes first: it has the local time zone, and survives an export. An unset clock gives None."""
+    def creation_date(self, key_packet: bytes) -> datetime | None:
+        """What the camera wrote comes first: it has the local time, and survives a change of container."""
         tags = {key.lower(): value for key, value in (self.stream.metadata | self._container.metadata).items()}
-        for key in ("com.apple.quicktime.creationdate", "creation_time"):
-            with suppress(ValueError):
-                date = datetime.fromisoformat(tags.get(key, ""))
-                if date.year > 1970 and date != _MATROSKA_EPOCH:
-                    return date
-        return None
+        in_stream = camcorder_date(self.stream.codec_context.name, key_packet)
+        has_boxes = self.format == "mov" and "com.apple.quicktime.creationdate" not in tags
+        return in_stream or (movie_date(self._file) if has_boxes else None) or tag_date(tags)
 
     def seconds(self, ticks: float) -> float:
         return ticks * self.tick.numerator / self.tick.denominator
@@ -169,6 +168,9 @@ class VideoContainer:
         packets = self._demux(self.stream)
         if self.format == "ogg":
             packets = _ogg_packets(packets, (self.stream.start_time or 0) + (self.stream.duration or 0))
+        if self.format == "mov":  # the file may end inside its last packet
+            size = self._file.seek(0, 2)
+            packets = (each for each in packets if not (each.is_corrupt and (each.pos or 0) + each.size == size))
         packets = (self.clock.place(packet) for packet in packets if packet.size)
         return packets if self.format in JOINABLE or self.format == "mov" else self._watch_clock(packets)
 
@@ -233,6 +235,9 @@ class VideoContainer:
         if end is None:
             end = max(spans, default=(0, 0))[1]
         if declared is not None and self.seconds(end) < declared - TRUNCATION_SECONDS and not self._is_whole(declared):
+            if self.format == "mov" and is_open_ended(self._file):
+                self.stopped_recording = True
+                return end
             raise MediaError(
                 f"{self.name}: is truncated: it should run to {declared:.1f} s and stops at {self.seconds(end):.1f} s. "
                 "Get a whole copy, or keep what is there with `ffmpeg -i IN -c copy OUT`."

@@ -46,7 +46,7 @@ def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
     (first,), (true_first,) = (each.frames_at([0.0], source.tolerance) for each in (source, expected))
     if np.abs(first.astype(np.int16) - over_white(true_first)).mean() > _MAX_FIRST_FRAME_ERROR:
         raise MediaError(f"{name}: decord gets its colours or orientation wrong. Use decoder='pyav'.")
-    source.duration, source.captured, source.warnings = expected.duration, expected.captured, expected.warnings
+    source.duration, source.recorded, source.warnings = expected.duration, expected.recorded, expected.warnings
     return source
 
 

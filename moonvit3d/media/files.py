@@ -26,6 +26,10 @@ _VIDEOS = """
 READABLE_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_IMAGES} {_CAMERA_RAW} {_VIDEOS}".split())
 _SHARED_SUFFIXES = (".ts", ".mts", ".mod")  # also those of text: TypeScript, go.mod
 
+# A camera's small copy of a video has the original's name, but for GoPro's and Insta360's prefix and lens number.
+_PROXY_NAME = re.compile(r"g[lxhs](\w{6})|(pro_)?(?:lrv|vid)_(\d+_\d+)_\d\d_(\d+)")
+_ORIGINAL_SUFFIXES = (".mp4", ".mov", ".insv")
+
 # Thumbnails, snapshots and deleted files, as Synology, QNAP, Windows, macOS and Linux keep them.
 _SYSTEM_FOLDER = re.compile(
     r"@(eaDir|Recycle|Recently-Snapshot|__thumb|Transcode|sharebin|tmp|SynoResource)|#(recycle|snapshot)|~snapshot"
@@ -71,11 +75,11 @@ class Found:
 
 
 def find_media(roots: Collection[str], is_left_out: Callable[[str, str], bool] = lambda path, real: False) -> Found:
-    """A file that is named is always tried. In folders, hidden entries and other suffixes are passed over.
+    """A file that is named is always tried. In folders, hidden entries, other suffixes and proxies are passed over.
 
     Links are followed, last, and whatever is reached twice counts once, so a file is known by its own name.
     """
-    found, seen, named = Found(), set[str](), set(roots)
+    found, seen, named, proxies = Found(), set[str](), set(roots), set[str]()
     waiting = deque((root, os.path.realpath(root)) for root in roots)
     while waiting:
         path, real = waiting.popleft()
@@ -89,8 +93,11 @@ def find_media(roots: Collection[str], is_left_out: Callable[[str, str], bool] =
         if is_folder:
             seen.add(real)
             entries = _list_folder(path, found)
+            proxies |= _proxies(entries)
             waiting.extendleft((e.path, f"{real}/{e.name}") for e in reversed(entries) if not e.is_symlink())
             waiting.extend((e.path, os.path.realpath(e)) for e in entries if e.is_symlink())
+        elif path in proxies and path not in named:
+            found.passed_over[".lrv"] += 1
         elif _looks_like_media(path, suffix := os.path.splitext(path)[1].lower()) or path in named:  # noqa: PTH122
             seen.update([real] if is_reachable else [])
             found.files.append(path)
@@ -109,6 +116,17 @@ def _list_folder(folder: str, found: Found) -> list[os.DirEntry[str]]:
 
     found.system_folders.update(entry.path for entry in entries if _SYSTEM_FOLDER.fullmatch(entry.name))
     return [entry for entry in entries if entry.path not in found.system_folders]
+
+
+def _proxies(entries: list[os.DirEntry[str]]) -> set[str]:
+    """The `.LRV` files among these whose originals are there too."""
+
+    def recording(name: str) -> object:
+        stem = name.lower().rpartition(".")[0]
+        return match.groups() if (match := _PROXY_NAME.fullmatch(stem)) else stem
+
+    originals = {recording(entry.name) for entry in entries if entry.name.lower().endswith(_ORIGINAL_SUFFIXES)}
+    return {each.path for each in entries if each.name.lower().endswith(".lrv") and recording(each.name) in originals}
 
 
 def _looks_like_media(path: str, suffix: str) -> bool:

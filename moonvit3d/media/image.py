@@ -31,7 +31,7 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags
 from moonvit3d.media.headers import images as headers
 from moonvit3d.media.headers.boxes import Margins, read_at
-from moonvit3d.media.headers.exif import Directory, Exif, exif_from_text, read_exif
+from moonvit3d.media.headers.exif import Directory, exif_from_text, read_exif
 from moonvit3d.media.headers.images import MAX_FRAMES, CameraRaw, Header
 from moonvit3d.media.picture import Picture, shown_size, translating_errors, upright
 from moonvit3d.media.source import MAX_PIXELS, Pixels, Shortcuts, Source, Strip, check_size, scale_to
@@ -135,25 +135,28 @@ def _open_raw(name: str, file: BinaryIO) -> Source:
 
     data = headers.read_content(name, file)
     problem = "it is camera RAW, or begins with a thumbnail as those do, and LibRaw cannot read it"
-    with translating_errors(name, problem, "Export it as JPEG or PNG."), rawpy.imread(io.BytesIO(data)) as raw:
-        sizes, image, header = raw.sizes, None, Header()
-        check_size(name, sizes.raw_width, sizes.raw_height)
-        with suppress(rawpy.LibRawNonFatalError, MediaError):
-            preview = raw.extract_thumb().data
-            if isinstance(preview, bytes):
-                image, header = _open_as("JPEG", name, io.BytesIO(preview))
-            else:
-                image = Image.fromarray(preview)
+    with translating_errors(name, problem, "Export it as JPEG or PNG."):
+        with rawpy.imread(io.BytesIO(data)) as raw:
+            sizes, image, header = raw.sizes, None, Header()
+            check_size(name, sizes.raw_width, sizes.raw_height)
+            # rawpy raises NotImplementedError for a preview in H.265 or JPEG XL.
+            with suppress(rawpy.LibRawError, NotImplementedError, MediaError, headers.JoinedJpegs):
+                preview = raw.extract_thumb().data
+                if isinstance(preview, bytes):
+                    image, header = _open_as("JPEG", name, io.BytesIO(preview))
+                else:
+                    image = Image.fromarray(preview)
 
-        captured = header.exif.captured
+        tags = data.partition(b"CMT2")[2] if data[4:8] == b"ftyp" else data  # CR3 keeps its EXIF in that box
+        exif = Directory(io.BytesIO(tags)).exif().completed_from(header.exif)
         if image is None or max(image.size) < min(_PREVIEW_SIDE, max(sizes.width, sizes.height) // 2):
-            pixels = raw.postprocess(use_camera_wb=True, gamma=(2.4, 12.92), user_flip=0)  # sRGB's curve
+            with rawpy.imread(io.BytesIO(data)) as raw:  # anew, since LibRaw closes a file after a fatal error
+                pixels = raw.postprocess(use_camera_wb=True, gamma=(2.4, 12.92), user_flip=0)  # sRGB's curve
             image, header = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels), Header()
+            exif = exif._replace(is_adobe_rgb=False)
 
-    tags = data.partition(b"CMT2")[2] if data[4:8] == b"ftyp" else data  # CR3 keeps its EXIF in that box
     orientation = (1, 2, 4, 3, 5, 8, 6, 7)[sizes.flip & 7]  # from LibRaw's numbering
-    exif = Exif(orientation, Directory(io.BytesIO(tags)).exif().captured or captured)
-    return ImageSource(name, image, replace(header, exif=exif, pictures=1))
+    return ImageSource(name, image, replace(header, exif=exif._replace(orientation=orientation), pictures=1))
 
 
 def _with_info(header: Header, image: Image.Image) -> Header:
@@ -164,10 +167,10 @@ def _with_info(header: Header, image: Image.Image) -> Header:
         return value.encode(errors="ignore") if isinstance(value, str) else value if isinstance(value, bytes) else b""
 
     stated = text("exif") or exif_from_text(text(headers.EXIF_KEYWORD))
-    orientation, captured = read_exif(stated, text(headers.XMP_KEYWORD) or text("xmp"))
+    exif = read_exif(stated, text(headers.XMP_KEYWORD) or text("xmp"))
     if image.format == "TIFF":  # Pillow rotates a TIFF whose tags it has seen
-        orientation = None
-    exif = Exif(header.exif.orientation or orientation, header.exif.captured or captured)
+        exif = exif._replace(orientation=None)
+    exif = header.exif.completed_from(exif)
     return replace(header, exif=exif, icc_profile=header.icc_profile or text("icc_profile"))
 
 
@@ -208,7 +211,7 @@ class ImageSource(Source):
             self._header = _with_info(header or _pil_header(name, image), image)
         self._picture: Picture | None = None
         self.width, self.height = shown_size(image.size, self._header)
-        self.captured = self._header.exif.captured
+        self.recorded, self.edited = self._header.exif.captured, self._header.exif.edited
 
         if (count := self._header.pictures) > 1:
             unit = "pages" if image.format == "TIFF" else "pictures"
@@ -300,7 +303,7 @@ class AnimationSource(Source):
         delays = (delay if delay > 10 else 100 for delay in header.delays[:count])  # as browsers play them
         *self._times, self.duration = (milliseconds / 1000 for milliseconds in accumulate(delays, initial=0.0))
         self.width, self.height = shown_size(image.size, self._header)
-        self.captured = self._header.exif.captured
+        self.recorded, self.edited = self._header.exif.captured, self._header.exif.edited
 
     def frame_times(self) -> Sequence[float]:
         return self._times

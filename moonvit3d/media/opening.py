@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from moonvit3d._utils.checks import require_choice
-from moonvit3d._utils.files import StrPath
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d.errors import MediaError
-from moonvit3d.media.clip import Clip, ClipSource, array_pixels
+from moonvit3d.media.arrays import array_pixels
+from moonvit3d.media.clip import Clip, ClipSource
 from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord
 from moonvit3d.media.files import open_path, translating_os_errors
 from moonvit3d.media.headers.images import JoinedJpegs
@@ -35,9 +35,9 @@ class VideoReader(Protocol):
     def get_batch(self, indices: list[int]) -> Any: ...
 
 
-# An array or tensor is uint8 (H, W, 3). A `Source` is an input that is open already, and is not probed again.
+# An array or tensor is an image, or with four axes a `Clip`. A `Source` is open already, and is not probed again.
 Media: TypeAlias = (
-    "StrPath | bytes | bytearray | memoryview | BinaryIO | Image.Image | NDArray[np.uint8] | Tensor | Clip"
+    "StrPath | bytes | bytearray | memoryview | BinaryIO | Image.Image | NDArray[Any] | Tensor | Clip"
     " | VideoReader | Source"
 )
 DECODERS = ("pyav", "decord")
@@ -45,29 +45,42 @@ _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|(<\?xml[^>]*>\s*)?
 
 
 @contextmanager
-def open_media(media: Media, decoder: str = "pyav") -> Iterator[Source]:
-    """Probe an input. Its file stays open until the block ends."""
+def open_media(media: Media, decoder: str = "pyav", *, quiet: bool = False) -> Iterator[Source]:
+    """Probe an input. Its file stays open until the block ends.
+
+    With `quiet`, no `MediaWarning` is issued for it, on any thread. `Source.warnings` still has the messages.
+    """
     require_choice("decoder", decoder, DECODERS)
+    if isinstance(media, Source):
+        yield media
+        return
     with ExitStack() as stack:
-        if isinstance(media, Source):
-            yield media
-        elif isinstance(media, Clip):
-            yield ClipSource(media)
-        elif isinstance(media, Image.Image):
-            yield ImageSource(getattr(media, "filename", None) or "PIL image", media)
-        elif hasattr(media, "shape"):
-            yield ImageSource("array", Image.fromarray(array_pixels("array", media)))
-        elif is_video_reader(media):
-            yield DecordSource("VideoReader", media)
-        else:
-            name, file = _as_file(media, stack)
-            with translating_os_errors(name):
-                opener = partial(_open_content, decoder=decoder)
-                if is_isolated.get():
-                    source: Source = stack.enter_context(closing(IsolatedSource(name, file, opener)))
-                else:
-                    source = opener(name, file)
-            yield source
+        source = _open(media, decoder, stack)
+        if isinstance(media, str | os.PathLike):
+            source.path = expand_home(source.name)
+        if not quiet:
+            source.issue_warnings()
+        yield source
+
+
+def _open(media: Any, decoder: str, stack: ExitStack) -> Source:
+    if isinstance(media, Clip):
+        return ClipSource(media)
+    if isinstance(media, Image.Image):
+        return ImageSource(getattr(media, "filename", None) or "PIL image", media)
+    if hasattr(media, "shape") and not isinstance(media, memoryview):
+        if len(media.shape) == 4:
+            return ClipSource(Clip(media))
+        return ImageSource("array", Image.fromarray(array_pixels("array", media)))
+    if is_video_reader(media):
+        return DecordSource("VideoReader", media)
+
+    name, file = _as_file(media, stack)
+    opener = partial(_open_content, decoder=decoder)
+    with translating_os_errors(name):
+        if is_isolated.get():
+            return stack.enter_context(closing(IsolatedSource(name, file, opener)))
+        return opener(name, file)
 
 
 def can_reopen(media: Media) -> bool:
@@ -85,11 +98,11 @@ def _as_file(media: Any, stack: ExitStack) -> tuple[str, BinaryIO]:
     if isinstance(media, io.TextIOBase):
         raise MediaError(f"{getattr(media, 'name', 'file')}: is open as text. Open it with mode 'rb'.")
     if isinstance(media, list | tuple):
-        raise MediaError(f"This {type(media).__name__} is not an image or a video. For frames, pass Clip(frames, fps).")
+        raise MediaError(f"This {type(media).__name__} is not an image or a video. For frames, pass Clip(frames).")
     if not hasattr(media, "read"):
         raise MediaError(
             f"This {type(media).__name__} is not an image or a video. "
-            "Pass a path, bytes, a binary file, a PIL image, a uint8 array or Clip(frames, fps)."
+            "Pass a path, bytes, a binary file, a PIL image, an array, a tensor or Clip(frames)."
         )
     name = str(getattr(media, "name", "file"))
     if can_reopen(media):

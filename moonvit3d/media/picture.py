@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from moonvit3d.errors import MediaError
-from moonvit3d.media.colour import to_srgb
+from moonvit3d.media.colour import ADOBE_RGB, to_srgb
 from moonvit3d.media.headers.images import Header
 from moonvit3d.media.source import Pixels, Strip
 
@@ -63,7 +63,7 @@ class Picture:
         self.width, self.height = shown_size(image.size, header)
 
         # A profile comes before colour tags, except in HDR, which a profile can only approximate.
-        tags, profile = header.colour_tags, header.icc_profile
+        tags, profile = header.colour_tags or (ADOBE_RGB if header.exif.is_adobe_rgb else None), header.icc_profile
         self._tags = tags if tags and tags.needs_conversion and (tags.is_hdr or not profile) else None
         self._profile = None if self._tags else profile
 

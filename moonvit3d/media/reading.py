@@ -9,10 +9,8 @@ import numpy as np
 from moonvit3d.errors import MediaError
 from moonvit3d.media.opening import Media, open_media
 from moonvit3d.media.schedule import Schedule, make_schedule
-from moonvit3d.media.source import Pixels, Shortcuts, Source, over_white
+from moonvit3d.media.source import DEFAULT_FPS, Pixels, Shortcuts, Source, over_white
 from moonvit3d.sampling import Sampling, sampling_or_default
-
-_DEFAULT_FPS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +51,7 @@ def read_frames(
         MediaError: The input cannot be read, or is over a limit.
     """
     with open_media(media, decoder) as source:
-        schedule = make_schedule(source, sampling_or_default(sampling), _DEFAULT_FPS)
+        schedule = make_schedule(source, sampling_or_default(sampling), DEFAULT_FPS)
         for sample, pixels in sample_frames(source, schedule, schedule.indices()):
             # The caller owns the array. A video's frame may be shown again, so it is copied.
             shown = over_white(pixels)

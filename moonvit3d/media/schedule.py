@@ -35,6 +35,7 @@ class Schedule:
 def make_schedule(source: Source, sampling: Sampling, default_fps: float) -> Schedule:
     if source.is_image:
         return Schedule(samples=1, span=0.0, tolerance=0.0, edges=(0.0, 0.0))
+    source.assume_fps(default_fps)
     start, duration = sampling.start_seconds or 0.0, source.duration
     if duration is not None and start > 0 and start >= duration - source.tolerance:
         raise MediaError(f"{source.name}: start_seconds is {start:g}, but it ends at {duration:.3f} s. Start earlier.")

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from moonvit3d.errors import MediaError, MediaWarning
+from moonvit3d.media.sidecars import sidecar_date
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has been blended away
 
+DEFAULT_FPS = 2.0  # where there is no model to set the rate
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
 MAX_SIDE = 1_000_000  # resizing takes memory for each row and column
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
@@ -45,11 +48,22 @@ class Source(ABC):
     height: int
     is_image = False
     duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
-    captured: datetime | None = None  # when it was recorded, if the file says; naive if it gives no time zone
+    path: Path | None = None  # if it was opened by its path
+    recorded: datetime | None = None  # as the file itself says
+    edited: datetime | None = None  # the same for its last change
     digest: bytes | None = None  # of its content, if whoever opened it knows
     own_fps: float | None = None  # set where every frame is used by default
     tolerance = 0.002  # a frame counts as on screen this early, because Matroska rounds to milliseconds
     warnings: tuple[str, ...] = ()  # the messages of `warn` so far
+    _is_quiet = True  # until `issue_warnings`
+
+    @property
+    def captured(self) -> datetime | None:
+        """When it was recorded: by the file, else by a sidecar, else the last edit that the file notes.
+
+        It has the camera's offset where that is known, and is naive where only the camera's clock is.
+        """
+        return self.recorded or (self.path and sidecar_date(self.path)) or self.edited
 
     @abstractmethod
     def frames_at(
@@ -72,11 +86,24 @@ class Source(ABC):
         """The same, for the frames that can be decoded alone."""
         return self.frame_times()
 
+    def assume_fps(self, fps: float) -> None:  # noqa: B027 (files have their own times)
+        """Give frames that came without a rate this one. The first call decides."""
+
     def warn(self, problem: str) -> None:
-        """Issue a `MediaWarning` that names the input, once, and keep its text."""
-        if (message := f"{self.name}: {problem}") not in self.warnings:
-            self.warnings += (message,)
-            warnings.warn(message, MediaWarning, stacklevel=2)
+        """Keep a warning that names the input, and issue it, once, as a `MediaWarning`."""
+        self.add_warnings([f"{self.name}: {problem}"])
+
+    def add_warnings(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if message not in self.warnings:
+                self.warnings += (message,)
+                if not self._is_quiet:
+                    warnings.warn(message, MediaWarning, stacklevel=3)
+
+    def issue_warnings(self) -> None:
+        """Those that were kept while it was opened, and from now on each as it comes."""
+        kept, self.warnings, self._is_quiet = self.warnings, (), False
+        self.add_warnings(kept)
 
     def verify(self) -> None:  # noqa: B027 (most inputs are checked as they are opened)
         """Raise now what would stop the first frame from being read."""

@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain, tee
+from itertools import chain, islice, tee
 from typing import Any, BinaryIO
 
 import av
@@ -22,6 +22,7 @@ from moonvit3d.media.source import Pixels, Shortcuts, Source
 _SEEK_GAP_SECONDS = 4.0
 _LONG_PAUSE_SECONDS = 600
 _UNSPECIFIED_TRANSFER = 2
+_MAX_LEAD_PACKETS = 64  # before the first key frame, which holds a camcorder's date
 
 
 class VideoSource(Source):
@@ -34,9 +35,10 @@ class VideoSource(Source):
         self._damage = Damage(self)
         with self._container() as container:
             decoder = Decoder(container)
-            to_decode, to_time = tee(container.packets())
+            to_decode, to_time, to_date = tee(container.packets(), 3)
             first = next(decoder.frames(to_decode), None)
-            del to_decode  # or `tee` would keep every later packet for it
+            key_packet = next((bytes(each) for each in islice(to_date, _MAX_LEAD_PACKETS) if each.is_keyframe), b"")
+            del to_decode, to_date  # or `tee` would keep every later packet for them
             spans = container.spans(to_time)
             first_span = next(spans, None)
             if first is None or first_span is None:
@@ -45,7 +47,7 @@ class VideoSource(Source):
             # Elsewhere FFmpeg takes for unreferenced what is not, such as one field of a pair.
             self._can_skip = container.stream.codec_context.name == "h264" and not first.frame.interlaced_frame
             self._can_skip &= container.format != "avi"
-            self.captured = container.creation_date()
+            self.recorded = container.creation_date(key_packet)
 
             # AVI's decoded frames carry the decoder's delay, and its packets do not.
             self._origin = first.start
@@ -161,7 +163,9 @@ class VideoSource(Source):
             )
         if container.is_joined():
             self.warn("is several files joined end to end, and only part of it is read. Pass the parts one by one.")
-        if container.had_read_error:
+        if container.stopped_recording:
+            self.warn(f"its recording stopped in the middle of a fragment. {self.duration:.1f} s of video are read.")
+        elif container.had_read_error:
             self.warn(f"its container is damaged. {self.duration:.1f} s of video were found in it.")
 
     def _check_pause(self, start: float, end: float) -> None:

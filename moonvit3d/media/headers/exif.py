@@ -4,23 +4,31 @@ import io
 import re
 import struct
 from collections.abc import Iterator
-from datetime import date, datetime
+from datetime import datetime
 from typing import BinaryIO, Literal, NamedTuple
 
 from moonvit3d.media.headers.boxes import MAX_METADATA_BYTES, read_at
+from moonvit3d.media.headers.dates import XMP_STORED, XMP_TAKEN, iptc_date, parse_date, xmp_date
 
-_ORIENTATION, _EXIF_DIRECTORY, _DATE_TIME_ORIGINAL, _OFFSET_TIME_ORIGINAL = 274, 34665, 36867, 36881
+_ORIENTATION, _PRIMARIES, _XMP, _IPTC, _COLOUR_SPACE = 274, 319, 700, 33723, 40961
+_EXIF_DIRECTORY, _GPS_DIRECTORY, _INTEROP_DIRECTORY = 34665, 34853, 40965
+_TAKEN, _DIGITIZED, _EDITED = (36867, 36881), (36868, 36882), (306, 36880)  # the tags of a date and of its offset
+_GPS_TIME, _GPS_DATE, _INTEROP_INDEX = 7, 29, 1
+_SRGB, _ADOBE_RGB, _ADOBE_GREEN = 1, 2, [0.21, 0.71]
 _ASCII = 2
 _TYPES = {1: "B", _ASCII: "B", 3: "H", 4: "L", 5: "LL", 6: "b", 7: "B", 8: "h", 9: "l", 10: "ll", 11: "f", 12: "d"}
 _TYPES |= {13: "L", 16: "Q", 18: "Q"}
 _MAX_ENTRIES = 2**18  # of a chain of directories, which may overlap or loop
-_DATE = re.compile(rb"(\d{4})[:/-](\d\d)[:/-](\d\d)[ T](\d\d:\d\d(?::\d\d)?)[.\d\0 ]*(Z|[+-]\d\d:\d\d)?")
-_FIRST_PHOTOGRAPH = date(1826, 1, 1)
 
 
 class Exif(NamedTuple):
     orientation: int | None = None
     captured: datetime | None = None
+    edited: datetime | None = None
+    is_adobe_rgb: bool = False
+
+    def completed_from(self, other: "Exif") -> "Exif":
+        return Exif._make(ours or theirs for ours, theirs in zip(self, other, strict=True))
 
 
 class Directory:
@@ -68,6 +76,12 @@ class Directory:
         numerator, denominator, *_ = (*struct.unpack_from(layout, data), 1)
         return int(numerator // denominator) if denominator and numerator % denominator == 0 else None
 
+    def fractions(self, tag: int) -> list[float]:
+        """Up to six values. Empty if the tag is of another type."""
+        data, layout = self.data(tag, 48), self._format(tag)
+        pairs = struct.iter_unpack(layout, data[: len(data) // 8 * 8]) if layout.endswith("LL") else ()
+        return [numerator / (denominator or 1) for numerator, denominator in pairs]
+
     def largest(self, tag: int) -> int:
         """Of a list of offsets."""
         data, size = self.data(tag), max(2, struct.calcsize(self._format(tag)))
@@ -83,10 +97,38 @@ class Directory:
         kept = [entry for tag, entry in self._entries.items() if tag in tags]
         return len(kept).to_bytes(self._count_size, self._order) + b"".join(kept) + bytes(self._word)
 
-    def exif(self) -> Exif:
-        dated = self if _DATE_TIME_ORIGINAL in self else Directory(self._file, self.integer(_EXIF_DIRECTORY))
-        captured = _parse_date(dated.data(_DATE_TIME_ORIGINAL, 32), dated.data(_OFFSET_TIME_ORIGINAL, 8))
-        return Exif(self.integer(_ORIENTATION), captured)
+    def exif(self, xmp: bytes = b"", iptc: bytes = b"") -> Exif:
+        """What EXIF lacks is taken from XMP and IPTC, which a TIFF holds in tags of its own."""
+        details, xmp = self.below(_EXIF_DIRECTORY), xmp or self.data(_XMP)
+
+        def dated(date: int, offset: int) -> datetime | None:
+            return parse_date(
+                self.data(date, 32) or details.data(date, 32), self.data(offset, 8) or details.data(offset, 8)
+            )
+
+        taken = dated(*_TAKEN) or xmp_date(xmp, XMP_TAKEN) or iptc_date(iptc or self.data(_IPTC))
+        captured = taken or dated(*_DIGITIZED) or xmp_date(xmp, XMP_STORED) or self._gps_date()
+        orientation = self.integer(_ORIENTATION)
+        if orientation is None and (match := re.search(rb'tiff:Orientation(?:="|>)(\d)', xmp)):
+            orientation = int(match[1])
+        edited = dated(*_EDITED) or xmp_date(xmp, (b"xmp:ModifyDate",))
+        return Exif(orientation, captured, edited, self._is_adobe_rgb(details))
+
+    def below(self, tag: int) -> "Directory":
+        """The directory that the tag points to. Without one, it is this one, where some writers put the same tags."""
+        return Directory(self._file, offset) if (offset := self.integer(tag)) else self
+
+    def _gps_date(self) -> datetime | None:
+        gps = self.below(_GPS_DIRECTORY)
+        if len(time := gps.fractions(_GPS_TIME)) != 3:
+            return None
+        return parse_date(gps.data(_GPS_DATE, 10) + b" %02d:%02d:%02dZ" % tuple(time))
+
+    def _is_adobe_rgb(self, details: "Directory") -> bool:
+        """Cameras embed no profile. They call the colour space uncalibrated, and name it in one of three ways."""
+        space, index = details.integer(_COLOUR_SPACE), details.below(_INTEROP_DIRECTORY).data(_INTEROP_INDEX, 4)
+        green = [round(each, 2) for each in self.fractions(_PRIMARIES)[2:4]]
+        return space != _SRGB and (space == _ADOBE_RGB or index.startswith(b"R03") or green == _ADOBE_GREEN)
 
     def _value(self, tag: int) -> tuple[int, bytes]:
         entry = self._entries.get(tag, b"")
@@ -100,16 +142,10 @@ class Directory:
         return int.from_bytes(data, self._order)
 
 
-def read_exif(exif: bytes, xmp: bytes = b"") -> Exif:
-    """What EXIF lacks is taken from XMP. No other tag is parsed, so none can get in the way."""
+def read_exif(exif: bytes, xmp: bytes = b"", iptc: bytes = b"") -> Exif:
+    """No other tag is parsed, so none can get in the way."""
     header = re.search(rb"II|MM", exif[:64])  # after "Exif", which some writers repeat
-    orientation, captured = Directory(io.BytesIO(exif[header.start() :])).exif() if header else Exif()
-
-    if orientation is None and (match := re.search(rb'tiff:Orientation(?:="|>)(\d)', xmp)):
-        orientation = int(match[1])
-    if captured is None and (match := re.search(rb'exif:DateTimeOriginal(?:="|>)(.{,40})', xmp)):
-        captured = _parse_date(match[1])
-    return Exif(orientation, captured)
+    return Directory(io.BytesIO(exif[header.start() :] if header else b"")).exif(xmp, iptc)
 
 
 def exif_from_text(text: bytes) -> bytes:
@@ -118,15 +154,3 @@ def exif_from_text(text: bytes) -> bytes:
         return bytes.fromhex(text.split(b"\n", 3)[-1].replace(b"\n", b"").decode())
     except ValueError:
         return b""
-
-
-def _parse_date(text: bytes, zone: bytes = b"") -> datetime | None:
-    """None for what a camera with no clock writes: blanks, zeros, the Unix epoch, or a year still to come."""
-    if not (match := _DATE.match(text + zone)):
-        return None
-    try:
-        moment = datetime.fromisoformat((b"%s-%s-%s %s%s" % match.groups(b"")).decode())
-    except ValueError:
-        return _parse_date(text) if zone else None
-    is_plausible = _FIRST_PHOTOGRAPH <= moment.date() != date(1970, 1, 1) and moment.year <= date.today().year + 1
-    return moment if is_plausible else None

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags
 from moonvit3d.media.headers.boxes import MAX_METADATA_BYTES, Box, Margins, clean_aperture
+from moonvit3d.media.headers.dates import parse_date, xmp_date
 from moonvit3d.media.headers.exif import Directory, Exif, exif_from_text, read_exif
 from moonvit3d.media.source import check_size
 
@@ -61,6 +62,7 @@ _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # those tha
 _SCAN_OR_END = re.compile(rb"\xff[\xda\xd9]")
 _NEXT_JPEG = re.compile(rb"[\0\xff\s]*?(--[\s -~]*?)?(?=\xff\xd8\xff)")  # after padding or a multipart boundary
 _EXIF, _XMP, _ICC, _MPF = b"Exif\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0", b"MPF\0"
+_IPTC = b"Photoshop 3.0\0"
 _GAIN_MAP = re.compile(rb"hdrgm:|HDRGainMap|urn:iso:std:iso:ts:21496")
 _MAX_MJPEG_PIXELS = 4096 * 2304  # larger JPEGs are photos
 _MAX_SCANS = 500  # each costs a pass over the picture, in as little as 12 bytes. Encoders write about 10
@@ -79,22 +81,27 @@ def read_jpeg(name: str, file: BinaryIO, stop: int = 2**25) -> Header:
     data = read_content(name, file, stop)
     segments, *following = _jpegs(name, data)
 
-    def payloads(prefix: bytes) -> list[bytes]:
-        return [each.payload[len(prefix) :] for each in segments if each.payload.startswith(prefix)]
+    def payloads(prefix: bytes, jpeg: list[_JpegSegment] = segments) -> list[bytes]:
+        return [each.payload[len(prefix) :] for each in jpeg if each.payload.startswith(prefix)]
+
+    def is_preview(jpeg: list[_JpegSegment]) -> bool:
+        """Some cameras append one without announcing it. Unlike a second photo, it has no date of its own."""
+        is_smaller = _area(_frame_format(jpeg)) < _area(frame)
+        return is_smaller and bool(payloads(_EXIF)) and not read_exif(b"".join(payloads(_EXIF, jpeg))).captured
 
     xmp, frame = b"".join(payloads(_XMP)), _frame_format(segments)
     announces_more = bool(payloads(_MPF)) or b"Container" in xmp  # a stereo pair, or previews, depth and gain maps
-    is_video_size = int.from_bytes(frame[:2]) * int.from_bytes(frame[2:4]) <= _MAX_MJPEG_PIXELS
+    is_video_size = _area(frame) <= _MAX_MJPEG_PIXELS
     if following and is_video_size and not announces_more and _frame_format(following[0]) == frame:
         raise JoinedJpegs
     if len(data) == stop:
         return read_jpeg(name, file, MAX_FILE_BYTES + 1)
 
-    others = [each for each in following if not announces_more or _frame_format(each) == frame]
+    others = [each for each in following if (_frame_format(each) == frame if announces_more else not is_preview(each))]
     tables = [data[each.start : each.stop] for each in segments if not _is_metadata(each)]
     return Header(
         content=b"".join([data[:2], *tables, memoryview(data)[segments[-1].stop if segments else 2 :]]),
-        exif=read_exif(b"".join(part[1:] for part in payloads(_EXIF)), xmp),
+        exif=read_exif(b"".join(part[1:] for part in payloads(_EXIF)), xmp, b"".join(payloads(_IPTC))),
         icc_profile=b"".join(part[2:] for part in sorted(payloads(_ICC))),  # each begins with its number and the count
         pictures=1 + sum(not any(_GAIN_MAP.search(segment.payload) for segment in each) for each in others),
     )
@@ -152,9 +159,14 @@ def _frame_format(segments: list[_JpegSegment]) -> bytes:
     return next((each.payload[1:6] for each in segments if each.marker in _FRAME_HEADERS), b"")
 
 
+def _area(frame_format: bytes) -> int:
+    return int.from_bytes(frame_format[:2]) * int.from_bytes(frame_format[2:4])
+
+
 # PNG
 
 EXIF_KEYWORD, XMP_KEYWORD = "Raw profile type exif", "XML:com.adobe.xmp"
+_DATE_KEYWORD = "Creation Time"
 _PIXEL_CHUNKS = (b"tRNS", b"acTL", b"fcTL", b"fdAT")  # ancillary, yet part of the picture
 
 
@@ -177,11 +189,12 @@ def read_png(name: str, file: BinaryIO) -> Header:
             chunks[kind] = data[start : position - 4]
         elif kind in (b"tEXt", b"zTXt", b"iTXt"):
             keyword, _, text = data[start : position - 4].partition(b"\0")
-            if (key := keyword.decode("latin-1")) in (EXIF_KEYWORD, XMP_KEYWORD) and key not in texts:
+            if (key := keyword.decode("latin-1")) in (EXIF_KEYWORD, XMP_KEYWORD, _DATE_KEYWORD) and key not in texts:
                 texts[key] = _png_text(kind, text)
 
     exif = chunks.get(b"eXIf") or exif_from_text(texts.get(EXIF_KEYWORD, b""))
     header = Header(content.getvalue(), read_exif(exif, texts.get(XMP_KEYWORD, b"")), delays=delays)
+    header.exif = header.exif.completed_from(Exif(captured=parse_date(texts.get(_DATE_KEYWORD, b""))))
     if len(cicp := chunks.get(b"cICP", b"")) == 4:  # it overrides a profile
         header.colour_tags = ColourTags(cicp[0], cicp[1], int.from_bytes(chunks.get(b"cLLI", b"")[:4]) / 10_000)
     else:
@@ -312,7 +325,10 @@ def read_heif(name: str, file: BinaryIO) -> Header:
 
     header = Header(content.getvalue(), delays=list(islice(_sample_delays(root), MAX_FRAMES + 1)))
     if header.content != data and (item := _EXIF_ITEM.search(data)):
-        header.exif = Exif(captured=read_exif(item[1]).captured)
+        header.exif = read_exif(item[1])._replace(orientation=None, is_adobe_rgb=False)
+
+    if header.content != data and not header.exif.captured and (start := data.find(b"<x:xmpmeta")) >= 0:
+        header.exif = header.exif._replace(captured=xmp_date(data[start : start + MAX_METADATA_BYTES]))
 
     contents = ((box.kind, box.read(32)) for meta in islice(root.find(b"meta"), 1) for box in _primary_properties(meta))
     properties = {start[:4] if kind == b"colr" else kind: start for kind, start in contents}

@@ -4,13 +4,16 @@ import io
 import re
 import struct
 from collections.abc import Iterator
-from itertools import islice
+from datetime import datetime
+from itertools import chain, islice
 from typing import BinaryIO, NamedTuple
 
 from moonvit3d.media.headers.boxes import Box, Margins, clean_aperture, read_at
+from moonvit3d.media.headers.exif import read_exif
 
 _DOLBY_BOXES = (b"dvcC", b"dvvC", b"dvwC")
 _VISUAL_SAMPLE_ENTRY_BYTES = 78
+_USER_DATA_BYTES = 2**18  # of each box; a camera's date comes before its telemetry
 
 # Matroska's element ids.
 _SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO = 0x18538067, 0x1654AE6B, 0xAE, 0xE0
@@ -58,9 +61,38 @@ def read_matroska_track(file: BinaryIO, video_number: int) -> Track:
     return Track(margins, addition.get(_ADDITION_DATA, b"") if addition.get(_ADDITION_TYPE) in _DOLBY_BOXES else b"")
 
 
+def movie_date(file: BinaryIO) -> datetime | None:
+    """From the EXIF, XMP or XML that cameras and editors put into an MP4 or MOV."""
+    root = Box.root(file)
+    boxes = chain(root.find(b"moov", b"udta"), (box for box in root.children() if box.kind in (b"uuid", b"meta")))
+    data = b"".join(box.read(_USER_DATA_BYTES) for box in islice(boxes, 8))
+    return read_exif(data.partition(b"Exif\0\0")[2], data).captured
+
+
 def has_several_movies(file: BinaryIO) -> bool:
     """As when MP4 files are joined end to end."""
     return sum(1 for _ in Box.root(file).find(b"moov")) > 1
+
+
+def is_open_ended(file: BinaryIO) -> bool:
+    """Whether it is a fragmented MP4 that states no total length, as a recorder writes it to survive a crash."""
+    root = Box.root(file)
+    if not any(root.find(b"moov", b"mvex")):
+        return False
+    index = next((box.read(32) for box in root.find(b"sidx")), b"")
+    indexed_fragments = int.from_bytes(index[30:32] if index[:1] == b"\1" else index[22:24])
+    return indexed_fragments <= 1 and not any(root.content_of(b"moov", b"mvex", b"mehd")[4:])
+
+
+def whole_fragments_end(file: BinaryIO) -> int:
+    """The file's size, less the header of a last fragment whose frames were never written. FFmpeg fails on that."""
+    size, end = file.seek(0, io.SEEK_END), 0
+    if read_at(file, 4, 4) == b"ftyp":
+        for box in Box.root(file).children():
+            if box.kind == b"moof" and box.stop == size:
+                return end
+            end = box.stop
+    return size
 
 
 def is_encrypted_movie(file: BinaryIO) -> bool:
