@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from moonvit3d.config import MoonViT3DConfig
     from moonvit3d.errors import CheckpointError, MediaError, MediaWarning
+    from moonvit3d.inference.dataset import embed_dataset
     from moonvit3d.inference.embedding import Embedding
     from moonvit3d.inference.encoder import Encoder
     from moonvit3d.inference.planning import plan
@@ -27,6 +28,7 @@ _MODULES = {
     "MoonViT3D": "model",
     "MoonViT3DConfig": "config",
     "Sampling": "sampling",
+    "embed_dataset": "inference.dataset",
     "pack": "preprocess",
     "plan": "inference.planning",
     "read_frames": "media",
@@ -41,6 +43,7 @@ __all__ = [
     "MoonViT3D",
     "MoonViT3DConfig",
     "Sampling",
+    "embed_dataset",
     "pack",
     "plan",
     "read_frames",

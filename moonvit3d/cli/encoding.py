@@ -1,16 +1,26 @@
 """embed, plan, extract and export."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import moonvit3d
+from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.console import printable
 from moonvit3d._utils.files import check_output_file
 from moonvit3d._utils.memory import require_room_for_tokens
-from moonvit3d.cli.options import AsJson, FramesApart, Loading, ModelOrArchitecture, with_option_groups
+from moonvit3d.cli.options import (
+    SOME_FILES_FAILED,
+    AsJson,
+    FramesApart,
+    Loading,
+    ModelOrArchitecture,
+    with_option_groups,
+)
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
@@ -20,21 +30,48 @@ ModelSource = Annotated[str, Argument(metavar="SOURCE", help="A hub id or a fold
 
 @with_option_groups
 def embed(
-    media: InputFile,
-    output: Annotated[Path, Option("--output", "-o", help="The safetensors file to write.")],
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT", help="Images, videos and folders; or a CSV file with a path column.")
+    ],
+    output: Annotated[
+        str, Option("--output", "-o", help="For one file, NAME.safetensors or NAME.npy. For a data set, a folder.")
+    ],
     loading: Loading,
     sampling: Sampling,
     tokens: Annotated[bool, Option(help="With --no-tokens, only vectors are kept.")] = True,
 ) -> None:
-    """Embed an image or a video into a safetensors file.
+    """Embed an image, a video, or a whole data set.
+
+    A data set becomes a folder with an embedding for each file, vectors.npy and vectors.csv. A rerun embeds only
+    what is new or has changed. Exits with 3 if some files failed.
 
     \b
-    Example:
+    Examples:
       moonvit3d embed walk.mp4 -o walk.safetensors --fps 1
+      moonvit3d embed clips/ -o embedded --no-tokens
     """
+    from moonvit3d.inference import dataset
+
+    if not dataset.is_dataset(inputs, output):
+        _embed_file(inputs[0], Path(output), loading, sampling, tokens)
+        return
+    listing = dataset.list_inputs(inputs, output)  # bad inputs are refused before any weights are fetched
+    report = dataset.embed_dataset(listing, output, loading.load(), sampling, tokens=tokens, progress=True)
+    for cause in report.failures:
+        print(f"failed: {printable(cause)}", file=sys.stderr)
+    print(report)
+    if report.failures:
+        raise Exit(SOME_FILES_FAILED)
+
+
+def _embed_file(media: str, output: Path, loading: Loading, sampling: Sampling, tokens: bool) -> None:
     check_output_file(output, inputs=[media, loading.model])
+    import numpy as np
+
     from moonvit3d.media import open_media
 
+    as_vector = output.suffix.lower() == ".npy"
+    tokens = tokens and not as_vector
     with open_media(media, loading.decoder) as source:
         planned = moonvit3d.plan(source, loading.model, sampling)
         source.verify()  # a bad input is refused before any weights are fetched
@@ -42,8 +79,12 @@ def embed(
             needed = planned.output_bytes + planned.memory_bytes
             require_room_for_tokens(media, needed // 2 if loading.dtype in ("bfloat16", "float16") else needed)
         embedding = loading.load().encode(source, sampling, tokens=tokens, progress=True)
-    embedding.save(output)
-    print(f"{output}: {embedding}")
+    if as_vector:
+        with atomic_file(output) as staged, staged.open("wb") as file:
+            np.save(file, embedding.vector.numpy())
+    else:
+        embedding.save(output)
+    print(f"{output}: {f'a vector of {len(embedding.vector):,} values' if as_vector else embedding}")
 
 
 @with_option_groups
