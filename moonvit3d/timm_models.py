@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from moonvit3d import architectures
 from moonvit3d._utils.checks import require_choice, require_number
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D, dense
+from moonvit3d.model.batches import pack_clips
 
 __all__: list[str] = []  # timm adds the models' names
 
@@ -242,12 +242,7 @@ class MoonViT3DBackbone(nn.Module):
         return x if x.ndim == 5 else x[:, :, None]
 
     def _pack(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        size, per_group, clips = self.tower.config.patch_size, self.tower.config.frames_per_group, self._as_clips(x)
-        frames, rows, columns = clips.shape[2], x.shape[-2] // size, x.shape[-1] // size
-        clips = clips[..., : rows * size, : columns * size]  # as a convolution would
-        grids = [(min(per_group, frames - first), rows, columns) for first in range(0, frames, per_group)]
-        pixels = rearrange(clips, "b c t (h ph) (w pw) -> (b t h w) c ph pw", ph=size, pw=size)
-        return pixels, torch.tensor(grids * len(x), device="cpu")
+        return pack_clips(self._as_clips(x).transpose(1, 2), self.tower.config)
 
 
 def _data_config(hub_id: str, size: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from moonvit3d.checkpoints.identity import IdentityTracker
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
+from moonvit3d.model.batches import pack_clips
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
 from moonvit3d.model.loading import fastest_cpu_precision, load_model, resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
@@ -40,21 +41,26 @@ class MoonViT3D(nn.Module):
         self.text_encoder_files: TextEncoderFiles | None = None
         self.identity_tracker = IdentityTracker()
 
-    def forward(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
-        """Encode packed groups into tokens.
+    def forward(
+        self, pixel_values: Tensor, grid_thw: Tensor | None = None, *, sampling: Sampling | None = None
+    ) -> Tensor:
+        """Encode packed groups, or a batch of clips, into tokens.
 
         Args:
-            pixel_values: Normalised patches, (patches, 3, P, P).
+            pixel_values: Normalised patches, (patches, 3, P, P). Without `grid_thw`, normalised clips, (B, T, 3, H, W),
+                which are cut into groups. Their last rows and columns are ignored if they do not fill a token.
             grid_thw: (groups, 3): frames, patch rows and patch columns. On the CPU, nothing waits for the device.
-            sampling: Its `frames_apart` overrides the config's, for inference only.
+            sampling: Its `frames_apart` overrides the config's, for inference only. Clips also take `frames_per_group`.
 
         Returns:
-            (tokens, width).
+            (tokens, width), or for clips (B, tokens, width).
 
         Raises:
-            ValueError: The grids do not describe these patches, or the override differs while gradients are on.
+            ValueError: The input has another shape, or the override differs while gradients are on.
         """
-        return self._project(self.tower(pixel_values, grid_thw, frames_apart=_override(sampling)))
+        packed = pack_clips(pixel_values, self.config, sampling) if grid_thw is None else (pixel_values, grid_thw)
+        tokens = self._project(self.tower(*packed, frames_apart=_override(sampling)))
+        return tokens.unflatten(0, (len(pixel_values), -1)) if grid_thw is None else tokens
 
     def forward_features(
         self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,), sampling: Sampling | None = None
@@ -62,7 +68,7 @@ class MoonViT3D(nn.Module):
         """Give block outputs, before the final norm and any pooling.
 
         Args:
-            pixel_values: As for `forward`.
+            pixel_values: Packed patches, as for `forward`.
             grid_thw: As for `forward`.
             layers: The blocks' indices. Later blocks do not run.
             sampling: As for `forward`.
@@ -88,7 +94,7 @@ class MoonViT3D(nn.Module):
         """Give one patch's attention weights, with RoPE. Memory is linear in the patches.
 
         Args:
-            pixel_values: As for `forward`.
+            pixel_values: Packed patches, as for `forward`.
             grid_thw: As for `forward`.
             query: The patch's index in `pixel_values`. In the first group: (frame * rows + row) * columns + column.
             layers: The blocks' indices.
@@ -106,7 +112,7 @@ class MoonViT3D(nn.Module):
         """Encode packed groups into one vector each, as `Encoder.encode` does.
 
         Args:
-            pixel_values: As for `forward`.
+            pixel_values: Packed patches, as for `forward`.
             grid_thw: As for `forward`.
             sampling: As for `forward`.
 
@@ -119,19 +125,25 @@ class MoonViT3D(nn.Module):
         grid_thw = torch.as_tensor(grid_thw).cpu()
         return self.vectors_and_tokens(pixel_values, grid_thw, _override(sampling), with_tokens=False)[0]
 
-    def embed(self, packed: PackedInputs, sampling: Sampling | None = None) -> Vectors:
+    def embed(self, packed: PackedInputs | Tensor, sampling: Sampling | None = None) -> Vectors:
         """Give the vectors that `Encoder.encode` gives, with gradients.
 
         Args:
-            packed: From `pack`.
+            packed: From `pack`, or normalised clips, (B, T, 3, H, W), as for `forward`.
             sampling: As for `forward`. By default the one that `pack` was given.
 
         Returns:
             `per_group` and `per_input`.
 
         Raises:
-            ValueError: The batch is empty.
+            ValueError: The batch is empty, or has another shape.
         """
+        if isinstance(packed, Tensor):
+            pixel_values, grid_thw = pack_clips(packed, self.config, sampling)
+            per_group = self.forward_vectors(pixel_values, grid_thw, sampling=sampling)
+            groups_per_clip = grid_thw.new_full((len(packed),), len(grid_thw) // len(packed))
+            return Vectors(per_group, input_vectors(per_group, grid_thw[:, 0], groups_per_clip))
+
         sampling = sampling_or_default(sampling).over(Sampling(frames_apart=packed.frames_apart))
         per_group = self.forward_vectors(packed.pixel_values, packed.grid_thw, sampling=sampling)
         seconds = packed.end_seconds - packed.start_seconds
