@@ -79,7 +79,7 @@ def test_benchmark_on_a_video(tmp_path, capsys):
 def test_the_plots_labels_do_not_overlap(tmp_path, figures, counts):
     row = results.read_rows(VERSION_1)[0]
     figure.draw_scaling(
-        tmp_path / "b.png", [[row | {"frames": n, "flops": n * 1e12, "tokens": n * 100} for n in counts]]
+        tmp_path / "b.png", [[row | {"frames": n, "model_flops": n * 1e12, "tokens": n * 100} for n in counts]]
     )
     figures[0].draw_without_rendering()
     for axes in figures[0].axes:
@@ -111,7 +111,9 @@ def test_lists_make_series_that_are_drawn_again_beside_an_old_run(tmp_path, caps
     assert [(row["attention"], row["groups"], row["tokens"]) for row in rows] == [
         ("frame", "8", "32"), ("group", "2", "8"), ("full", "1", "32"),
     ]  # fmt: skip
-    assert "1 of 2 layers" in figures[0].get_suptitle() and "<svg" in (tmp_path / "b.svg").read_text()
+    whole = [Workload(model=str(K25), width=56, height=56, attention=row["attention"]).plan(8).flops for row in rows]
+    assert [int(row["model_flops"]) for row in rows] == whole
+    assert "1 of 2 layers, no projector" in figures[0].get_suptitle() and "<svg" in (tmp_path / "b.svg").read_text()
 
     assert run_cli(capsys, "benchmark", tmp_path / "b.json", VERSION_1, "-o", tmp_path / "both.pdf")[0] == 0
     old = json.loads(VERSION_1.read_text())["rows"]
@@ -119,6 +121,23 @@ def test_lists_make_series_that_are_drawn_again_beside_an_old_run(tmp_path, caps
     assert (len(figures[1].legends[0].get_texts()), (tmp_path / "both.pdf").read_bytes()[:4]) == (4, b"%PDF")
     for other in (SAMPLE, K25 / "config.json"):
         assert "is no result of" in run_cli(capsys, "benchmark", other, "-o", tmp_path / "c")[2]
+
+
+def test_a_shortened_tower_does_not_flatter_groups(tmp_path, figures):
+    workloads = [Workload(model="k2.5", width=224, height=224, layers=1, attention=kind) for kind in ("frame", "group")]
+    frame, group = (scaling._counts(each, 4) for each in workloads)
+    assert group["model_flops"] / frame["model_flops"] == pytest.approx(1.09, abs=0.005)
+    assert group["flops"] / frame["flops"] == pytest.approx(1.09, abs=0.02)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_flops_are_drawn_for_the_whole_model_and_memory_from_zero(tmp_path, figures, version):
+    rows = results.read_rows(VERSION_1.with_name(f"benchmark-v{version}.json"))
+    assert (rows[0]["layers"], rows[0]["projector_dropped"]) == ("1 of 27", version == 3)
+    figure.draw_scaling(tmp_path / "b.png", [rows])
+    _, memory, flops, _ = figures[0].axes
+    assert (memory.get_yscale(), memory.get_ylim()[0]) == ("linear", 0)
+    assert flops.lines[0].get_ydata()[0] == plan(noise(28, 28), "k2.5").flops / 1e9
 
 
 def test_a_point_past_the_time_limit_is_predicted_and_dashed(tmp_path, figures):

@@ -1,30 +1,23 @@
-"""Results as figures. Series differ in lightness, fill and marker, so they can be told apart in grey."""
+"""The benchmark's results as figures."""
 
 import math
-import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib import ticker
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.figures import MARKERS, STYLES, figure_with_legend, log_axis, save_figure
 from moonvit3d.benchmark.results import SETTING, Row, describe_setting
 
-_STYLES: dict[str, dict[str, Any]] = {  # where lines coincide, a smaller marker lies on a larger one
-    "frame": {"color": "#e69f00", "markerfacecolor": "white", "markersize": 9, "zorder": 2},
-    "group": {"color": "#002b5c", "markersize": 6, "zorder": 3},
-    "full": {"color": "#c23b22", "markersize": 4.5, "zorder": 4},
-}
-_MARKERS = "os^DvPX*<>hp"
+_STYLES = dict(zip(("frame", "group", "full"), STYLES, strict=True))
 # Title, key, and the unit that the value is divided by.
 _PANELS = (
     ("Time, s", "seconds", 1),
     ("Peak memory, MB", "peak_memory_bytes", 1e6),
-    ("GFLOP", "flops", 1e9),
+    ("GFLOP of the whole model", "model_flops", 1e9),
     ("Tokens for the language model", "tokens", 1),
 )
 
@@ -42,24 +35,23 @@ def draw_scaling(path: Path, runs: Sequence[Sequence[Row]]) -> None:
         f"{each}, run {key[-1]}" if labels.count(each) > 1 else each for each, key in zip(labels, series, strict=True)
     ]
 
-    columns = max(1, min(3, 105 // (max(map(len, labels)) + 8)))
-    figure = Figure(figsize=(9, 6.6 + 0.22 * math.ceil(len(series) / columns)), layout="constrained")
-    panels, handles, markers = figure.subplots(2, 2).flatten(), [], dict[str, str]()
-    for label, rows in zip(labels, series.values(), strict=True):
-        variant = label.replace(describe_setting(rows[0], ["attention"]), "")
-        marker = markers.setdefault(variant, _MARKERS[len(markers) % len(_MARKERS)])
-        style: dict[str, Any] = _STYLES[rows[0]["attention"]] | {"marker": marker, "linewidth": 1.2}
-        _draw_series(panels, sorted(rows, key=lambda row: row["frames"]), style)
-        handles.append(Line2D([], [], label=label, **style))
+    handles, styles, markers = [], list[dict[str, Any]](), dict[str, str]()
+    for label, first in zip(labels, firsts, strict=True):
+        variant = label.replace(describe_setting(first, ["attention"]), "")
+        marker = markers.setdefault(variant, MARKERS[len(markers) % len(MARKERS)])
+        styles.append(_STYLES[first["attention"]] | {"marker": marker})
+        handles.append(Line2D([], [], label=label, **styles[-1]))
     if any(row["over_limit"] for rows in runs for row in rows):
         handles.append(Line2D([], [], color="0.4", linestyle="--", label="over a limit: predicted from FLOPs"))
 
-    for axes, (title, _, _) in zip(panels, _PANELS, strict=True):
+    figure = figure_with_legend(6.6, handles)
+    panels = figure.subplots(2, 2).flatten()
+    for rows, style in zip(series.values(), styles, strict=True):
+        _draw_series(panels, sorted(rows, key=lambda row: row["frames"]), style)
+    for axes, (title, key, _) in zip(panels, _PANELS, strict=True):
         axes.set_title(title, fontsize="medium")
-        _log_axes(axes, [row["frames"] for rows in runs for row in rows])
-    for text in figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False).get_texts():
-        text.set_parse_math(False)
-    _save(figure, path, describe_setting(firsts[0], [name for name in SETTING if name not in varying]))
+        _scale_axes(axes, [row["frames"] for rows in runs for row in rows], from_zero=key == "peak_memory_bytes")
+    save_figure(figure, path, describe_setting(firsts[0], [name for name in SETTING if name not in varying]))
 
 
 def _draw_series(panels: Any, rows: list[Row], style: dict[str, Any]) -> None:
@@ -86,19 +78,13 @@ def draw_video(path: Path, title: str, rows: Sequence[Row]) -> None:
         ("over_one_frame", "skip_unchanged", "group"),
     ):
         axes.plot(frames, [row[key] for row in rows], label=label, marker="o", **_STYLES[style])
-    _log_axes(axes, frames)
+    _scale_axes(axes, frames)
     axes.legend()
-    _save(figure, path, title)
+    save_figure(figure, path, title)
 
 
-def _save(figure: Figure, path: Path, title: str) -> None:
-    figure.suptitle(textwrap.fill(title, round(11 * figure.get_figwidth())), fontsize="medium", parse_math=False)
-    with atomic_file(path) as staged:
-        figure.savefig(staged, format=path.suffix[1:], dpi=120)
-
-
-def _log_axes(axes: Any, frame_counts: Sequence[int]) -> None:
-    """Plain numbers, where matplotlib would write 2 x 10^0, and a tick at each count, labelled where there is room."""
+def _scale_axes(axes: Any, frame_counts: Sequence[int], *, from_zero: bool = False) -> None:
+    """Logarithmic, with a tick at each count, labelled where there is room. With `from_zero`, y is linear."""
     counts = sorted(set(frame_counts))
     width_per_digit = math.log(counts[-1] / counts[0]) / 30  # a panel is at least 30 digits wide
     labels, taken_from = [], math.inf
@@ -109,15 +95,12 @@ def _log_axes(axes: Any, frame_counts: Sequence[int]) -> None:
         taken_from = math.log(count) - reach if has_room else taken_from
     if not any(len(line.get_xdata()) for line in axes.lines):  # nothing was measured
         axes.set(ylim=(1, 10))
-    axes.set(xlim=(counts[0] / 1.3, counts[-1] * 1.3))
-    axes.set(xscale="log", yscale="log", xlabel="frames")
+    axes.set(xlim=(counts[0] / 1.3, counts[-1] * 1.3), xscale="log", xlabel="frames")
     axes.set_xticks(counts, labels[::-1])
     axes.minorticks_off()
-    axes.grid(alpha=0.3)
-
-    low, high = axes.get_ylim()
-    if high < 10 * low:
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=(1, 2, 5, 10)))
+    if from_zero:
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.yaxis.set_major_formatter("{x:,.10g}")
     else:
-        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
-    axes.yaxis.set_major_formatter("{x:,.10g}")
+        axes.set_yscale("log")
+        log_axis(axes.yaxis)

@@ -5,6 +5,7 @@ import json
 import platform
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,17 @@ from typing import Any
 import torch
 
 from moonvit3d._utils.atomic import atomic_file
+from moonvit3d.benchmark.workload import Workload
+from moonvit3d.errors import CheckpointError
 
 Row = dict[str, Any]
 
-FORMAT_VERSION = 2
-SETTING = "model", "random_weights", "layers", "size", "attention", "backend", "precision", "keep_output", "hardware"
-_COUNTS = "frames", "groups", "tokens", "flops"
+FORMAT_VERSION = 3
+SETTING = (
+    *("model", "random_weights", "layers", "projector_dropped"),
+    *("size", "attention", "backend", "precision", "keep_output", "hardware"),
+)
+_COUNTS = "frames", "groups", "tokens", "flops", "model_flops"  # the FLOPs that ran, and the whole model's
 _MEASURES = "seconds", "min_seconds", "max_seconds", "frames_per_second", "flops_per_second", "peak_memory_bytes"
 # Title, key, and the unit that the value is divided by.
 _COLUMNS = (
@@ -52,6 +58,7 @@ def describe_setting(row: Row, names: Sequence[str] = SETTING) -> str:
     words = row | {
         "random_weights": "random weights" if row["random_weights"] else "",
         "layers": "" if row["layers"] == "all" else f"{row['layers']} layers",
+        "projector_dropped": "no projector" if row["projector_dropped"] else "",
         "attention": {"frame": "per frame", "group": "groups of 4", "full": "full attention"}[row["attention"]],
         "backend": "moonvit3d" if row["backend"] == "auto" else row["backend"],
         "keep_output": "output kept" if row["keep_output"] else "",
@@ -92,6 +99,7 @@ def read_rows(path: Path) -> list[Row]:
         if "video" in saved:
             raise ValueError("it is from --video, which has another figure")
         rows = saved["rows"] if saved["format_version"] > 1 else _version_1_rows(saved)
+        rows = rows if saved["format_version"] > 2 else _version_2_rows(rows)
         rows = [row | {"hardware": hardware_name(saved["hardware"])} for row in rows]
         for row in rows:
             table_row(row), describe_setting(row)  # each needs most of a row
@@ -99,6 +107,17 @@ def read_rows(path: Path) -> list[Row]:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path}: is no result of `moonvit3d benchmark` that can be drawn ({cause}).") from error
     return rows
+
+
+def _version_2_rows(rows: Sequence[Row]) -> list[Row]:
+    """A shortened tower kept its projector, and the whole model's FLOPs can be counted only from its config."""
+    upgraded: list[Row] = [row | {"projector_dropped": False} for row in rows]
+    with suppress(CheckpointError):
+        for row in upgraded:
+            width, height = map(int, row["size"].split("x"))
+            whole = Workload(model=row["model"], width=width, height=height, attention=row["attention"])
+            row["model_flops"] = row["flops"] if row["layers"] == "all" else whole.plan(row["frames"]).flops
+    return upgraded
 
 
 def _version_1_rows(saved: Mapping[str, Any]) -> list[Row]:

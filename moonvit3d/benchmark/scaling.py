@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -67,12 +68,17 @@ def _measure(workload: Workload, frame_counts: Sequence[int], limit_seconds: flo
         yield timing
 
 
+def _counts(workload: Workload, frames: int) -> Row:
+    planned, whole = workload.plan(frames), replace(workload, layers=None).plan(frames)
+    counts = {name: getattr(planned, name) for name in ("frames", "groups", "tokens", "flops")}
+    return counts | {"model_flops": whole.flops}
+
+
 def measure_series(
     workload: Workload, frame_counts: Sequence[int], limit_seconds: float, limit_bytes: float
 ) -> Iterator[Row]:
     """A row for each rising count. One that passes a limit says which, and has a time predicted from its FLOPs."""
-    plans, rate, limit = map(workload.plan, frame_counts), None, "memory"
-    counted = ({name: getattr(each, name) for name in ("frames", "groups", "tokens", "flops")} for each in plans)
+    counted, rate, limit = map(partial(_counts, workload), frame_counts), None, "memory"
     with suppress(MemoryError):
         for timing in isolated(partial(_measure, workload, frame_counts, limit_seconds), limit_bytes):
             row, seconds = next(counted), statistics.median(timing.seconds)

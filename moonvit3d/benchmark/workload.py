@@ -21,6 +21,7 @@ from moonvit3d.media.source import check_size
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.backends.int8 import check_int8
 from moonvit3d.model.backends.selection import BACKENDS
+from moonvit3d.model.heads import Projector
 from moonvit3d.model.layout import PackedLayout
 from moonvit3d.model.loading import resolve_device, resolve_dtype
 from moonvit3d.model.tower import Tower
@@ -38,7 +39,7 @@ class Workload:
     width: int
     height: int
     attention: str = "group"  # or "frame" or "full", neither of which pools over time
-    layers: int | None = None  # only the first blocks
+    layers: int | None = None  # only the first blocks, and then no projector, which would outweigh them
     device: str | None = None
     dtype: str | None = None
     backend: str = "auto"  # or PEER
@@ -66,8 +67,9 @@ class Workload:
     def config(self) -> MoonViT3DConfig:
         depth = self.own_config.num_hidden_layers
         layers = depth if self.layers is None else require_int("--layers", self.layers, 1, depth)
-        unlimited = replace(self.own_config, max_video_patches=None, max_video_frames=None)
-        return replace(unlimited, num_hidden_layers=layers, frames_per_group=MAX_GROUP_FRAMES)
+        projector = self.own_config.projector if layers == depth else "none"
+        unlimited = replace(self.own_config, max_video_patches=None, max_video_frames=None, single_frames=False)
+        return replace(unlimited, num_hidden_layers=layers, projector=projector, frames_per_group=MAX_GROUP_FRAMES)
 
     @property
     def sampling(self) -> Sampling:
@@ -88,6 +90,7 @@ class Workload:
             "model": self.model,
             "random_weights": is_architecture(self.model),
             "layers": f"{layers} of {depth}" if layers < depth else "all",
+            "projector_dropped": self.config.projector != self.own_config.projector,
             "size": f"{self.width}x{self.height}",
             "attention": self.attention,
             "backend": self.backend,
@@ -123,6 +126,8 @@ class Workload:
             model = MoonViT3D.from_pretrained(self.model, device=device, dtype=dtype, backend=self.backend)
             model.config = self.config
             del model.tower.blocks[self.config.num_hidden_layers :]
+            if self.config.projector == "none":
+                model.projector = Projector(self.config)
         if self.quantize:
             model.quantize_int8()
         return model
@@ -180,9 +185,8 @@ def _peer_model(
 
     host: Any = transformers.Kimi_K25Config(vision_config=sizes, projection_hidden_size=config.hidden_size)
     host.text_config.hidden_size = config.token_size
-    parts = torch.nn.ModuleList(
-        [transformers.Kimi_K25VisionModel(host.vision_config), Kimi_K25MultimodalProjection(host)]
-    )
+    projector = torch.nn.Identity() if config.projector == "none" else Kimi_K25MultimodalProjection(host)
+    parts = torch.nn.ModuleList([transformers.Kimi_K25VisionModel(host.vision_config), projector])
     tower: Any = parts.to(device, dtype).eval()[0]
     tower.set_attn_implementation("sdpa")
     return lambda patches, grid_thw: parts[1](tower(patches.to(device, dtype), grid_thw.to(device)).pooler_output)

@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 _FRAMES, _VIDEO_FRAMES, _SIZE, _LIMIT_SECONDS = "1,2,3,4,16,64", "1,4,64,2000", "224x224", 60
 _FORMATS = "png", "pdf", "svg"
 
+FigureFormat = Annotated[str | None, Option("--format", help="png, pdf or svg. Default: png.")]
+Plot = Annotated[bool, Option(help="The figure needs matplotlib.")]
 
-class _Files(NamedTuple):
+
+class OutputFiles(NamedTuple):
     csv: Path | None
     json: Path | None
     figure: Path | None
@@ -33,7 +36,7 @@ def benchmark(
         list[Path] | None, Argument(metavar="[JSON]", help="Draw these results together, and measure nothing.")
     ] = None,
     model: ModelOrArchitecture = DEFAULT_MODEL,
-    layers: Annotated[int | None, Option(help="Run only the tower's first blocks.")] = None,
+    layers: Annotated[int | None, Option(help="Run only the tower's first blocks, without the projector.")] = None,
     frames: Annotated[
         str | None, Option(help=f"The frame counts. Default: {_FRAMES}, or with --video {_VIDEO_FRAMES}.")
     ] = None,
@@ -41,8 +44,8 @@ def benchmark(
     attention: Annotated[str | None, Option(help="frame, group or full; a list. Default: group.")] = None,
     peer: Annotated[str | None, Option(help="transformers: add its series, where it has the model.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The files' name, less its suffix.")] = Path("benchmark"),
-    figure_format: Annotated[str | None, Option("--format", help="png, pdf or svg. Default: png.")] = None,
-    plot: Annotated[bool, Option(help="The figure needs matplotlib.")] = True,
+    figure_format: FigureFormat = None,
+    plot: Plot = True,
     keep_output: Annotated[bool, Option("--keep-output", help="Measure encode instead of stream.")] = False,
     time_limit_seconds: Annotated[
         float | None, Option(help=f"Predict a point that would take longer. Default: {_LIMIT_SECONDS}.")
@@ -76,8 +79,8 @@ def benchmark(
     if saved and any(each is not None for each in (*for_noise, frames, layers, video)):
         raise ValueError(f"{saved[0]} is drawn as it was measured. Drop the options, or the file.")
     require_choice("--peer", peer, (None, "transformers"))
-    counts = _parse_counts(frames if frames is not None else _FRAMES if video is None else _VIDEO_FRAMES)
-    files = _output_files(output, figure_format, plot, with_csv=video is None, with_json=not saved)
+    counts = parse_counts("--frames", frames if frames is not None else _FRAMES if video is None else _VIDEO_FRAMES)
+    files = output_files(output, figure_format, plot, with_csv=video is None, with_json=not saved)
     for file in filter(None, files):
         check_output_file(file, [model, *([video] if video else []), *(saved or [])])
 
@@ -106,10 +109,10 @@ def _split(items: str) -> list[str]:
     return list(dict.fromkeys(each.strip() for each in items.split(",")))
 
 
-def _parse_counts(frames: str) -> list[int]:
-    if not all(re.fullmatch(r"[1-9]\d*", count) for count in _split(frames)):
-        raise ValueError(f"--frames takes whole numbers above 0, such as 1,4,16, not {frames!r}.")
-    return sorted(map(int, _split(frames)))
+def parse_counts(option: str, counts: str) -> list[int]:
+    if not all(re.fullmatch(r"[1-9]\d*", count) for count in _split(counts)):
+        raise ValueError(f"{option} takes whole numbers above 0, such as 1,2,4, not {counts!r}.")
+    return sorted(map(int, _split(counts)))
 
 
 def _parse_sizes(sizes: str) -> list[tuple[int, int]]:
@@ -128,7 +131,9 @@ def _precisions(dtypes: str | None, quantizations: str) -> list[dict[str, str | 
     return [{"dtype": dtype, "quantize": quantize} for dtype, quantize in pairs]
 
 
-def _output_files(output: Path, figure_format: str | None, plot: bool, *, with_csv: bool, with_json: bool) -> _Files:
+def output_files(
+    output: Path, figure_format: str | None, plot: bool, *, with_csv: bool, with_json: bool
+) -> OutputFiles:
     suffix = output.suffix[1:]
     stem = output.with_suffix("") if suffix in ("csv", "json", *_FORMATS) else output
     figure_format = figure_format or (suffix if suffix in _FORMATS else "png")
@@ -136,7 +141,7 @@ def _output_files(output: Path, figure_format: str | None, plot: bool, *, with_c
     if plot:
         require_extra("plot", "The figure (or pass --no-plot)")
     wanted = ("csv", with_csv), ("json", with_json), (figure_format, plot)
-    return _Files(*(Path(f"{stem}.{each}") if is_wanted else None for each, is_wanted in wanted))
+    return OutputFiles(*(Path(f"{stem}.{each}") if is_wanted else None for each, is_wanted in wanted))
 
 
 def _workloads(
@@ -154,7 +159,9 @@ def _workloads(
     return [*ours, *peers.values()]
 
 
-def _measure_noise(workloads: "list[Workload]", counts: list[int], limits: tuple[float, float], files: _Files) -> None:
+def _measure_noise(
+    workloads: "list[Workload]", counts: list[int], limits: tuple[float, float], files: OutputFiles
+) -> None:
     from moonvit3d.benchmark import results, scaling
 
     expected = [[scaling.expected_seconds(each, each.plan(n).flops, limits[0]) for n in counts] for each in workloads]
@@ -173,7 +180,7 @@ def _measure_noise(workloads: "list[Workload]", counts: list[int], limits: tuple
     _write_scaling(files, [[row | name for row in rows]])
 
 
-def _write_scaling(files: _Files, runs: list[list[dict[str, Any]]]) -> None:
+def _write_scaling(files: OutputFiles, runs: list[list[dict[str, Any]]]) -> None:
     from moonvit3d.benchmark.results import write_csv
 
     if files.csv:
@@ -190,7 +197,7 @@ def _measure_video(
     path: str,
     fps: float | None,
     frames_apart: bool | None,
-    files: _Files,
+    files: OutputFiles,
 ) -> None:
     from moonvit3d.benchmark import results, scaling, video
     from moonvit3d.benchmark.workload import Workload
@@ -203,7 +210,9 @@ def _measure_video(
         excerpts = video.choose_excerpts(source, workload, counts, fps=fps, frames_apart=frames_apart)
     longest, machine = excerpts[-1].plan, results.hardware(workload.placement[0])
     expected = [2 * scaling.expected_seconds(workload, excerpt.plan.flops) for excerpt in excerpts]
-    setting = results.describe_setting(workload.setting, ("model", "random_weights", "layers", "precision"))
+    setting = results.describe_setting(
+        workload.setting, ("model", "random_weights", "layers", "projector_dropped", "precision")
+    )
     title = f"{setting}, {Path(path).name} at {longest.fps:.4g} fps, {results.hardware_name(machine)}"
     print(f"Expect up to {timedelta(seconds=round(sum(expected)))}, plus decoding and any download.")
     if longest.frames < max(counts):
