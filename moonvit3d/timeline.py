@@ -127,7 +127,7 @@ def label_timeline(
         )
     logits = scale * (embedding.vectors @ texts.T).double().numpy() + bias  # (groups, labels)
 
-    starts, ends = embedding.start_seconds.numpy(), _end_seconds(video, embedding)
+    starts, ends = embedding.start_seconds.numpy(), _end_seconds(video, embedding, encoder.config.fps)
     return find_segments(logits, labels, starts, ends, min_score=min_score, smoothing=smoothing)
 
 
@@ -141,7 +141,7 @@ def check_options(
 ) -> None:
     """Everything that can be refused without a model."""
     if isinstance(video, list | tuple):
-        raise ValueError("A timeline is of one video. For frames in a list, pass Clip(frames, fps).")
+        raise ValueError("A timeline is of one video. For frames in a list, pass Clip(frames).")
     if isinstance(labels, str) or not labels or not all(isinstance(text, str) and text.strip() for text in labels):
         raise ValueError(f'The labels must be a list of texts, such as ["a bird", "a street"], not {labels!r}.')
     if require_number("min_score", min_score, allow_zero=True) >= 1:
@@ -154,12 +154,13 @@ def check_options(
             pass
 
 
-def _end_seconds(video: "Media | Embedding", embedding: Embedding) -> Doubles:
+def _end_seconds(video: "Media | Embedding", embedding: Embedding, model_fps: float) -> Doubles:
     """The last sample's interval can run past the end of the video."""
     ends: Doubles = embedding.end_seconds.numpy()
     if isinstance(video, Embedding) or not can_reopen(video):
         return ends
-    with open_media(video) as source:
+    with open_media(video, quiet=True) as source:
+        source.assume_fps(model_fps)
         return ends.clip(max=source.duration) if source.duration else ends
 
 

@@ -311,8 +311,11 @@ def test_bad_input(make, message):
 
 def test_a_timestamp_that_jumps_by_years(tmp_path):
     path = write_video(tmp_path / "a.mkv", reference_frames()[:3], fps=1, codec="ffv1", times=[0, 1, 1e8])
-    with pytest.raises(MediaError, match="limit of 2,000,000 sampled frames"):
-        next(read_frames(path))
+    with pytest.warns(MediaWarning, match="stands still"):
+        assert [frame.seconds for frame in read_frames(path, Sampling(fps=1))] == [0, 1, 1e8]
+    for fps in (2e6, 1e300):
+        with pytest.raises(MediaError, match="limit of 2,000,000 sampled frames"):
+            next(read_frames(path, Sampling(fps=fps)))
 
 
 @pytest.mark.parametrize("side", [17_000, 100_000])

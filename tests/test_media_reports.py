@@ -75,9 +75,8 @@ def test_reported_file_of_the_second_set(name, is_isolated):
             return
         if name == "clock_jump.mp4":
             with pytest.warns(MediaWarning, match="stands still from 00:00:01.900 to 11:00:00.000"):
-                frames = [frame.pixels for frame in islice(read_frames(path), 6)]
-            frames += [frame.pixels for frame in read_frames(path, Sampling(start_seconds=39601.5))]
-            assert plan(path, K25).frames == case["or_frames_at_2fps_with_the_pause_kept"]
+                frames = [frame.pixels for frame in read_frames(path)]
+            assert plan(path, K25).frames == len(frames) == case["frames_at_2fps"] + 1  # and the pause
         else:
             frames = [frame.pixels for frame in read_frames(path)]
             assert len(frames) == case.get("frames_at_2fps", 9 if name == "paused.webm" else 1)

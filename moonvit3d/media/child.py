@@ -21,7 +21,7 @@ from moonvit3d.media.source import Source, pixel_limit
 
 TICK_SECONDS = 0.1
 _MAX_PASSES = 16  # over the file in one call; reading beyond that is going in circles
-_ATTRIBUTES = ("width", "height", "is_image", "duration", "recorded", "edited", "own_fps", "tolerance")
+_ATTRIBUTES = ("width", "height", "is_image", "duration", "holds", "recorded", "edited", "own_fps", "tolerance")
 
 Opener = Callable[[str, BinaryIO], Source]
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from fractions import Fraction
@@ -93,6 +94,7 @@ class VideoContainer:
         self.name, self._file = name, file
         self.had_read_error = self.stopped_recording = self._clock_restarted = False
         self.largest_key_packet: Packet[Any] | None = None  # of those that `spans` has passed
+        self.starts = array("d")  # of those that `spans` has passed
         try:
             self._container = open_container(file, format_name)
         except av.FFmpegError as error:
@@ -217,6 +219,7 @@ class VideoContainer:
                 stamp = packet.dts if self.format == "avi" else packet.pts  # AVI stores no presentation times
                 start = end if stamp is None else stamp
                 end = start + (packet.duration or self.usual_duration)
+                self.starts.append(start)
                 yield start, end
 
     def find_end(self, spans: Iterable[tuple[int, int]]) -> int:
@@ -226,7 +229,14 @@ class VideoContainer:
             try:
                 self.seek(math.ceil(declared / self.tick))
                 self.largest_key_packet = None
-                end = max(self.spans(self.packets()), default=(None, None))[1]
+                start, end = max(self.spans(self.packets()), default=(0, None))
+                # MP4 lists durations in decoding order, so the last frame can have that of a pause before it.
+                if (
+                    self.format == "mov"
+                    and end
+                    and self.seconds(start) < declared < self.seconds(end) - TRUNCATION_SECONDS
+                ):
+                    end = round(declared / self.tick)
             except av.FFmpegError:
                 pass  # the index points past the end of the file
             if end is None:
@@ -243,6 +253,16 @@ class VideoContainer:
                 "Get a whole copy, or keep what is there with `ffmpeg -i IN -c copy OUT`."
             )
         return end
+
+    def has_gap_in_index(self, start: int, end: int, seconds: float) -> bool:
+        """After `find_end`. If the index has no gap this long, then neither have the frames."""
+        entries, step = self.stream.index_entries, int(seconds / self.tick)
+        while start + step < end:
+            found = entries.search_timestamp(start + step, any_frame=True)
+            if found < 0 or entries[found].timestamp <= start:
+                return True
+            start = entries[found].timestamp
+        return False
 
     def _declared_end(self) -> float | None:
         """In seconds. Other formats estimate their duration, or (ASF) pad it."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from moonvit3d._utils.checks import require_extra
 from moonvit3d.errors import MediaError
-from moonvit3d.media.source import Pixels, Shortcuts, Source, check_size, over_white, scale_to
+from moonvit3d.media.source import Pixels, Shortcuts, Source, check_size, find_holds, over_white, scale_to
 
 if TYPE_CHECKING:
     from moonvit3d.media.video import VideoSource
@@ -47,6 +47,7 @@ def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
     if np.abs(first.astype(np.int16) - over_white(true_first)).mean() > _MAX_FIRST_FRAME_ERROR:
         raise MediaError(f"{name}: decord gets its colours or orientation wrong. Use decoder='pyav'.")
     source.duration, source.recorded, source.warnings = expected.duration, expected.recorded, expected.warnings
+    source.holds = find_holds(times, source.duration)
     return source
 
 
@@ -59,6 +60,7 @@ class DecordSource(Source):
         self.duration = float(spans[-1, 1] - spans[0, 0])
         if not 0 < self.duration < np.inf or (np.diff(self._times) <= 0).any():
             raise MediaError(f"{name}: decord finds no usable timestamps in it. Use decoder='pyav'.")
+        self.holds = find_holds(self._times, self.duration)
         self.width, self.height = size or self._read([0]).shape[2:0:-1]
         check_size(name, self.width, self.height)
 

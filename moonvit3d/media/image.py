@@ -34,7 +34,7 @@ from moonvit3d.media.headers.boxes import Margins, read_at
 from moonvit3d.media.headers.exif import Directory, exif_from_text, read_exif
 from moonvit3d.media.headers.images import MAX_FRAMES, CameraRaw, Header
 from moonvit3d.media.picture import Picture, shown_size, translating_errors, upright
-from moonvit3d.media.source import MAX_PIXELS, Pixels, Shortcuts, Source, Strip, check_size, scale_to
+from moonvit3d.media.source import MAX_PIXELS, Pixels, Shortcuts, Source, Strip, check_size, find_holds, scale_to
 
 # Each frame of an animation costs a pass over its whole canvas, however few bytes it takes.
 MAX_CANVAS_PIXELS = 2**25  # 8K video
@@ -302,6 +302,7 @@ class AnimationSource(Source):
 
         delays = (delay if delay > 10 else 100 for delay in header.delays[:count])  # as browsers play them
         *self._times, self.duration = (milliseconds / 1000 for milliseconds in accumulate(delays, initial=0.0))
+        self.holds = find_holds(self._times, self.duration)
         self.width, self.height = shown_size(image.size, self._header)
         self.recorded, self.edited = self._header.exif.captured, self._header.exif.edited
 

@@ -41,7 +41,8 @@ def read_frames(
 
     Args:
         media: An image or a video.
-        sampling: Only the options that choose times apply. The default is 2 frames per second.
+        sampling: Only the options that choose times apply. The default is 2 frames per second. A frame that
+            stays on screen for over 45 s comes once.
         decoder: "pyav" or "decord".
 
     Yields:

@@ -12,10 +12,16 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media.source import MAX_SAMPLES, Source
 from moonvit3d.sampling import Sampling
 
+_MAX_TICKS = 2**53  # floats count exactly up to here
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """Sample k stands for the time from `seconds(k)` to `seconds(k + 1)`."""
+    """Sample k stands for the time from `seconds(k)` to `seconds(k + 1)`.
+
+    By the clock, samples lie on ticks that are `1 / fps` apart. Of the ticks that show one held frame, only the first
+    is a sample, and it lasts until the frame is replaced.
+    """
 
     samples: int | None  # None for an iterable of unknown length
     span: float | None  # the length of the sampled range, in seconds
@@ -24,9 +30,13 @@ class Schedule:
     start: float = 0.0
     edges: tuple[float, ...] = ()  # ...or at the times of chosen frames, followed by the end of the range
     keyframes_only: bool = False
+    held: tuple[int, ...] = ()  # the samples that show a held frame
+    skipped: tuple[int, ...] = (0,)  # the ticks that are left out in all: before those, and after each of them
 
     def seconds(self, sample: int) -> float:
-        return self.edges[sample] if self.fps is None else self.start + sample / self.fps
+        if self.fps is None:
+            return self.edges[sample]
+        return self.start + (sample + self.skipped[bisect_left(self.held, sample)]) / self.fps
 
     def indices(self) -> Iterator[int]:
         return count() if self.samples is None else iter(range(self.samples))
@@ -47,13 +57,29 @@ def make_schedule(source: Source, sampling: Sampling, default_fps: float) -> Sch
     end = min(math.inf if duration is None else duration, sampling.end_seconds or math.inf)
     if end == math.inf:
         return Schedule(samples=None, span=None, tolerance=source.tolerance, fps=fps, start=start)
-    samples = (end - start - source.tolerance) * fps
-    if samples > MAX_SAMPLES:
+    schedule = by_clock(source, start, end - start, fps) if (end - start) * fps < _MAX_TICKS else None
+    if schedule is None or (schedule.samples or 0) > MAX_SAMPLES:
         raise MediaError(
             f"{source.name}: {end - start:,.0f} s at {fps:g} fps is over the limit of {MAX_SAMPLES:,} sampled frames. "
             "Lower fps, or set end_seconds. If it is not really that long, its timestamps are damaged: re-encode it."
         )
-    return Schedule(max(1, math.ceil(samples)), end - start, source.tolerance, fps, start)
+    return schedule
+
+
+def by_clock(source: Source, start: float, span: float, fps: float) -> Schedule:
+    ticks = range(max(1, math.ceil((span - source.tolerance) * fps)))
+
+    def first_tick_to_show(seconds: float) -> int:
+        """By the same arithmetic as the sources use, so that a tie is broken the same way."""
+        return bisect_left(ticks, seconds, key=lambda tick: start + tick / fps + source.tolerance)
+
+    held, skipped = [], [0]
+    for first, stop in (map(first_tick_to_show, hold) for hold in source.holds):
+        if stop - first > 1:
+            held.append(first - skipped[-1])
+            skipped.append(skipped[-1] + stop - first - 1)
+    samples = len(ticks) - skipped[-1]
+    return Schedule(samples, span, source.tolerance, fps, start, held=tuple(held), skipped=tuple(skipped))
 
 
 def require_length(source: Source, purpose: str) -> None:

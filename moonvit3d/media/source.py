@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from moonvit3d.errors import MediaError, MediaWarning
@@ -21,6 +21,7 @@ DEFAULT_FPS = 2.0  # where there is no model to set the rate
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
 MAX_SIDE = 1_000_000  # resizing takes memory for each row and column
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
+HOLD_SECONDS = 45  # a frame that lasts longer is sampled once, as at a frame a minute
 _SHAPE_TOLERANCE = 0.02
 pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it for its requests
 
@@ -48,6 +49,7 @@ class Source(ABC):
     height: int
     is_image = False
     duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
+    holds: tuple[tuple[float, float], ...] = ()  # the start and end of each frame that lasts over HOLD_SECONDS
     path: Path | None = None  # if it was opened by its path
     recorded: datetime | None = None  # as the file itself says
     edited: datetime | None = None  # the same for its last change
@@ -107,6 +109,11 @@ class Source(ABC):
 
     def verify(self) -> None:  # noqa: B027 (most inputs are checked as they are opened)
         """Raise now what would stop the first frame from being read."""
+
+
+def find_holds(frame_times: ArrayLike, duration: float) -> tuple[tuple[float, float], ...]:
+    edges = np.unique(np.append(frame_times, [0, duration]).clip(0, duration))
+    return tuple((float(edges[at]), float(edges[at + 1])) for at in np.flatnonzero(np.diff(edges) > HOLD_SECONDS))
 
 
 def check_size(name: str, width: int, height: int) -> None:

@@ -8,6 +8,7 @@ from itertools import chain, islice, tee
 from typing import Any, BinaryIO
 
 import av
+import numpy as np
 from av.packet import Packet
 from av.video.frame import VideoFrame
 
@@ -17,7 +18,7 @@ from moonvit3d.media.decoding import Damage, Decoded, Decoder, declares_alpha
 from moonvit3d.media.display import Display
 from moonvit3d.media.files import translating_os_errors
 from moonvit3d.media.schedule import clock
-from moonvit3d.media.source import Pixels, Shortcuts, Source
+from moonvit3d.media.source import HOLD_SECONDS, Pixels, Shortcuts, Source, find_holds
 
 _SEEK_GAP_SECONDS = 4.0
 _LONG_PAUSE_SECONDS = 600
@@ -57,11 +58,20 @@ class VideoSource(Source):
 
             self._check_start(container.seconds(first.start - first_span[0]), decoder.had_error and container.indexed)
             self._check_continuity(container)
+            self.holds = self._find_holds(container, end)
 
             # A call recording starts small, and must not stay so.
             later = container.largest_key_packet and decoder.alone(container.largest_key_packet)
             sizes = [self._display.size_of(each) for each in (first, later) if each]
             (self.width, self.height), self.changes_size = max(sizes, key=math.prod), sizes[0] != sizes[-1]
+
+    def _find_holds(self, container: VideoContainer, end: int) -> tuple[tuple[float, float], ...]:
+        """Without an index, every packet has been read by now. With one, they are read only if it has a gap."""
+        if not container.indexed:
+            ticks = np.asarray(container.starts) - self._packet_origin
+            return find_holds(ticks * container.tick.numerator / container.tick.denominator, self.duration)
+        has_gap = container.has_gap_in_index(self._origin, end, HOLD_SECONDS)
+        return find_holds(self.frame_times(), self.duration) if has_gap else ()
 
     def frame_times(self) -> Sequence[float]:
         return self._times(keyframes_only=False)
@@ -172,7 +182,7 @@ class VideoSource(Source):
         if end - start > _LONG_PAUSE_SECONDS:
             self.warn(
                 f"its picture stands still from {clock(start)} to {clock(end)}: a pause, or a jump of its clock. "
-                "That time is sampled like any other. To spend nothing on it, set skip_unchanged."
+                "Later times count that pause."
             )
 
     def _key_frames(self, times: list[float], tolerance: float) -> Iterator[Decoded]:

@@ -1,7 +1,7 @@
 """Writes a part of a video as an MP4 that any player opens: H.264 and AAC, upright, in SDR."""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from fractions import Fraction
 from heapq import merge
 from itertools import chain
@@ -15,29 +15,34 @@ from moonvit3d._utils.atomic import atomic_file
 from moonvit3d.errors import MediaError
 from moonvit3d.media.container import open_container
 from moonvit3d.media.opening import open_media
-from moonvit3d.media.reading import read_frames
+from moonvit3d.media.reading import sample_frames
+from moonvit3d.media.schedule import make_schedule
+from moonvit3d.media.source import Source, over_white
 from moonvit3d.sampling import Sampling
 
 _MAX_FPS, _DEFAULT_FPS, _SAMPLE_RATE = 60, 25, 48_000
 _BT709 = 1
+_REPEAT_SECONDS = 3600  # a held frame is written this often, since MP4 has 32 bits for a frame's duration
 
 
 def write_clip(source: str, start_seconds: float, end_seconds: float, output: Path) -> None:
     """The frames are encoded again, so the clip starts at its time rather than at a key frame."""
-    with open_media(source) as video:  # refuses what FFmpeg must not be given, such as a playlist
-        width, height = (max(2, side // 2 * 2) for side in (video.width, video.height))  # 4:2:0 needs even sides
-    rate, origin, has_sound = _probe(source)
-    sampling = Sampling(fps=float(rate), start_seconds=start_seconds, end_seconds=end_seconds)
-
     with (
-        closing(read_frames(source, sampling)) as frames,
+        open_media(source) as video,  # refuses what FFmpeg must not be given, such as a playlist
         atomic_file(output) as staged,
         av.open(str(staged), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
+        width, height = (max(2, side // 2 * 2) for side in (video.width, video.height))  # 4:2:0 needs even sides
+        rate, origin, has_sound = _probe(source)
+        frames = _numbered_frames(
+            video, Sampling(fps=float(rate), start_seconds=start_seconds, end_seconds=end_seconds)
+        )
         picture = container.add_stream("libx264", rate=rate, options={"crf": "20", "preset": "veryfast"})
+        if video.holds:  # with frames out of order, players misjudge the length of a pause near the end
+            picture.codec_context.max_b_frames = 0
         picture.width, picture.height, picture.pix_fmt = width, height, "yuv420p"
         picture.codec_context.colorspace = picture.codec_context.color_primaries = _BT709
-        tracks = [_encode(picture, (_to_frame(each.pixels, n, rate, width, height) for n, each in enumerate(frames)))]
+        tracks = [_encode(picture, (_to_frame(pixels, number, rate, width, height) for number, pixels in frames))]
         if has_sound:
             sound = container.add_stream("aac", rate=_SAMPLE_RATE, layout="stereo")
             tracks.append(_encode(sound, _read_sound(source, origin + start_seconds, end_seconds - start_seconds)))
@@ -46,6 +51,16 @@ def write_clip(source: str, start_seconds: float, end_seconds: float, output: Pa
                 container.mux(packet)
         except (av.error.ArgumentError, av.error.ExternalError) as error:
             raise MediaError(f"{source}: cannot be encoded as H.264 ({error.strerror}).") from error
+
+
+def _numbered_frames(video: Source, sampling: Sampling) -> Iterator[tuple[int, Any]]:
+    """Each frame to write, and its time in frames. Few are written while one picture is held."""
+    assert sampling.fps
+    schedule, step = make_schedule(video, sampling, sampling.fps), round(_REPEAT_SECONDS * sampling.fps)
+    for sample, pixels in sample_frames(video, schedule, schedule.indices()):
+        first, stop = (round((schedule.seconds(each) - schedule.start) * sampling.fps) for each in (sample, sample + 1))
+        numbers = range(first, max(stop, first + 1))
+        yield from ((number, over_white(pixels)) for number in sorted({*numbers[::step], numbers[-1]}))
 
 
 def _probe(source: str) -> tuple[Fraction, float, bool]:
@@ -78,8 +93,9 @@ def _read_sound(source: str, start: float, seconds: float) -> Iterator[av.AudioF
         if start > 1:
             container.seek(int((start - 1) * av.time_base))
         for decoded in container.decode(audio=0):
-            if position is None:
-                position = round(((decoded.time or 0) - start) * _SAMPLE_RATE)
+            stated = round(((decoded.time or 0) - start) * _SAMPLE_RATE)
+            if position is None or stated > position + _SAMPLE_RATE:  # the sound pauses too, or the clock jumps
+                position = stated
             for resampled in resampler.resample(decoded):
                 samples = resampled.to_ndarray()[:, max(0, -position) : max(0, wanted - position)]  # (2, samples)
                 if samples.size:

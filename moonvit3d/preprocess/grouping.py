@@ -41,7 +41,7 @@ def read_groups(
     pool: Executor | None = None,
     shrink_early: bool = False,
 ) -> Iterator[Group]:
-    """`samples` limits the work to a part of the schedule, which must begin where a group does.
+    """`samples` limits the work to a part of the schedule. A range's ends move back to where their groups begin.
 
     With a `pool`, the frames of a group are resized in parallel. With `shrink_early`, the decoder does part of the
     resizing, which is faster and no longer gives Pillow's exact bytes.
@@ -51,6 +51,8 @@ def read_groups(
         resized = resize_strips(source.strips(geometry[:2] if shrink_early else None), geometry, config)
         yield Group(cut_patches([resized], geometry, config), (1, geometry.rows, geometry.columns), 0.0, 0.0)
         return
+    if isinstance(samples, range) and samples.step == 1:
+        samples = range(input_plan.group_start(samples.start), input_plan.group_start(samples.stop))
     resize = partial(resize_frame, geometry=geometry, config=config)
     for members, unchanged in _select_groups(source, input_plan, sampling, samples, shrink_early):
         patches = None
@@ -77,8 +79,11 @@ def _select_groups(
 ) -> Iterator[tuple[list[_SampledFrame], bool]]:
     """Each group, and whether it can be skipped."""
     frames = _read_frames(source, input_plan, sampling, samples, shrink_early)
+    held = set(input_plan.schedule.held)
 
     def starts_group(members: list[_SampledFrame], frame: _SampledFrame) -> bool:
+        if frame.number in held or members[-1].number in held:
+            return True
         first, last, new = members[0].signature, members[-1].signature, frame.signature
         if first is None or last is None or new is None:
             return False

@@ -1,19 +1,23 @@
 """Everything about an input that can be settled before its frames are decoded."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.errors import MediaError
 from moonvit3d.media import Schedule, Source, make_schedule
-from moonvit3d.media.schedule import require_length
+from moonvit3d.media.schedule import by_clock, require_length
 from moonvit3d.preprocess import cost
 from moonvit3d.preprocess.sizes import Geometry, fit_budget, fit_frame
 from moonvit3d.sampling import Sampling
 
 MAX_GROUP_PATCHES = 2**17  # twice K3's largest group
+_BISECTIONS = 16
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,53 @@ class InputPlan:
 
     def grids(self) -> Counter[Grid]:
         """How many groups of each shape there are, when none is skipped or split."""
-        whole, tail = divmod(self.schedule.samples or 0, self.frames_per_group)
         size = self.geometry.rows, self.geometry.columns
-        return +Counter({(self.frames_per_group, *size): whole, (tail, *size): int(tail > 0)})
+        lengths = _group_lengths(self.schedule, self.frames_per_group)
+        return Counter({(frames, *size): count for frames, count in lengths.items()})
+
+    def first_samples(self) -> list[int]:
+        """Of each of those groups."""
+        return [first for stretch in pairwise(self._edges) for first in range(*stretch, self.frames_per_group)]
+
+    def group_start(self, sample: int) -> int:
+        """The first sample of the group that holds this one. The end of the schedule stays where it is."""
+        edge = self._edges[bisect_right(self._edges, sample) - 1]
+        return sample - (sample - edge) % self.frames_per_group
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        return _stretch_edges(self.schedule)
 
     def flops(self, config: MoonViT3DConfig, frames_apart: bool = False) -> int:
         return sum(count * cost.group_flops(config, grid, frames_apart) for grid, count in self.grids().items())
+
+
+def _stretch_edges(schedule: Schedule) -> list[int]:
+    """No group crosses one of these. A held frame is a group of its own, so that the others keep their true times."""
+    return sorted({0, *schedule.held, *(sample + 1 for sample in schedule.held), schedule.samples or 0})
+
+
+def _group_lengths(schedule: Schedule, per_group: int) -> Counter[int]:
+    """How many groups have each number of frames."""
+    lengths = Counter[int]()
+    for first, stop in pairwise(_stretch_edges(schedule)):
+        whole, tail = divmod(stop - first, per_group)
+        lengths += Counter({per_group: whole, tail: int(tail > 0)})
+    return lengths
+
+
+def _slowed(source: Source, schedule: Schedule, groups: int, per_group: int) -> Schedule:
+    """The same range by the clock, at a rate that gives at most so many groups."""
+    span, fastest = schedule.span, schedule.fps
+    assert span and fastest
+    if not schedule.held:
+        return replace(schedule, samples=groups * per_group, fps=groups * per_group / span)
+    fitting = 1 / span  # one sample
+    for _ in range(_BISECTIONS):
+        middle = math.sqrt(fitting * fastest)
+        fits = _group_lengths(by_clock(source, schedule.start, span, middle), per_group).total() <= groups
+        fitting, fastest = (middle, fastest) if fits else (fitting, middle)
+    return by_clock(source, schedule.start, span, fitting)
 
 
 def _exceeds_frame_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> bool:
@@ -63,20 +108,18 @@ def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> I
 
     if sampling.max_tokens is not None:
         require_length(source, "max_tokens")
-        span = schedule.span
-        assert schedule.samples is not None and span is not None
-        groups = math.ceil(schedule.samples / per_group)
+        groups = _group_lengths(schedule, per_group).total()
         choice = fit_budget(config, source, groups, max_patches, sampling.max_tokens)
         max_patches = choice.max_patches
         if choice.groups < groups:
-            samples = choice.groups * per_group
             if sampling.num_frames or sampling.keyframes_only:
-                schedule = make_schedule(source, replace(sampling, fps=None, num_frames=samples), config.fps)
+                fewer = replace(sampling, fps=None, num_frames=choice.groups * per_group)
+                schedule = make_schedule(source, fewer, config.fps)
             else:
-                schedule = replace(schedule, samples=samples, fps=samples / span)
+                schedule = _slowed(source, schedule, choice.groups, per_group)
 
     geometry = fit_frame(config, source.width, source.height, max_patches)
-    patches = min(per_group, schedule.samples or per_group) * geometry.rows * geometry.columns
+    patches = max(_group_lengths(schedule, per_group), default=per_group) * geometry.rows * geometry.columns
     if patches > MAX_GROUP_PATCHES:
         raise MediaError(
             f"{source.name}: a group would have {patches:,} patches, over the limit of {MAX_GROUP_PATCHES:,}. "
@@ -103,8 +146,8 @@ class MediaPlaceholder:
     def planned(cls, input_plan: InputPlan, config: MoonViT3DConfig, *, one_frame_per_group: bool = False) -> Self:
         """Before decoding. `one_frame_per_group` assumes the most groups that splitting can give."""
         schedule, samples = input_plan.schedule, input_plan.schedule.samples or 0
-        stride = 1 if one_frame_per_group else input_plan.frames_per_group
-        starts = [schedule.seconds(sample) for sample in range(0, samples, stride)]
+        firsts = range(samples) if one_frame_per_group else input_plan.first_samples()
+        starts = [schedule.seconds(sample) for sample in firsts]
         tokens = config.count_tokens(input_plan.geometry.rows, input_plan.geometry.columns)
         return cls(starts, schedule.seconds(samples), [tokens] * len(starts))
 
