@@ -6,7 +6,7 @@ import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from datetime import datetime
+from datetime import UTC, datetime
 
 import av
 import numpy as np
@@ -109,6 +109,15 @@ def test_xmp_dates_inside_and_beside(tmp_path, xml, expected):
     for media in (*(photo(kind=kind, xmp=xmp) for kind in ("JPEG", "WEBP", "AVIF")), photo({700: xmp}, "TIFF")):
         assert captured(media) == expected
     assert captured(heic) == captured(movie) == captured(tmp_path / "a.jpg") == expected
+
+
+def test_a_camera_in_london_is_told_from_a_date_in_utc():
+    with (
+        open_media(photo({DETAILS: {36867: DAY, 36881: "+00:00"}})) as london,
+        open_media(REPORTS / "takeout.jpg") as utc,
+    ):
+        assert london.captured.utcoffset() == utc.captured.utcoffset()
+        assert london.captured.tzinfo is not utc.captured.tzinfo is UTC
 
 
 def test_iptc_and_png_dates():

@@ -1,18 +1,19 @@
 """Capture dates outside EXIF: in XMP, IPTC, a video's tags and a camcorder's stream.
 
-A date keeps the camera's own offset from UTC, and is naive where the file gives none.
+A date keeps the camera's own offset from UTC, and is naive where the file gives none. Its zone is `datetime.UTC` itself
+only where the file gives the instant and not the camera's clock.
 """
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta, timezone
 
 _DATE = re.compile(
     rb"\s*(\d{4})[:/-](\d\d)[:/-](\d\d)(?:[ T](\d\d:\d\d(?::\d\d)?)[.\d\0 ]*(Z|[+-]\d\d:?\d\d)?|(?=[\0\"'<]|$))"
 )
 _FIRST_PHOTOGRAPH = date(1826, 1, 1)
 _MATROSKA_EPOCH = datetime(2001, 1, 1, tzinfo=UTC)
+_CAMERA_AT_UTC = timezone(timedelta(0), "+00:00")
 
 # When the picture was taken, and then when it was first stored. Sony's videos have XML of their own.
 XMP_TAKEN = (b"exif:DateTimeOriginal", b"photoshop:DateCreated", b"xmpDM:shotDate", b"CreationDate value")
@@ -33,6 +34,8 @@ def parse_date(text: bytes, zone: bytes = b"") -> datetime | None:
         moment = datetime.fromisoformat(f"{year}-{month}-{day} {time or '00:00'}{offset}")
     except ValueError:
         return parse_date(text) if zone else None
+    if offset != "Z" and moment.tzinfo is UTC:
+        moment = moment.replace(tzinfo=_CAMERA_AT_UTC)
     is_plausible = _FIRST_PHOTOGRAPH <= moment.date() != date(1970, 1, 1) and moment.year <= date.today().year + 1
     return moment if is_plausible else None
 
@@ -58,9 +61,8 @@ def tag_date(tags: Mapping[str, str]) -> datetime | None:
             return moment
     if not moment or moment.year <= 1970 or moment == _MATROSKA_EPOCH:  # a clock that was never set
         return None
-    with suppress(ValueError):
-        return moment.astimezone(datetime.strptime(tags.get("com.samsung.android.utc_offset", ""), "%z").tzinfo)
-    return moment
+    local = parse_date(b"2000-01-01 00:00", tags.get("com.samsung.android.utc_offset", "").encode(errors="ignore"))
+    return moment.astimezone(local.tzinfo) if local and local.tzinfo else moment
 
 
 def camcorder_date(codec: str, packet: bytes) -> datetime | None:
