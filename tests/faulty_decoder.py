@@ -22,6 +22,8 @@ def misbehave(fault, file):
             raise ZeroDivisionError
         case "spin":  # in C, holding the GIL
             re.match(r"(a*)*b", "a" * 100)
+        case "hang":
+            time.sleep(1000)
         case "circle":
             while True:
                 file.seek(0)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from contextvars import copy_context
 
@@ -21,7 +22,7 @@ from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
 from moonvit3d.inference import pipeline
 from moonvit3d.inference.jobs import Finished, Job
 from moonvit3d.inference.runner import Runner
-from moonvit3d.media import isolated_decoding, open_media, opening, workers
+from moonvit3d.media import isolated_decoding, open_media, opening, pool
 from moonvit3d.media.source import pixel_limit
 
 GOOD = MEDIA / "vfr.mp4"
@@ -47,7 +48,7 @@ def wait_until(condition):
 
 
 def busy_children():
-    return [child._usage for child in list(workers._pool.children) if child._is_in_call and child.source]
+    return [child._usage for child in list(pool.pool.children) if child.is_in_call and child.open]
 
 
 @pytest.mark.parametrize("name", ["rotate_90.mp4", "hevc_pq.mp4", "animated.gif", "alpha.png", "exif_6.jpg"])
@@ -94,7 +95,7 @@ def test_warnings_errors_and_the_pixel_limit_cross_over():
     ],
 )
 def test_a_fault_costs_only_its_file(tiny, faulty, monkeypatch, fault, cause):
-    monkeypatch.setattr(workers, "MAX_CHILD_BYTES", 2**28)
+    monkeypatch.setattr(pool, "MAX_CHILD_BYTES", 2**28)
     jobs = [Job(path, Sampling(max_patches=4)) for path in (faulty("torch"), faulty(fault), GOOD)]
     if "progress" in cause:
         impatient_with(monkeypatch, fault)
@@ -106,11 +107,15 @@ def test_a_fault_costs_only_its_file(tiny, faulty, monkeypatch, fault, cause):
 
 def impatient_with(monkeypatch, fault):
     """Lowers the limit for that file alone, so that a busy machine does not fail the others."""
-    monkeypatch.setattr(
-        workers._Child,
-        "stall_seconds",
-        property(lambda child: 0.5 if child.source and fault in child.source.name else 60),
-    )
+    call, impatient = pool.Child.call, set()
+
+    def noting_the_file(child, method, key, *arguments, **options):
+        if method == "open" and fault in arguments[0]:
+            impatient.add(key.file)
+        child.stall_seconds = 0.5 if method != "close" and key.file in impatient else 60
+        return call(child, method, key, *arguments, **options)
+
+    monkeypatch.setattr(pool.Child, "call", noting_the_file)
 
 
 def test_neither_a_long_scan_nor_a_slow_reader_is_a_hang(faulty, monkeypatch):
@@ -124,21 +129,69 @@ def test_neither_a_long_scan_nor_a_slow_reader_is_a_hang(faulty, monkeypatch):
 
 def test_a_child_that_died_while_idle_fails_no_file(faulty):
     expected = pixels_of(GOOD)
-    for child in workers._pool.children:
+    for child in pool.pool.children:
         child._process.kill()
     assert pixels_of(GOOD) == expected
 
 
-def test_more_streams_than_children_take_turns(monkeypatch):
+@pytest.fixture
+def started(monkeypatch):
+    """The children that were started, for a new pool of two. No call counts as slow, however busy the machine is."""
+    pool.pool.end()
+    children, start = [], pool.pool._start
+    monkeypatch.setattr(pool.pool, "size", 2)
+    monkeypatch.setattr(pool.pool, "_start", lambda: children.append(start()) or children[-1])
+    monkeypatch.setattr(pool, "_SLOW_CALL_SECONDS", 60)
+    return children
+
+
+def test_more_streams_than_children_take_turns(started):
     samplings = [Sampling(start_seconds=k / 4, end_seconds=k / 4 + 2) for k in range(8)]
     expected = [pixels_of(GOOD, sampling) for sampling in samplings]
-    workers._pool.end()
-    monkeypatch.setattr(workers, "_MAX_IDLE", 2)
     with isolated_decoding(), ExitStack() as stack:
         streams = [stack.enter_context(closing(read_frames(GOOD, sampling))) for sampling in samplings]
         turns = [[frame.pixels.tobytes() for frame in frames] for frames in zip(*streams, strict=True)]
-        assert len(workers._pool.children) == 2
     assert [list(frames) for frames in zip(*turns, strict=True)] == expected
+    assert [child.open for child in started] == [{}, {}]
+
+
+def test_64_videos_at_once_share_the_pool(started):
+    def read(_):
+        with isolated_decoding():
+            return pixels_of(GOOD, Sampling(end_seconds=1))
+
+    with ThreadPoolExecutor(64) as threads:
+        assert list(threads.map(read, range(64))) == [pixels_of(GOOD)[:2]] * 64
+    assert [child.open for child in started] == [{}, {}]
+    assert str(GOOD) not in {file.path for child in started for file in child._usage.open_files()}
+
+
+@pytest.mark.parametrize("fault", ["crash", "swell"])
+def test_files_that_share_a_child_with_a_faulty_one_read_on(started, faulty, monkeypatch, fault):
+    monkeypatch.setattr(pool, "MAX_CHILD_BYTES", 2**28)
+    monkeypatch.setattr(pool.pool, "size", 1)
+    expected, frames = pixels_of(GOOD), read_frames(GOOD)
+    first = next(frames)
+    with pytest.raises(MediaError, match=f"{fault}.mp4"):
+        pixels_of(faulty(fault))
+    assert [frame.pixels.tobytes() for frame in (first, *frames)] == expected
+    assert len(pool.pool.children) == 1
+
+
+def test_more_hanging_files_than_children_hold_up_no_other(started, faulty, monkeypatch):
+    monkeypatch.setattr(pool, "_SLOW_CALL_SECONDS", 0.2)
+    monkeypatch.setattr(pool.pool, "size", 1)
+    expected, frames, hanging = pixels_of(GOOD), read_frames(GOOD), faulty("hang")
+    first = next(frames)
+    with isolated_decoding() as decoding, ThreadPoolExecutor(3) as threads:
+        hung = [threads.submit(copy_context().run, pixels_of, hanging) for _ in range(3)]
+        try:
+            wait_until(busy_children)
+            assert [frame.pixels.tobytes() for frame in (first, *frames)] == expected
+            assert not any(each.done() for each in hung)
+        finally:
+            decoding.cancel()
+    assert len(pool.pool.children) <= 1
 
 
 def test_cancelling_ends_a_spin_while_opening(faulty):
@@ -198,4 +251,4 @@ except KeyboardInterrupt:
         wait_until(lambda: sum(child.cpu_times().user for child in children) > used + 0.2)
         os.killpg(parent.pid, ending)
         assert parent.communicate(timeout=30) == ("", "")  # the children hold its stderr for as long as they live
-    assert len(children) == 2
+    assert len(children) == 1

@@ -16,6 +16,7 @@ from os import PathLike
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started, decode, patch_count
 from moonvit3d.media import Cancellation
+from moonvit3d.media.pool import pool
 
 DEADLINE_SECONDS = 0.005  # how long a batch with room waits for a job that may yet come
 _BATCHES_AHEAD = 2
@@ -61,6 +62,7 @@ class Batcher:
     def __init__(self, config: MoonViT3DConfig, capacity: int, *, decoder: str, workers: int, in_order: bool) -> None:
         self._config, self._capacity, self._decoder = config, capacity, decoder
         self._workers, self._in_order = workers, in_order
+        pool.size = max(pool.size, workers)  # so that no worker waits for another's decoder process
         self._resizing = ThreadPoolExecutor(workers, "moonvit3d-resize") if workers > 1 else None
         self._changed = threading.Condition()  # guards everything below
         self._lanes: list[_Lane] = []

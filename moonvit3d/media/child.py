@@ -1,4 +1,4 @@
-"""What runs in a child of `workers.py`: it opens one file at a time, and answers calls about it."""
+"""What runs in a child of `pool.py`: it keeps files open, and answers one call about one of them at a time."""
 
 import fcntl
 import io
@@ -9,11 +9,11 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.files import translating_os_errors
@@ -24,6 +24,19 @@ _MAX_PASSES = 16  # over the file in one call; reading beyond that is going in c
 _ATTRIBUTES = ("width", "height", "is_image", "duration", "holds", "recorded", "edited", "own_fps", "tolerance")
 
 Opener = Callable[[str, BinaryIO], Source]
+
+
+class Key(NamedTuple):
+    """Names an open file, or a stream of its frames or strips."""
+
+    file: int
+    stream: int = 0
+
+
+class _OpenFile(NamedTuple):
+    file: BinaryIO
+    source: Source
+    pixel_limit: int
 
 
 def serve(descriptor: int) -> None:
@@ -67,45 +80,56 @@ class _Session:
     def __init__(self, replies: BinaryIO) -> None:
         self._replies, self.name = replies, ""
         self.bytes_read, self.last_report = 0, 0.0
-        self._open: dict[str, Any] = {}
+        self._files: dict[int, _OpenFile] = {}
+        self._streams: dict[Key, Iterator[Any]] = {}
 
     def send(self, reply: object) -> None:
         pickle.dump(reply, self._replies, pickle.HIGHEST_PROTOCOL)
         self._replies.flush()
 
-    def open(self, name: str, content: bytes | None, opener: Opener, limit: int, descriptor: int = -1) -> None:
+    def open(
+        self, key: Key, name: str, content: bytes | None, opener: Opener, limit: int, descriptor: int = -1
+    ) -> None:
         self.name = name
         pixel_limit.set(limit)
-        with translating_os_errors(name):
+        with translating_os_errors(name), ExitStack() as on_failure:
             if content is None:
                 with io.FileIO(descriptor):  # opened again, since it shares its position with the parent's
                     raw: Any = io.FileIO(f"/dev/fd/{descriptor}")
             else:
                 raw = io.BytesIO(content)
-            self._open["file"] = file = _WatchedFile(raw, self)
-            self._open["source"] = source = opener(name, file)
-        source.issue_warnings()
+            file = on_failure.enter_context(_WatchedFile(raw, self))
+            self._files[key.file] = _OpenFile(file, opener(name, file), limit)
+            on_failure.pop_all()
+        self._select(key).issue_warnings()
 
-    def describe(self) -> dict[str, Any]:
-        return {name: getattr(self._open["source"], name) for name in _ATTRIBUTES}
+    def describe(self, key: Key) -> dict[str, Any]:
+        source = self._select(key)
+        return {name: getattr(source, name) for name in _ATTRIBUTES}
 
-    def ask(self, method: str) -> Any:
-        return getattr(self._open["source"], method)()
+    def ask(self, key: Key, method: str) -> Any:
+        return getattr(self._select(key), method)()
 
-    def begin(self, method: str, arguments: tuple[Any, ...], skipped: int) -> None:
-        self._open["stream"] = islice(getattr(self._open["source"], method)(*arguments), skipped, None)
-        self._open["last"] = ...
+    def begin(self, key: Key, method: str, arguments: tuple[Any, ...], skipped: int) -> None:
+        items = islice(getattr(self._select(key), method)(*arguments), skipped, None)
+        self._streams[key] = (... if item is last else item for last, item in pairwise(chain([None], items)))
 
-    def advance(self) -> Any:
+    def advance(self, key: Key) -> Any:
         """None at the end, and an ellipsis for a frame that is shown again."""
-        last, self._open["last"] = self._open["last"], next(self._open["stream"], None)
-        return ... if last is self._open["last"] is not None else self._open["last"]
+        self._select(key)
+        return next(self._streams[key], None)
 
-    def close(self) -> None:
-        self._open.pop("stream", None)
-        if "file" in self._open:
-            self._open["file"].close()
-        self._open.clear()
+    def close(self, keys: Iterable[Key]) -> None:
+        for key in sorted(keys, reverse=True):  # a file's streams come before it
+            self._streams.pop(key, None)
+            if not key.stream and key.file in self._files:
+                self._files.pop(key.file).file.close()
+
+    def _select(self, key: Key) -> Source:
+        _, source, limit = self._files[key.file]
+        self.name = source.name
+        pixel_limit.set(limit)
+        return source
 
 
 class _WatchedFile(io.BufferedReader):
