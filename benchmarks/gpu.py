@@ -120,14 +120,12 @@ def varlen_attention(qkv: Tensor, offsets: Tensor, longest: int) -> Tensor:
     return varlen_attn(*qkv.unbind(1), offsets, offsets, longest, longest)
 
 
-def measure_attention(head_size: int, lengths: list[int], weighted: bool = False) -> Row:
+def measure_attention(head_size: int, lengths: list[int]) -> Row:
     heads, cu_seqlens = HEADS[head_size], offsets_of(torch.tensor(lengths)).int()
-    weights = torch.randint(1, 5, (sum(lengths),), device=DEVICE).float() if weighted else None
-    ours, plain = (partial(m.attention, cu_seqlens=cu_seqlens, key_weights=weights) for m in (attention, reference))
+    ours, plain = (partial(m.attention, cu_seqlens=cu_seqlens) for m in (attention, reference))
     peers = {"torch": plain}
-    if not weighted:
-        peers["varlen_attn"] = partial(varlen_attention, offsets=cu_seqlens.to(DEVICE), longest=max(lengths))
-    if not weighted and len(set(lengths)) == 1:
+    peers["varlen_attn"] = partial(varlen_attention, offsets=cu_seqlens.to(DEVICE), longest=max(lengths))
+    if len(set(lengths)) == 1:
         peers["cudnn"] = partial(dense_attention, length=lengths[0], kernel=SDPBackend.CUDNN_ATTENTION)
         peers["flash"] = partial(dense_attention, length=lengths[0], kernel=SDPBackend.FLASH_ATTENTION)
     row = compare(ours, plain, peers, randn(sum(lengths), 3, heads, head_size))
@@ -245,11 +243,11 @@ def sweep_problem(head_size: int) -> tuple[Tensor, ...]:
 
 def measure_tile(head_size: int, direction: str, tile: Tile) -> Row:
     qkv, cu_seqlens, upstream, output, gradient = sweep_problem(head_size)
-    forward = partial(attention.launch_forward, qkv, cu_seqlens, None)
+    forward = partial(attention.launch_forward, qkv, cu_seqlens)
     if direction == "forward":
         run, expected = lambda: forward(tile)[0], output
     else:
-        run, expected = partial(attention.launch_backward, qkv, cu_seqlens, None, *forward(), upstream, tile), gradient
+        run, expected = partial(attention.launch_backward, qkv, cu_seqlens, *forward(), upstream, tile), gradient
     try:
         row = {"error": error(run(), expected), "ms": milliseconds(run)}
     except triton.runtime.errors.OutOfResources as failure:
@@ -264,7 +262,6 @@ def cases() -> Iterator[Case]:
         for name, lengths in [*((n, [n] * (PATCHES // n)) for n in LENGTHS), ("ragged", ragged)]:
             label = {"op": "attention", "head_size": head_size, "group_patches": name}
             yield label, partial(measure_attention, head_size, lengths)
-        yield label | {"key_weights": True}, partial(measure_attention, head_size, ragged, weighted=True)
     for name in ("rope", "pool_merge"):
         yield {"op": name}, partial(measure_row_op, name)
     for rms in (False, True):

@@ -73,19 +73,17 @@ def main(target):
 
     JITFunction.run = compile_only
     cu_seqlens, half = torch.tensor([0, 400, 404], dtype=torch.int32), torch.bfloat16
-    for head_size, dtype, weighted, with_backward in [  # each tile at the largest head that it serves
-        (64, half, False, False),
-        (72, half, False, True),
-        (72, half, True, False),
-        (128, half, False, True),
-        (128, half, True, False),
-        *[(128, torch.float32, False, True)] * (target in FLOAT32_TARGETS),
+    for head_size, dtype, with_backward in [  # each tile at the largest head that it serves
+        (64, half, False),
+        (72, half, True),
+        (128, half, True),
+        *[(128, torch.float32, True)] * (target in FLOAT32_TARGETS),
     ]:
-        case = {"head_size": head_size, "dtype": str(dtype), "weighted": weighted}
-        qkv, key_weights = torch.zeros(404, 3, 16, head_size, dtype=dtype), torch.ones(404) if weighted else None
-        output, log_sum_exp = attention.launch_forward(qkv, cu_seqlens, key_weights)
+        case = {"head_size": head_size, "dtype": str(dtype)}
+        qkv = torch.zeros(404, 3, 16, head_size, dtype=dtype)
+        output, log_sum_exp = attention.launch_forward(qkv, cu_seqlens)
         if with_backward:
-            attention.launch_backward(qkv, cu_seqlens, key_weights, output, log_sum_exp, output)
+            attention.launch_backward(qkv, cu_seqlens, output, log_sum_exp, output)
 
     case = {"head_size": 72, "dtype": "torch.bfloat16"}
     x = torch.zeros(404, 1152, dtype=torch.bfloat16)

@@ -7,7 +7,6 @@ import torch
 
 from moonvit3d_kernels.cpu import ops, reference
 from moonvit3d_kernels.cpu.reference import Rows
-from moonvit3d_kernels.reference import Keys
 
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 5e-3, torch.uint8: 2e-2}
 FLOATS = (torch.float32, torch.bfloat16)
@@ -49,22 +48,20 @@ def offsets(lengths):
 def attention(kernels):
     cases = [([1], 64), ([15, 16, 17], 72), ([63, 64, 65, 2], 128), ([95, 96, 97, 301], 72)]
     cases += [([33, 7], head_size) for head_size in (1, 3, 8, 36, 64, 127)]
-    for (lengths, head_size), dtype, weighted in product(cases, FLOATS, (False, True)):
+    for (lengths, head_size), dtype in product(cases, FLOATS):
         qkv = randn(sum(lengths), 3, 2, head_size, dtype=dtype)
-        weights = randn(sum(lengths)).exp_() if weighted else None
-        expected = reference.attention(qkv.double(), offsets(lengths), exact(weights))
-        assert_close(kernels.attention(qkv, offsets(lengths), weights), expected)
+        expected = reference.attention(qkv.double(), offsets(lengths))
+        assert_close(kernels.attention(qkv, offsets(lengths)), expected)
 
 
 def quantized_attention(kernels, tolerance=2e-2):
     """8-bit rounding of normal values is 0.7% in each of four operands. Keys with a large mean cost nothing."""
     cases = [([1], 64), ([15, 16, 17], 72), ([63, 64, 65, 2], 128), ([95, 96, 97, 301], 72), ([33, 7], 3), ([9], 127)]
-    for (lengths, head_size), dtype, weighted in product(cases, FLOATS, (False, True)):
+    for (lengths, head_size), dtype in product(cases, FLOATS):
         qkv = randn(sum(lengths), 3, 2, head_size, dtype=dtype)
         qkv[:, 1] += 20
-        weights = randn(sum(lengths)).exp_() if weighted else None
-        expected = reference.attention(qkv.double(), offsets(lengths), exact(weights))
-        actual = kernels.attention(qkv, offsets(lengths), weights, quantized=True)
+        expected = reference.attention(qkv.double(), offsets(lengths))
+        actual = kernels.attention(qkv, offsets(lengths), quantized=True)
         assert_close(actual, expected, max(tolerance, TOLERANCE[dtype]))
 
     qkv = randn(192, 3, 1, 128, scale=0, shift=1)  # the largest sums that there can be
@@ -89,16 +86,6 @@ def attention_keeps_nan_in_its_sequence(kernels):
         output = kernels.attention(qkv, offsets([30, 65, 5]))
         assert output[30:95].isfinite().all()
         assert output[:30].isnan().all() and output[95:].isnan().all()
-
-
-def attention_to_other_rows(kernels):
-    """Three sequences of 20 keys. The second has 5 rows of its own, and the third none."""
-    rows = torch.cat([torch.arange(25), torch.randint(20, (15,)), torch.randint(25, (20,))])
-    keys = Keys(rows, offsets([20, 20, 20]), torch.arange(25))
-    for dtype in FLOATS:
-        qkv = randn(25, 3, 2, 36, dtype=dtype)
-        expected = reference.attention(qkv.double(), offsets([20, 5, 0]), keys=keys)
-        assert_close(kernels.attention(qkv, offsets([20, 5, 0]), keys=keys), expected)
 
 
 def convert_and_gelu(kernels):
@@ -142,7 +129,7 @@ def rope(kernels):
 
 
 CHECKS = [
-    attention, attention_with_large_logits, attention_keeps_nan_in_its_sequence, attention_to_other_rows,
+    attention, attention_with_large_logits, attention_keeps_nan_in_its_sequence,
     quantized_attention, convert_and_gelu, add_and_norm, rope,
 ]  # fmt: skip
 

@@ -14,7 +14,6 @@ from cpu_kernel_checks import CHECKS, offsets, quantized_attention
 from helpers import ROOT, run_python
 from moonvit3d_kernels.cpu import build, library, ops
 from moonvit3d_kernels.cpu.reference import Rows
-from moonvit3d_kernels.reference import Keys
 
 MARGIN = 1024
 needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
@@ -126,9 +125,6 @@ def test_16_bit_attention_is_close_to_float32():
         lambda kernels, qkv: kernels.attention(qkv.half(), offsets([8])),
         lambda kernels, qkv: kernels.attention(qkv.byte(), offsets([8])),
         lambda kernels, qkv: kernels.attention(qkv[:, :2], offsets([8])),
-        lambda kernels, qkv: kernels.attention(qkv, offsets([8]), torch.ones(7)),
-        lambda kernels, qkv: kernels.attention(qkv, offsets([8]), keys=Keys(torch.tensor([8]), offsets([1]), None)),
-        lambda kernels, qkv: kernels.attention(qkv, offsets([4, 4]), keys=Keys(torch.arange(8), offsets([8]), None)),
         lambda kernels, qkv: kernels.convert(Rows(qkv.flatten(1).byte()), torch.float32),
         lambda kernels, qkv: kernels.convert(Rows(qkv.flatten(1), torch.ones(7, 1)), torch.float32),
         lambda kernels, qkv: kernels.gelu(Rows(qkv.flatten(1), None, torch.ones(24).bfloat16()), torch.float32),

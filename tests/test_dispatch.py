@@ -48,11 +48,6 @@ class WrongGradient(Right):
         return super().attention(2 * qkv - qkv.detach(), sequences)
 
 
-class IgnoresKeyWeights(Right):
-    def attention(self, qkv, sequences):
-        return super().attention(qkv, sequences._replace(key_weights=None))
-
-
 class IgnoresNormWeights(Right):
     def add_norm(self, x, update, weight, *rest):
         return super().add_norm(x, update, torch.ones_like(weight), *rest)
@@ -88,7 +83,7 @@ def test_auto_checks_once_and_leaves_the_random_state_alone(choose_on_a_gpu):
 
 @pytest.mark.parametrize(
     "stand_in",
-    [Crashes, WrongOutput, NotANumber, WrongGradient, IgnoresKeyWeights, IgnoresNormWeights, WrongAfter256Keys],
+    [Crashes, WrongOutput, NotANumber, WrongGradient, IgnoresNormWeights, WrongAfter256Keys],
 )
 def test_auto_falls_back_with_one_warning(choose_on_a_gpu, stand_in):
     with pytest.warns(UserWarning, match="out of shared memory" if stand_in is Crashes else "differs") as caught:

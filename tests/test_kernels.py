@@ -64,16 +64,9 @@ def offsets(*lengths):
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
-def check_attention(randn, lengths, head_size, dtype=torch.float32, *, heads=2, weighted=False):
-    qkv, weights = (
-        randn(sum(lengths), 3, heads, head_size, dtype=dtype),
-        randn(sum(lengths)).exp_() if weighted else None,
-    )
-
-    def plain(qkv, cu_seqlens, weights):
-        return reference.attention(qkv, cu_seqlens, weights.double() if weighted else None)
-
-    actual, expected = check_with_gradient(attention.attention, plain, qkv, randn, offsets(*lengths), weights)
+def check_attention(randn, lengths, head_size, dtype=torch.float32, *, heads=2):
+    qkv = randn(sum(lengths), 3, heads, head_size, dtype=dtype)
+    actual, expected = check_with_gradient(attention.attention, reference.attention, qkv, randn, offsets(*lengths))
     for part in range(3 if max(lengths) > 1 else 0):  # alone in its group, a patch's q and k have no gradient
         assert relative_error(actual[:, part], expected[:, part]) < TOLERANCE[dtype]
 
@@ -83,17 +76,17 @@ def test_attention_on_one_sequence(randn, length, head_size):
     check_attention(randn, [length], head_size)
 
 
-@pytest.mark.parametrize(("head_size", "weighted"), [(64, False), (72, False), (72, True), (128, False)])
-def test_attention_on_packed_sequences(randn, head_size, weighted):
-    check_attention(randn, [129, 1, 64, 7], head_size, heads=2 if head_size == 72 else 1, weighted=weighted)
+@pytest.mark.parametrize("head_size", [64, 72, 128])
+def test_attention_on_packed_sequences(randn, head_size):
+    check_attention(randn, [129, 1, 64, 7], head_size, heads=2 if head_size == 72 else 1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize(("head_size", "weighted"), [(64, False), (64, True), (72, False), (128, False)])
-def test_attention_in_half_precision_past_256_keys(randn, dtype, head_size, weighted):
+@pytest.mark.parametrize("head_size", [64, 72, 128])
+def test_attention_in_half_precision_past_256_keys(randn, dtype, head_size):
     """A GPU's 3-stage pipeline first reuses a buffer at the fourth block of keys. Only there does more length tell."""
     lengths, heads = ([3, 321], 1) if tiles.INTERPRETED else ([3, 321, 256, 257, 2049], 4)
-    check_attention(randn, lengths, head_size, dtype, heads=heads, weighted=weighted)
+    check_attention(randn, lengths, head_size, dtype, heads=heads)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -105,9 +98,9 @@ def test_attention_in_every_dtype_and_odd_head_sizes(randn, dtype, head_size):
 def tile_shapes():
     """Each pair of forward and backward shapes in the table. The interpreter ignores warps, stages and registers."""
     found = {}
-    for arch, head_size, dtype, weighted in product(ARCHITECTURES, (72, 128), DTYPES[:2], (True, False)):
+    for arch, head_size, dtype in product(ARCHITECTURES, (72, 128), DTYPES[:2]):
         with patch.object(tiles, "architecture", return_value=arch):
-            pair = tiles.forward_tile(head_size, dtype, weighted), tiles.backward_tile(head_size, dtype)
+            pair = tiles.forward_tile(head_size, dtype), tiles.backward_tile(head_size, dtype)
         name = "-".join(f"{tile.block_m}x{tile.block_n}" for tile in pair)
         found.setdefault(name, pytest.param(*pair, head_size, dtype, id=name))
     return list(found.values())
@@ -116,16 +109,9 @@ def tile_shapes():
 @pytest.mark.skipif(not tiles.INTERPRETED, reason="a GPU runs its own tiles in the other tests")
 @pytest.mark.parametrize(("forward", "backward", "head_size", "dtype"), tile_shapes())
 def test_every_tile_in_the_table(randn, monkeypatch, forward, backward, head_size, dtype):
-    monkeypatch.setattr(attention, "forward_tile", lambda *_, **__: forward)
+    monkeypatch.setattr(attention, "forward_tile", lambda *_: forward)
     monkeypatch.setattr(attention, "backward_tile", lambda *_: backward)
-    check_attention(randn, [2, max(forward.block_m, backward.block_m) + 3], head_size, dtype, heads=1, weighted=True)
-
-
-def test_a_key_with_weight_n_counts_as_n_copies(randn):
-    qkv, counts = randn(20, 3, 1, 64), torch.randint(1, 5, (20, 2), device=KERNEL_DEVICE)
-    weights, counts = counts.float()[:, 0], counts[:, 0]  # the weights are not contiguous
-    expected = reference.attention(qkv.double().repeat_interleave(counts, dim=0), offsets(int(counts.sum())))
-    assert relative_error(attention.attention(qkv, offsets(20), weights), expected[counts.cumsum(0) - 1]) < 1e-5
+    check_attention(randn, [2, max(forward.block_m, backward.block_m) + 3], head_size, dtype, heads=1)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -230,11 +216,11 @@ def op_calls():
     def randn(*shape):
         return torch.randn(shape, device=KERNEL_DEVICE)
 
-    cu_seqlens, qkv, rotary, weights = offsets(20), randn(20, 3, 1, 72), random_rotary(20, 72), randn(20).exp()
-    saved = qkv, cu_seqlens, weights, *attention.attention_op(qkv, cu_seqlens, weights)
+    cu_seqlens, qkv, rotary = offsets(20), randn(20, 3, 1, 72), random_rotary(20, 72)
+    saved = qkv, cu_seqlens, *attention.attention_op(qkv, cu_seqlens)
     slots = torch.randperm(20, device=KERNEL_DEVICE), torch.arange(0, 21, 4, device=KERNEL_DEVICE)
     return {
-        "attention": (qkv.clone().requires_grad_(), cu_seqlens, weights),
+        "attention": (qkv.clone().requires_grad_(), cu_seqlens),
         "attention_backward": (*saved, randn(20, 1, 72)),
         "rope": (qkv.clone().requires_grad_(), rotary, False),
         "rope_": (qkv, rotary),

@@ -82,20 +82,9 @@ def _program_block(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _exponents(
-    scores: tl.tensor, key_weights: tl.tensor, start: tl.tensor, keys: tl.tensor, length: tl.tensor, SCALE: tl.constexpr
-) -> tl.tensor:
-    """Scaled scores in base 2. `keys` numbers the keys inside their sequence, and broadcasts against `scores`."""
-    exponents = scores * (SCALE * LOG2_E)
-    if key_weights is not None:
-        exponents += tl.log2(tl.load(key_weights + start + keys, mask=keys < length, other=1.0))
-    return exponents
-
-
-@triton.jit
 def _softmax_step(
     q: tl.tensor, q_tail: tl.tensor, out: tl.tensor, out_tail: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
-    keys: tl.tensor, key_weights: tl.tensor, start: tl.tensor, first: tl.tensor, length: tl.tensor,
+    keys: tl.tensor, first: tl.tensor, length: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     BLOCK_N: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
@@ -103,14 +92,11 @@ def _softmax_step(
     k, k_tail = _load(keys, first, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, RAGGED)
     v, v_tail = _load(keys + WIDTH, first, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, RAGGED)
     scores = _row_products(q, q_tail, k, k_tail, TAIL)  # (BLOCK_M, BLOCK_N)
-    columns = first + tl.arange(0, BLOCK_N)[None, :]
     if RAGGED:
-        scores = tl.where(columns < length, scores, float("-inf"))
-    exponents = _exponents(scores, key_weights, start, columns, length, SCALE)
-    # Scaling after the maximum leaves one fused multiply-add per score.
-    block_max = tl.max(scores, 1) * (SCALE * LOG2_E) if key_weights is None else tl.max(exponents, 1)
-    new_max = tl.maximum(row_max, block_max)
-    weights = tl.exp2(exponents - new_max[:, None])
+        scores = tl.where(first + tl.arange(0, BLOCK_N)[None, :] < length, scores, float("-inf"))
+    # In base 2. Scaling after the maximum leaves one fused multiply-add per score.
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
+    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_max[:, None])
     decay = tl.exp2(row_max - new_max)
     out, out_tail = _accumulate(out * decay[:, None], out_tail * decay[:, None], weights, v, v_tail, TAIL)
     return out, out_tail, new_max, row_sum * decay + tl.sum(weights, 1)
@@ -118,7 +104,7 @@ def _softmax_step(
 
 @triton.jit(do_not_specialize=["patches"])
 def attention_forward_kernel(
-    qkv: tl.tensor, key_weights: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor,
+    qkv: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor,
     blocks: tl.tensor, patches: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -134,12 +120,12 @@ def attention_forward_kernel(
     whole = length // BLOCK_N * BLOCK_N  # only the last step needs a mask
     for key in range(0, whole, BLOCK_N):
         out, out_tail, row_max, row_sum = _softmax_step(
-            q, q_tail, out, out_tail, row_max, row_sum, queries + WIDTH, key_weights, start, key, length,
+            q, q_tail, out, out_tail, row_max, row_sum, queries + WIDTH, key, length,
             SCALE, WIDTH, D, MAIN, TAIL, BLOCK_N, False,
         )  # fmt: skip
     if whole < length:
         out, out_tail, row_max, row_sum = _softmax_step(
-            q, q_tail, out, out_tail, row_max, row_sum, queries + WIDTH, key_weights, start, whole, length,
+            q, q_tail, out, out_tail, row_max, row_sum, queries + WIDTH, whole, length,
             SCALE, WIDTH, D, MAIN, TAIL, BLOCK_N, True,
         )  # fmt: skip
 
@@ -153,7 +139,7 @@ def attention_forward_kernel(
 
 @triton.jit(do_not_specialize=["patches"])
 def attention_dq_kernel(
-    qkv: tl.tensor, key_weights: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, d_output: tl.tensor,
+    qkv: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, d_output: tl.tensor,
     deltas: tl.tensor, d_qkv: tl.tensor, blocks: tl.tensor, patches: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -178,7 +164,7 @@ def attention_dq_kernel(
         k, k_tail = _load(qkv + in_qkv + WIDTH, key, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, True)
         v, v_tail = _load(qkv + in_qkv + 2 * WIDTH, key, length, BLOCK_N, 3 * WIDTH, D, MAIN, TAIL, True)
         columns = key + tl.arange(0, BLOCK_N)[None, :]
-        exponents = _exponents(_row_products(q, q_tail, k, k_tail, TAIL), key_weights, start, columns, length, SCALE)
+        exponents = _row_products(q, q_tail, k, k_tail, TAIL) * (SCALE * LOG2_E)
         weights = tl.exp2(tl.where(columns < length, exponents - normaliser[:, None], float("-inf")))
         d_scores = weights * (_row_products(do, do_tail, v, v_tail, TAIL) - delta[:, None])
         dq, dq_tail = _accumulate(dq, dq_tail, d_scores, k, k_tail, TAIL)
@@ -187,7 +173,7 @@ def attention_dq_kernel(
 
 @triton.jit(do_not_specialize=["patches"])
 def attention_dkv_kernel(
-    qkv: tl.tensor, key_weights: tl.tensor, log_sum_exp: tl.tensor, d_output: tl.tensor, deltas: tl.tensor,
+    qkv: tl.tensor, log_sum_exp: tl.tensor, d_output: tl.tensor, deltas: tl.tensor,
     d_qkv: tl.tensor, blocks: tl.tensor, patches: tl.tensor,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -198,7 +184,6 @@ def attention_dkv_kernel(
     k, k_tail = _load(qkv + in_qkv + WIDTH, first, length, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL, True)
     v, v_tail = _load(qkv + in_qkv + 2 * WIDTH, first, length, BLOCK_M, 3 * WIDTH, D, MAIN, TAIL, True)
 
-    keys = first + tl.arange(0, BLOCK_M)[:, None]
     dk, dk_tail = _zeros(BLOCK_M, MAIN, TAIL)
     dv, dv_tail = _zeros(BLOCK_M, MAIN, TAIL)
     for query in range(0, length, BLOCK_N):
@@ -208,7 +193,7 @@ def attention_dkv_kernel(
         per_row = head.to(tl.int64) * patches + start + rows
         normaliser = tl.load(log_sum_exp + per_row, mask=rows < length, other=float("inf"))  # weight 0 past the end
         delta = tl.load(deltas + per_row, mask=rows < length, other=0.0)
-        exponents = _exponents(_row_products(k, k_tail, q, q_tail, TAIL), key_weights, start, keys, length, SCALE)
+        exponents = _row_products(k, k_tail, q, q_tail, TAIL) * (SCALE * LOG2_E)
         weights = tl.exp2(tl.minimum(exponents - normaliser[None, :], 1.0))  # the bound touches only rows not stored
         dv, dv_tail = _accumulate(dv, dv_tail, weights, do, do_tail, TAIL)
         d_scores = weights * (_row_products(v, v_tail, do, do_tail, TAIL) - delta[None, :])

@@ -5,7 +5,7 @@ host, so that reading it never waits for a device.
 """
 
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,53 +13,35 @@ from einops import rearrange
 from torch import Tensor
 
 
-class Keys(NamedTuple):
-    """For sequences that also attend to rows outside themselves."""
-
-    rows: Tensor  # the rows that are each sequence's keys, one sequence after another
-    cu_seqlens: Tensor  # where each sequence's keys begin in `rows`
-    queries: Tensor  # (patches,): where in `rows` each row appears as a key of its own sequence
-
-
 def require(condition: bool, rule: str) -> None:
     if not condition:
         raise ValueError(f"{rule}.")
 
 
-def check_offsets(cu_seqlens: Tensor, total: int) -> None:
-    require(cu_seqlens.ndim == 1 and cu_seqlens.dtype in (torch.int32, torch.int64), "cu_seqlens must be integers")
-    offsets = cu_seqlens.tolist()
-    is_rising = offsets[:1] == [0] and offsets[-1] == total and offsets == sorted(offsets)
-    require(is_rising, f"cu_seqlens must rise from 0 to {total}, and is {offsets[:8]}")
-
-
-def check_attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None) -> None:
+def check_attention(qkv: Tensor, cu_seqlens: Tensor) -> None:
     """Raise a ValueError for arguments that would make a kernel read or write outside its buffers."""
     require(qkv.ndim == 4 and qkv.shape[1] == 3, f"qkv must be (patches, 3, heads, d), not {tuple(qkv.shape)}")
-    require(key_weights is None or key_weights.shape == qkv.shape[:1], "key_weights must have one value a patch")
-    check_offsets(cu_seqlens, len(qkv))
+    require(cu_seqlens.ndim == 1 and cu_seqlens.dtype in (torch.int32, torch.int64), "cu_seqlens must be integers")
+    offsets = cu_seqlens.tolist()
+    is_rising = offsets[:1] == [0] and offsets[-1] == len(qkv) and offsets == sorted(offsets)
+    require(is_rising, f"cu_seqlens must rise from 0 to {len(qkv)}, and is {offsets[:8]}")
 
 
-def attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None) -> Tensor:
-    """Non-causal attention inside each sequence: (patches, 3, heads, d) -> (patches, heads, d).
-
-    A key with weight n, from `key_weights`, (patches,), counts as n copies of itself.
-    """
-    output: Tensor = (_attention_op if torch.compiler.is_compiling() else _attention)(qkv, cu_seqlens, key_weights)
+def attention(qkv: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """Non-causal attention inside each sequence: (patches, 3, heads, d) -> (patches, heads, d)."""
+    output: Tensor = (_attention_op if torch.compiler.is_compiling() else _attention)(qkv, cu_seqlens)
     return output
 
 
-def _attention(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None) -> Tensor:
+def _attention(qkv: Tensor, cu_seqlens: Tensor) -> Tensor:
     """One call per run of equal lengths. A dense mask over the packed sequence would need quadratic memory."""
     runs = [(length, len(list(run))) for length, run in groupby(cu_seqlens.diff().tolist())]
     sizes = [length * count for length, count in runs]
-    biases = [None] * len(runs) if key_weights is None else key_weights.log().to(qkv.dtype).split(sizes)
 
     outputs = []
-    for (length, count), run, bias in zip(runs, qkv.split(sizes), biases, strict=True):
+    for (_, count), run in zip(runs, qkv.split(sizes), strict=True):
         q, k, v = rearrange(run, "(s n) three heads d -> three s heads n d", s=count).unbind()
-        mask = None if bias is None else bias.view(count, 1, 1, length).clone()  # a GPU needs it aligned
-        outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "s heads n d -> (s n) heads d"))
+        outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v), "s heads n d -> (s n) heads d"))
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
 
 
@@ -68,22 +50,21 @@ _attention_op = torch.library.custom_op("moonvit3d::reference_attention", _atten
 
 
 @torch.library.custom_op("moonvit3d::reference_attention_backward", mutates_args=())
-def _attention_backward_op(qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None, d_output: Tensor) -> Tensor:
+def _attention_backward_op(qkv: Tensor, cu_seqlens: Tensor, d_output: Tensor) -> Tensor:
     """Written out, because autograd is off inside an op. One head at a time bounds the memory."""
     d_qkv, scale, offsets = qkv.new_empty(qkv.shape), qkv.shape[-1] ** -0.5, cu_seqlens.tolist()
     for rows in map(slice, offsets, offsets[1:]):
-        bias = 0 if key_weights is None else key_weights[rows].log().to(qkv.dtype)
         for head in range(qkv.shape[2]):
             (q, k, v), d_out = qkv[rows, :, head].unbind(1), d_output[rows, head]
-            weights = (q @ k.T * scale + bias).softmax(1)
+            weights = (q @ k.T * scale).softmax(1)
             d_weights = d_out @ v.T
             d_scores = weights * (d_weights - (weights * d_weights).sum(1, keepdim=True)) * scale
             d_qkv[rows, :, head] = torch.stack([d_scores @ k, d_scores.T @ q, weights.T @ d_out], dim=1)
     return d_qkv
 
 
-def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
-    return _attention_backward_op(*ctx.saved_tensors, d_output), None, None
+def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None]:
+    return _attention_backward_op(*ctx.saved_tensors, d_output), None
 
 
 _attention_op.register_fake(lambda qkv, *_: qkv.new_empty(qkv.shape[0], *qkv.shape[2:]))

@@ -28,7 +28,7 @@ def architecture() -> str:
 
 
 # A table, not `triton.autotune`: tuning needs a GPU, and would make results depend on timing.
-def forward_tile(head_size: int, dtype: torch.dtype, weighted: bool = False) -> Tile:
+def forward_tile(head_size: int, dtype: torch.dtype) -> Tile:
     arch = architecture()
     if arch == "interpreter":
         return Tile(128, 64, 4, 1)
@@ -36,10 +36,8 @@ def forward_tile(head_size: int, dtype: torch.dtype, weighted: bool = False) -> 
         return Tile(16, 16, 4 if arch.startswith("gfx") else 8, 2)  # AMD's warps are twice as wide
     if arch.startswith("gfx"):  # 64 KiB of shared memory
         return Tile(128, 64, 4, 1)
-    if arch == "sm_90" and head_size <= 80 and not weighted:  # with 128 registers, two programs share a multiprocessor
+    if arch == "sm_90" and head_size <= 80:  # with 128 registers, two programs share a multiprocessor
         return Tile(128, 64, 8, 3, registers=128)
-    if weighted and arch not in ("sm_90", "sm_100"):  # with 64 keys a step, the weights would spill registers
-        return Tile(128 if head_size <= 80 else 64, 32, 8, 3)
     if arch in ("sm_80", "sm_90", "sm_100"):
         return Tile(128, 64, 8, 3)
     return Tile(128, 64 if head_size <= 80 else 32, 8, 3)  # 99 KiB on sm_86, sm_89 and sm_120

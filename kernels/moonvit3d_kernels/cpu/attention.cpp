@@ -90,6 +90,13 @@ INLINE void multiply_tile(Sums (&tile)[TILE_ROWS][VECTORS], const uint32_t* a, i
                 tile[row][v] = Products::multiply_add(tile[row][v], a[row * row_stride], b[step][v]);
 }
 
+// Each row of a head lies on another page, so the hardware does not see it coming. Any address is safe to ask for.
+template <typename Element>
+INLINE void prefetch(const Element* row, int size) {
+    for (int c = 0; c < size; c += 64 / sizeof(Element)) __builtin_prefetch(row + c);
+}
+constexpr int KEYS_AHEAD = 8;
+
 // (channels, queries) to the rows of the output.
 template <typename Element, int VECTORS>
 INLINE void store_transposed(Element* rows, int width, const Floats (*out)[VECTORS], int queries, int channels) {
@@ -103,9 +110,6 @@ struct Arguments {
     const void* qkv;  // (patches, 3, heads, head_size)
     void* output;  // (patches, heads, head_size)
     const int32_t* cu_seqlens;  // (sequences + 1,)
-    const float* key_weights;  // (patches,), or null
-    const int32_t* key_rows;  // the rows of qkv that are each sequence's keys; null for its own rows
-    const int32_t* cu_keys;  // (sequences + 1,), into key_rows
     int64_t dtype, sequences, heads, head_size, threads;
 };
 
@@ -120,20 +124,22 @@ class Head {
     void load(int sequence, int head) {
         qkv = static_cast<const Element*>(args.qkv) + head * size;
         output = static_cast<Element*>(args.output) + head * size;
-        int first = args.cu_keys[sequence], count = args.cu_keys[sequence + 1] - first;
-        auto row_of = [&](int key) -> int64_t { return args.key_rows ? args.key_rows[first + key] : first + key; };
+        const int64_t first = args.cu_seqlens[sequence];
+        const int count = args.cu_seqlens[sequence + 1] - first;
 
         keys = round_up(count, TILE_ROWS);
         k.assign(int64_t{keys} * words, 0);
         v.assign(int64_t{keys} / PER_WORD * channels, 0);
-        bias.assign(keys, -INFINITY);  // gives the padding no weight
+        bias.assign(keys, -INFINITY);
         for (int key = 0; key < count; key++) {
-            pack_row(qkv + (3 * row_of(key) + 1) * width, &k[int64_t{key} * words], 1);
-            bias[key] = args.key_weights ? std::log(args.key_weights[row_of(key)]) * std::sqrt(float(size)) : 0;
+            prefetch(qkv + (3 * (first + key + KEYS_AHEAD) + 1) * width, size);
+            prefetch(qkv + (3 * (first + key) + 2) * width, size);
+            pack_row(qkv + (3 * (first + key) + 1) * width, &k[int64_t{key} * words], 1);
+            bias[key] = 0;
         }
         for (int key = 0; key < count; key += PER_WORD) {
-            const Element* even = qkv + (3 * row_of(key) + 2) * width;
-            const Element* odd = qkv + (3 * row_of(std::min(key + 1, count - 1)) + 2) * width;
+            const Element* even = qkv + (3 * (first + key) + 2) * width;
+            const Element* odd = qkv + (3 * (first + std::min(key + 1, count - 1)) + 2) * width;
             uint32_t* packed = &v[int64_t{key} / PER_WORD * channels];
             for (int channel = 0; channel < size; channel++) packed[channel] = Products::pack(even[channel], odd[channel]);
         }
@@ -147,8 +153,11 @@ class Head {
 
         Words q[MAX_CHANNELS][VECTORS];
         std::memset(q, 0, words * sizeof q[0]);
-        for (int query = 0; query < count; query++)
+        for (int query = 0; query < count; query++) {
+            prefetch(qkv + 3 * (first + query + BLOCK_M) * width, size);
+            prefetch(output + (first + query) * width, size);
             pack_row(qkv + 3 * (first + query) * width, reinterpret_cast<uint32_t*>(q) + query, VECTORS * LANES);
+        }
 
         Floats out[MAX_CHANNELS][VECTORS], row_max[VECTORS], row_sum[VECTORS] = {};
         std::memset(out, 0, channels * sizeof out[0]);
@@ -236,7 +245,7 @@ class Head {
     Element* output = nullptr;
     int keys = 0;  // padded to whole tiles
     std::vector<uint32_t> k, v;  // (keys, words) and (keys / PER_WORD, channels)
-    std::vector<float> bias;  // (keys,): the log of each key's weight, in units of unscaled scores
+    std::vector<float> bias;  // (keys,): 0, or minus infinity for the padding
 };
 
 #ifdef INTEGER_PRODUCTS
@@ -252,13 +261,15 @@ class QuantizedHead {
     void load(int sequence, int head) {
         qkv = static_cast<const Element*>(args.qkv) + head * size;
         output = static_cast<Element*>(args.output) + head * size;
-        const int first = args.cu_keys[sequence], count = args.cu_keys[sequence + 1] - first, size = this->size;
-        auto row_of = [&](int key) -> int64_t { return args.key_rows ? args.key_rows[first + key] : first + key; };
+        const int64_t first = args.cu_seqlens[sequence];
+        const int count = args.cu_seqlens[sequence + 1] - first, size = this->size;
 
         float k_mean[MAX_CHANNELS] = {}, v_inverse[MAX_CHANNELS];  // the softmax is blind to the keys' mean
         std::fill_n(v_scale, MAX_CHANNELS, 1e-30f);
         for (int key = 0; key < count; key++) {
-            const Element* row = qkv + (3 * row_of(key) + 1) * width;
+            const Element* row = qkv + (3 * (first + key) + 1) * width;
+            prefetch(row + 3 * KEYS_AHEAD * width, size);
+            prefetch(row + (3 * KEYS_AHEAD + 1) * width, size);
             for (int c = 0; c < size; c++) {
                 k_mean[c] += to_float(row[c]) * (1.0f / count);
                 v_scale[c] = std::max(v_scale[c], std::abs(to_float(row[width + c])) * (1.0f / Products::TOP));
@@ -271,10 +282,10 @@ class QuantizedHead {
         v.assign(int64_t{keys} / PER_WORD * channels, 0);
         terms.assign(keys, {0, 0, -INFINITY});
         for (int key = 0; key < count; key++) {
-            const Element* row = qkv + (3 * row_of(key) + 1) * width;
+            const Element* row = qkv + (3 * (first + key) + 1) * width;
             Level levels[MAX_CHANNELS] = {};
             terms[key].scale = quantize(row, k_mean, 0, levels);
-            terms[key].bias = args.key_weights ? std::log2(args.key_weights[row_of(key)]) : 0;
+            terms[key].bias = 0;
             for (int c = 0; c < size; c++) terms[key].start -= Products::QUERY_ZERO * levels[c];
             std::memcpy(&k[int64_t{key} * words], levels, 4 * words);
 
@@ -294,6 +305,8 @@ class QuantizedHead {
         Floats q_scale[VECTORS] = {};
         std::memset(q, 0, words * sizeof q[0]);
         for (int query = 0; query < count; query++) {
+            prefetch(qkv + 3 * (first + query + BLOCK_M) * width, size);
+            prefetch(output + (first + query) * width, size);
             Level levels[MAX_CHANNELS] = {};
             float scale = quantize(qkv + 3 * (first + query) * width, NO_MEAN, Products::QUERY_ZERO, levels);
             q_scale[query / LANES][query % LANES] = scale * LOG2_E / std::sqrt(float(size));
@@ -443,10 +456,9 @@ void run(const Arguments& args) {
 
 }  // namespace
 
-EXPORT void attention(const void* qkv, void* output, const int32_t* cu_seqlens, const float* key_weights,
-                      const int32_t* key_rows, const int32_t* cu_keys, int64_t dtype, int64_t sequences, int64_t heads,
-                      int64_t head_size, int64_t quantized, int64_t threads) {
-    Arguments args{qkv, output, cu_seqlens, key_weights, key_rows, cu_keys, dtype, sequences, heads, head_size, threads};
+EXPORT void attention(const void* qkv, void* output, const int32_t* cu_seqlens, int64_t dtype, int64_t sequences,
+                      int64_t heads, int64_t head_size, int64_t quantized, int64_t threads) {
+    Arguments args{qkv, output, cu_seqlens, dtype, sequences, heads, head_size, threads};
 #ifdef INTEGER_PRODUCTS
     if (quantized) return dtype == BFLOAT16 ? run<QuantizedHead<BFloat16>>(args) : run<QuantizedHead<float>>(args);
 #endif

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moonvit3d_kernels.cpu.reference import ROTATION, Rows
-from moonvit3d_kernels.reference import Keys, check_attention, check_offsets, require
+from moonvit3d_kernels.reference import check_attention, require
 
 MAX_HEAD_SIZE = 128
 _FLOATS = torch.float32, torch.bfloat16
@@ -97,26 +97,15 @@ class Kernels:
         require(rotary is None or rotary.shape == (rows, head_size / 2, 2), "rotary must be (rows, head size / 2, 2)")
         self._call("rope", qkv, _as(rotary, torch.float32), head_size, Rows(out), *qkv.values.shape)
 
-    def attention(
-        self, qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: Keys | None = None,
-        quantized: bool = False,
-    ) -> Tensor:  # fmt: skip
-        check_attention(qkv, cu_seqlens, key_weights)
+    def attention(self, qkv: Tensor, cu_seqlens: Tensor, quantized: bool = False) -> Tensor:
+        check_attention(qkv, cu_seqlens)
         patches, _, heads, head_size = qkv.shape
         require(qkv.dtype in _FLOATS, f"qkv must be float32 or bfloat16, not {qkv.dtype}")
         require(0 < head_size <= MAX_HEAD_SIZE, f"The head size must be 1 to {MAX_HEAD_SIZE}, not {head_size}")
-        if keys is not None:
-            check_offsets(keys.cu_seqlens, keys.rows.numel())
-            require(len(keys.cu_seqlens) == len(cu_seqlens), "Each sequence must have its keys")
-            require(bool(((keys.rows >= 0) & (keys.rows < patches)).all()), "The keys must be rows of qkv")
-
         output = qkv.new_empty(patches, heads, head_size)
-        key_rows, cu_keys = (None, cu_seqlens) if keys is None else (keys.rows, keys.cu_seqlens)
-        self._call(
-            "attention", qkv.contiguous(), output, _as(cu_seqlens, torch.int32), _as(key_weights, torch.float32),
-            _as(key_rows, torch.int32), _as(cu_keys, torch.int32),
-            _DTYPES[qkv.dtype], len(cu_seqlens) - 1, heads, head_size, quantized,
-        )  # fmt: skip
+        sizes = len(cu_seqlens) - 1, heads, head_size
+        offsets = _as(cu_seqlens, torch.int32)
+        self._call("attention", qkv.contiguous(), output, offsets, _DTYPES[qkv.dtype], *sizes, quantized)
         return output
 
     def _add_norm(

@@ -79,15 +79,6 @@ def rope(qkv: Rows, rotary: Tensor | None, out: Tensor) -> None:
     out.copy_(values if rotary is None else reference.rope(values, rotary))
 
 
-def attention(
-    qkv: Tensor, cu_seqlens: Tensor, key_weights: Tensor | None = None, keys: reference.Keys | None = None,
-    quantized: bool = False,
-) -> Tensor:  # fmt: skip
-    """As `moonvit3d_kernels.reference.attention`. With `keys`, a sequence attends to those rows instead of its own.
-
-    `quantized` lets a kernel run both products on integers.
-    """
-    if keys is None:
-        return reference.attention(qkv, cu_seqlens, key_weights)
-    weights = None if key_weights is None else key_weights[keys.rows]
-    return reference.attention(qkv[keys.rows], keys.cu_seqlens, weights)[keys.queries]
+def attention(qkv: Tensor, cu_seqlens: Tensor, quantized: bool = False) -> Tensor:
+    """As `moonvit3d_kernels.reference.attention`. `quantized` lets a kernel run both products on integers."""
+    return reference.attention(qkv, cu_seqlens)
