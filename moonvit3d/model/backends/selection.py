@@ -19,7 +19,7 @@ BACKENDS = ("auto", "cpu", "triton", "torch")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # relative L2 error
 # One group ends inside a tile. The other has 540 keys, which wraps attention's 3-stage pipeline twice.
 _GRIDS, _PATCHES, _HEADS = [(3, 10, 18), (1, 2, 2)], 544, 2
-_TYPICAL_LENGTHS, _TYPICAL_HEADS = [1024] * 4 + [4096, 768, 256], 16  # groups at 224 and 448 pixels, and two short ones
+_TYPICAL_LENGTHS, _TYPICAL_HEADS = [4096, *[1024] * 4, 768, 256], 16  # groups at 448 and 224 pixels, and two short
 
 
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_size: int) -> Backend:
@@ -77,18 +77,22 @@ def fastest_on_gpu(
 def attention_seconds(
     backend: Backend, device: torch.device, dtype: torch.dtype, head_size: int, gradients: bool
 ) -> float:
-    """The least of three runs on a typical batch, after one that compiles."""
-    lengths = torch.tensor(_TYPICAL_LENGTHS, device="cpu")
-    sequences = Sequences(offsets_of(lengths).int(), max(_TYPICAL_LENGTHS), None)
-    shape, generator = (sum(_TYPICAL_LENGTHS), 3, _TYPICAL_HEADS, head_size), torch.Generator(device).manual_seed(0)
-    qkv = torch.randn(shape, generator=generator, device=device, dtype=dtype, requires_grad=gradients)
-    seconds = []
-    for _ in range(4):
+    """The least of three runs on a typical batch, after one that compiles.
+
+    Each run has a group of a new length, as real batches do: cuDNN takes tens of milliseconds to plan for each.
+    """
+    generator, seconds = torch.Generator(device).manual_seed(0), []
+    for run in range(4):
+        lengths = [_TYPICAL_LENGTHS[0] + 16 * run, *_TYPICAL_LENGTHS[1:]]
+        sequences = Sequences(offsets_of(torch.tensor(lengths, device="cpu")).int(), max(lengths), None)
+        shape = sum(lengths), 3, _TYPICAL_HEADS, head_size
+        qkv = torch.randn(shape, generator=generator, device=device, dtype=dtype, requires_grad=gradients)
+        qkv.flatten()[0].item()  # waits for the device
         start = time.perf_counter()
         output = backend.attention(qkv, sequences)
         if gradients:
             (output,) = torch.autograd.grad(output.sum(), qkv)
-        output.flatten()[0].item()  # waits for the device
+        output.flatten()[0].item()
         seconds.append(time.perf_counter() - start)
     return min(seconds[1:])
 
