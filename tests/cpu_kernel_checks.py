@@ -2,6 +2,7 @@
 
 import sys
 from itertools import accumulate, product
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from moonvit3d_kernels.cpu.reference import Rows
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 5e-3, torch.uint8: 2e-2}
 FLOATS = (torch.float32, torch.bfloat16)
 SHAPES = [(1, 1152), (7, 1), (3, 63), (5, 65), (33, 200)]
+PRODUCT_SHAPES = [(1, 9, 1), (2, 16, 64), (5, 7, 3), (9, 33, 588), (100, 70, 130), (4, 24, 4304), (4099, 17, 8)]
 
 
 def randn(*shape, dtype=torch.float32, scale=1, shift=0):
@@ -128,6 +130,42 @@ def rope(kernels):
             assert_close(actual, expected)
 
 
+def float32_product(kernels):
+    for (count, channels, depth), has_bias, with_gelu in product(PRODUCT_SHAPES, (True, False), (True, False)):
+        arguments = Rows(randn(count, depth)), randn(channels, depth), randn(channels) if has_bias else None, with_gelu
+        assert_close(kernels.product(*arguments), reference.product(*map(exact, arguments)))
+
+
+def int8_product(kernels):
+    for (count, channels, depth), has_bias, with_gelu in product(PRODUCT_SHAPES, (True, False), (True, False)):
+        rows = kernels.convert(Rows(randn(count, depth)), torch.uint8)
+        weight = randn(channels, rows.values.shape[1])
+        quantized, bias = kernels.quantize_weight(weight), randn(channels) if has_bias else None
+        assert_close(quantized.dequantized(), weight.double(), 1.3e-2)  # plain 8-bit rounding gives 0.8e-2
+        expected = reference.product(rows._replace(scales=rows.scales.double()), quantized, exact(bias), with_gelu)
+        assert_close(kernels.product(rows, quantized, bias, with_gelu), expected)
+
+
+def int8_sums_cannot_overflow(kernels):
+    """Each channel meets the rows that drive its sums furthest up and down, at a depth that strains 32 bits too."""
+    weight = randn(19, 16384)
+    weight[:4] = torch.tensor([1, -1, 0, 1e-38])[:, None]
+    weight[4:8].abs_()
+    weight[8:12] **= 7
+    weight[12] = torch.eye(16)[0].repeat(1024)
+    quantized = kernels.quantize_weight(weight)
+    levels = (255 * torch.cat([weight > 0, weight < 0])).byte()
+    actual = kernels.product(Rows(levels, torch.ones(38, 1)), quantized).values
+    expected = (levels.double() - reference.ZERO_LEVEL) @ quantized.dequantized().double().T
+    assert ((actual - expected).abs() <= 1e-6 * expected.abs().amax(0)).all()
+    assert_close(quantized.dequantized(), weight.double(), 5e-2)
+
+    weight[1, 5], weight[2, 9] = torch.nan, torch.inf
+    spoiled = kernels.product(Rows(levels, torch.ones(38, 1)), kernels.quantize_weight(weight)).values
+    assert spoiled[:, 1:3].isnan().all() and torch.equal(spoiled[:, 3:], actual[:, 3:])
+
+
+PRODUCT_CHECKS = [float32_product, int8_product, int8_sums_cannot_overflow]  # for the avx2 build
 CHECKS = [
     attention, attention_with_large_logits, attention_keeps_nan_in_its_sequence,
     quantized_attention, convert_and_gelu, add_and_norm, rope,
@@ -135,5 +173,6 @@ CHECKS = [
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for library, check in product(sys.argv[1:], CHECKS):
-        check(ops.Kernels(library))
+    for library in map(Path, sys.argv[1:]):
+        for check in CHECKS + PRODUCT_CHECKS * library.name.startswith("avx2"):
+            check(ops.Kernels(library))

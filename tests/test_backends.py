@@ -96,6 +96,19 @@ def test_a_changed_submodule_takes_effect(backend, change):
     assert relative_error(tuned(*inputs), model(*inputs)) < 1e-5 < relative_error(before, model(*inputs))
 
 
+@pytest.mark.parametrize(
+    "edit", [lambda weight: weight.data.mul_(2), lambda weight: weight.set_(weight.T.contiguous().flip(0).T)]
+)
+@torch.no_grad()
+def test_weights_that_are_edited_after_a_run_take_effect(edit):
+    model, inputs = random_model(), random_patches(GRIDS)
+    tuned = with_backend(model, "cpu")
+    before = tuned(*inputs)
+    for each in (tuned, model):
+        edit(each.tower.blocks[0].mlp.fc1.weight)
+    assert relative_error(tuned(*inputs), model(*inputs)) < 1e-5 < relative_error(before, model(*inputs))
+
+
 @torch.no_grad()
 def test_a_global_hook_sees_every_module():
     model, seen = with_backend(random_model(), "cpu"), set()

@@ -14,7 +14,6 @@ from moonvit3d import Embedding, Encoder, Sampling
 from moonvit3d.cli import app
 from moonvit3d.cli.options import Loading, sampling_flags
 from moonvit3d.model import loading
-from moonvit3d.model.backends import int8
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 VLM = DATA / "formats" / "pair-v1"
@@ -95,15 +94,6 @@ def test_the_precision_that_commands_choose(monkeypatch, model, cpu, options, ex
     assert (chosen.dtype, chosen.identity.quantize) == expected
     exact = Encoder.from_pretrained(model, device="cpu").model
     assert (exact.dtype, exact.identity.quantize) == (torch.float32, None)
-
-
-@pytest.mark.parametrize(
-    ("kernels", "top_weight", "expected"), [("avx512", 127, True), ("avx2", 64, False), ("portable", 127, False)]
-)
-def test_int8_is_chosen_only_with_eight_bit_weights_and_vectorised_kernels(monkeypatch, kernels, top_weight, expected):
-    monkeypatch.setattr(int8.library, "chosen", lambda: kernels)
-    monkeypatch.setattr(int8, "_weight_levels", lambda: top_weight)
-    assert int8.has_good_int8() is expected
 
 
 @pytest.mark.filterwarnings("ignore:The projector is untrained")

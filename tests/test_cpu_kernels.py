@@ -10,13 +10,14 @@ import psutil
 import pytest
 import torch
 
-from cpu_kernel_checks import CHECKS, offsets, quantized_attention
+from cpu_kernel_checks import CHECKS, PRODUCT_CHECKS, offsets, quantized_attention
 from helpers import ROOT, run_python
 from moonvit3d_kernels.cpu import build, library, ops
 from moonvit3d_kernels.cpu.reference import Rows
 
 MARGIN = 1024
 needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
+needs_avx2 = pytest.mark.skipif("avx2" not in library.available(), reason="needs AVX2")
 
 
 def widest():
@@ -30,14 +31,18 @@ def test_the_install_compiled_the_current_sources():
     assert expected in library.available()
 
 
-@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("instruction_set", library.available())
+@pytest.mark.parametrize(
+    ("instruction_set", "check"),
+    [(name, check) for name in library.available() for check in CHECKS + PRODUCT_CHECKS * (name == "avx2")],
+)
 def test_against_float64_with_nan_around_every_buffer(monkeypatch, instruction_set, check):
     buffers = []
 
     def new_empty(self, *shape, dtype=None):
         shape, dtype = torch.Size(shape[0] if isinstance(shape[0], tuple) else shape), dtype or self.dtype
-        buffers.append(torch.full((shape.numel() + 2 * MARGIN,), 0 if dtype == torch.uint8 else torch.nan, dtype=dtype))
+        buffers.append(
+            torch.full((shape.numel() + 2 * MARGIN,), torch.nan if dtype.is_floating_point else 0, dtype=dtype)
+        )
         return buffers[-1][MARGIN:-MARGIN].view(shape)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
@@ -108,7 +113,7 @@ def test_the_arithmetic_of_vnni_attention_in_emulation(tmp_path):
     assert not torch.equal(*(emulated.attention(qkv, offsets([50]), quantized=each) for each in (False, True)))
 
 
-@pytest.mark.skipif("avx2" not in library.available(), reason="needs AVX2")
+@needs_avx2
 def test_16_bit_attention_is_close_to_float32():
     torch.manual_seed(0)
     quantized_attention(ops.Kernels(build.library_path("avx2")), 1e-3)
@@ -135,3 +140,38 @@ def test_16_bit_attention_is_close_to_float32():
 def test_what_c_would_trip_over_is_refused(call):
     with pytest.raises(ValueError, match=r"must|expected"):
         call(widest(), torch.ones(8, 3, 2, 4))
+
+
+@needs_avx2
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda kernels, x, int8: kernels.product(Rows(x), torch.ones(4, 63)),
+        lambda kernels, x, int8: kernels.product(Rows(x), torch.ones(64, 4).T),
+        lambda kernels, x, int8: kernels.product(Rows(x), x, torch.ones(7)),
+        lambda kernels, x, int8: kernels.product(Rows(x), x[:0]),
+        lambda kernels, x, int8: kernels.product(Rows(x[:0]), x),
+        lambda kernels, x, int8: kernels.product(Rows(x.bfloat16()), x),
+        lambda kernels, x, int8: kernels.product(Rows(x), int8),
+        lambda kernels, x, int8: kernels.product(Rows(x.byte(), torch.ones(7, 1)), int8),
+        lambda kernels, x, int8: kernels.product(Rows(x.repeat(1, 2).byte(), torch.ones(8, 1)), int8),
+        lambda kernels, x, int8: kernels.product(Rows(x.byte(), torch.ones(8, 1)), int8._replace(channels=17)),
+        lambda kernels, x, int8: kernels.quantize_weight(torch.ones(4, 63)),
+    ],
+)
+def test_what_a_product_would_trip_over_is_refused(call):
+    kernels, x = ops.Kernels(build.library_path("avx2")), torch.ones(8, 64)
+    int8 = kernels.quantize_weight(x)
+    with pytest.raises(ValueError, match=r"must|expected"):
+        call(kernels, x, int8)
+
+
+@needs_avx2
+def test_a_rows_product_depends_on_neither_the_threads_nor_the_other_rows(monkeypatch):
+    kernels, x, weight = ops.Kernels(build.library_path("avx2")), torch.randn(200, 448), torch.randn(40, 448)
+    for dtype, each in ((torch.float32, weight), (torch.uint8, kernels.quantize_weight(weight))):
+        outputs = []
+        for threads, rows in ((1, x), (5, x), (2, x[7:])):
+            monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            outputs.append(kernels.product(kernels.convert(Rows(rows), dtype), each, with_gelu=True).values[-193:])
+        assert torch.equal(outputs[0], outputs[1]) and torch.equal(outputs[0], outputs[2])

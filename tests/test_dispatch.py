@@ -1,6 +1,7 @@
 """Choosing a back end. The GPU is played by stand-ins, so this runs anywhere."""
 
 import os
+import platform
 from types import SimpleNamespace
 
 import pytest
@@ -104,6 +105,19 @@ def test_the_timing_leaves_out_the_first_run(monkeypatch, gradients):
     assert selection.attention_seconds(Backend(), CPU, torch.float32, 8, gradients) == 5
 
 
+def test_a_cost_for_each_new_length_counts_in_the_timing(monkeypatch):
+    planned = set()
+
+    class Plans(Backend):  # as cuDNN does, at a second a plan
+        def attention(self, qkv, sequences):
+            planned.add(sequences.max_seqlen)
+            return super().attention(qkv, sequences)
+
+    monkeypatch.setattr(selection, "_TYPICAL_LENGTHS", [8, 8, 3])
+    monkeypatch.setattr(selection, "time", SimpleNamespace(perf_counter=planned.__len__))
+    assert selection.attention_seconds(Plans(), CPU, torch.float32, 8, False) == 1
+
+
 def test_the_next_candidate_comes_before_torch(choose_on_a_gpu):
     with pytest.warns(UserWarning, match="not used"):
         assert choose_on_a_gpu(Crashes, Right) is Right
@@ -167,8 +181,8 @@ def test_default_dtype(monkeypatch, supported, expected):
     [
         ({}, f"backend='cpu', kernels={library.chosen()!r}"),
         ({"dtype": "bfloat16"}, "backend='cpu'"),
-        ({"dtype": "float64"}, "backend='torch', decoder"),
-        ({"backend": "torch"}, "backend='torch', decoder"),
+        ({"dtype": "float64"}, "backend='torch', frames_apart"),
+        ({"backend": "torch"}, "backend='torch', frames_apart"),
     ],
 )
 def test_repr_names_what_runs_on_a_cpu(options, expected):
@@ -187,11 +201,29 @@ def test_cpu_by_name_runs_or_fails():
 
 @pytest.mark.parametrize("broken", [lambda x, *_: torch.ops.mkldnn.gone(x), lambda x, weight, bias: x @ weight.T])
 def test_a_private_op_that_is_gone_or_has_changed_is_not_used(monkeypatch, broken):
-    monkeypatch.setattr(primitives, "_linear", broken)
-    monkeypatch.setattr(primitives, "_mkl_is_faster", lambda: False)
-    monkeypatch.setattr(primitives, "_works", primitives._works.__wrapped__)
-    arguments = torch.randn(3, 8), torch.randn(4, 8), torch.randn(4)
+    monkeypatch.setattr(primitives, "_onednn_linear", broken)
+    monkeypatch.setattr(primitives, "_prefers_onednn", primitives._prefers_onednn.__wrapped__)
+    arguments = [torch.randn(shape).bfloat16() for shape in ((3, 8), (4, 8), (4,))]
     assert torch.equal(primitives.linear(*arguments), F.linear(*arguments))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is used on x86-64")
+@pytest.mark.parametrize(("torch_seconds", "expected"), [(0.9, False), (1.1, False), (2.1, True)])
+def test_onednn_replaces_torchs_float32_product_only_where_it_is_clearly_faster(monkeypatch, torch_seconds, expected):
+    clock = SimpleNamespace(timeit=lambda product, number: torch_seconds if product.func is F.linear else 1)
+    monkeypatch.setattr(primitives, "timeit", clock)
+    assert primitives._prefers_onednn.__wrapped__(torch.float32) is expected
+
+
+@pytest.mark.parametrize("instruction_set", ["none", *library.available()])
+def test_linear_takes_whatever_torchs_does(monkeypatch, instruction_set):
+    monkeypatch.setenv(library.SWITCH, instruction_set)
+    x, weight, bias = torch.randn(2, 5, 8), torch.randn(8, 8), torch.randn(16)
+    usual = [(x, weight, bias[:8]), (x.transpose(0, 1), weight), (x[0, 0], weight), (x[:0], weight)]
+    for arguments in [*usual, (x, weight.T), (x, weight, bias[::2]), (x, weight, bias[:1]), (x, weight[0])]:
+        torch.testing.assert_close(primitives.linear(*arguments), F.linear(*arguments))
+    with pytest.raises(RuntimeError, match="shapes"):
+        primitives.linear(x, weight[:, :7])
 
 
 @pytest.mark.skipif(KERNEL_DEVICE != "cpu", reason="the interpreter is not in use")

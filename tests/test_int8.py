@@ -3,6 +3,7 @@
 import copy
 import pickle
 import platform
+from itertools import permutations
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from moonvit3d_kernels.cpu import library
 from moonvit3d_kernels.cpu.reference import rotate
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="int8 is for x86-64")
+# Those that multiply exactly on this CPU.
+SCHEMES = ["pairs", *["own"] * ("avx2" in library.available()), *["full"] * int8._onednn_is_exact((127, 127))]
 
 
 @on_x86
@@ -48,7 +51,13 @@ def test_with_either_kind_of_attention(tiny, apart):
     assert F.cosine_similarity(tokens, tiny.encode(SAMPLE, sampling).tokens).mean() > 0.99
 
 
+@pytest.fixture(params=SCHEMES)
+def scheme(request, monkeypatch):
+    monkeypatch.setattr(int8, "_scheme", lambda: request.param)
+
+
 @on_x86
+@pytest.mark.usefixtures("scheme")
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_the_same_model(duplicate):
     encoder = Encoder.from_pretrained(K25, quantize="int8")
@@ -58,16 +67,45 @@ def test_a_copy_is_the_same_model(duplicate):
 
 
 @on_x86
-def test_a_pickle_opens_on_a_cpu_with_narrower_weights(monkeypatch):
-    linear, x = torch.nn.Linear(64, 8).requires_grad_(False), torch.randn(3, 64)
+@pytest.mark.parametrize(("there", "here"), [*permutations(SCHEMES, 2), ("full", "pairs")])
+def test_a_pickle_opens_on_another_kind_of_cpu(monkeypatch, there, here):
+    linear, x = torch.nn.Linear(100, 9).requires_grad_(False), torch.randn(30, 100)
+    monkeypatch.setattr(int8, "_scheme", lambda: there)
     pickled = pickle.dumps(int8.Int8Linear(linear))
-    monkeypatch.setattr(int8, "_weight_levels", lambda: 64)
+    monkeypatch.setattr(int8, "_scheme", lambda: here)
     layer = pickle.loads(pickled)
-    assert int8._unpack(layer._packed).abs().max() == 64
+    assert layer.scheme == here
     assert relative_error(layer(x), linear(x)) < 2e-2
 
 
 @on_x86
+def test_neighbouring_weights_cannot_overflow_16_bits():
+    levels = int8._quantize(torch.randn(500, 64), "pairs").levels().int()
+    assert (levels[:, ::2] + levels[:, 1::2]).abs().max() <= 128
+    assert levels.abs().max() == 127
+
+
+@pytest.mark.parametrize(
+    ("kernels", "largest_pair", "expected", "is_default"),
+    [
+        ("avx512_bf16", 254, "full", True),
+        ("avx2", 254, "full", True),
+        ("avx512", 128, "pairs", True),
+        ("avx2", 128, "own", True),
+        ("avx2", 0, "own", True),
+        ("avx512", 0, None, False),
+        ("portable", 254, "full", False),
+        (None, 128, "pairs", False),
+    ],
+)
+def test_what_each_kind_of_cpu_uses(monkeypatch, kernels, largest_pair, expected, is_default):
+    monkeypatch.setattr(library, "chosen", lambda: kernels)
+    monkeypatch.setattr(int8, "_onednn_is_exact", lambda pair: sum(pair) <= largest_pair)
+    assert (int8._scheme(), int8.has_good_int8()) == (expected, is_default)
+
+
+@on_x86
+@pytest.mark.usefixtures("scheme")
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_layer_does_not_saturate_or_divide_by_zero(bias):
     linear, x = torch.nn.Linear(200, 24, bias=bias).requires_grad_(False), torch.randn(4, 200)
@@ -80,6 +118,7 @@ def test_a_layer_does_not_saturate_or_divide_by_zero(bias):
 
 def test_a_cpu_without_it_says_so(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "riscv64")
-    monkeypatch.setattr(int8, "_weight_levels", int8._weight_levels.__wrapped__)
+    monkeypatch.setenv(library.SWITCH, "portable")
+    monkeypatch.setattr(int8, "_onednn_is_exact", int8._onednn_is_exact.__wrapped__)
     with pytest.raises(ValueError, match=r"this CPU \(riscv64\)"):
         Encoder.from_pretrained(K25, quantize="int8")

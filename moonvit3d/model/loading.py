@@ -70,9 +70,11 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
+_KEPT_BY_INT8 = {("attention", "none")}  # (vector pooling, projector): SigLIP
+
+
 def fastest_cpu_precision(config: MoonViT3DConfig, backend: str) -> tuple[torch.dtype, str | None]:
-    """The dtype and the quantization. int8 keeps SigLIP's vectors, but is too rough for a language model's tokens."""
-    is_siglip = config.vector_pooling == "attention" and config.projector == "none"
-    if is_siglip and backend != "torch" and has_good_int8():
+    """The dtype and the quantization. int8 is for the kinds of model whose results it was measured to keep."""
+    if (config.vector_pooling, config.projector) in _KEPT_BY_INT8 and backend != "torch" and has_good_int8():
         return torch.float32, "int8"
     return torch.bfloat16 if has_bfloat16() else torch.float32, None

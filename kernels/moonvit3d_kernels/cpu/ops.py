@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moonvit3d_kernels.cpu.reference import ROTATION, Rows
+from moonvit3d_kernels.cpu.reference import PANEL, ROTATION, SPAN, Int8Weight, Rows
 from moonvit3d_kernels.reference import check_attention, require
 
 MAX_HEAD_SIZE = 128
@@ -47,8 +47,24 @@ def _check(rows: Rows, *float32: Tensor) -> None:
     require(values.ndim == 2 and values.dtype in _FLOATS, f"Rows must be a float matrix, not {values.dtype}")
     expected = [(scales, (len(values), 1)), (bias, values.shape[1:]), *((each, values.shape) for each in float32)]
     for tensor, shape in expected:
-        is_right = tensor is None or (tensor.shape == shape and tensor.dtype == torch.float32)
-        require(is_right, f"A float32 tensor of shape {tuple(shape)} was expected")
+        _expect(tensor, shape, torch.float32)
+
+
+def _expect(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype):
+        raise ValueError(f"A {dtype} tensor of shape {tuple(shape)} was expected.")
+
+
+def _int8_layout(channels: int, depth: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each tensor of an `Int8Weight`."""
+    require(depth > 0 and depth % SPAN == 0, f"The depth must be a multiple of {SPAN}, not {depth}")
+    panels, spans = -(-channels // PANEL), depth // SPAN
+    return [
+        ((panels, spans, 4, PANEL, 2, 2), torch.int8),
+        ((panels, spans, 1, PANEL, 2, 1), torch.int16),
+        ((panels, PANEL), torch.float32),
+        ((panels, PANEL), torch.int32),
+    ]
 
 
 def _as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -107,6 +123,39 @@ class Kernels:
         offsets = _as(cu_seqlens, torch.int32)
         self._call("attention", qkv.contiguous(), output, offsets, _DTYPES[qkv.dtype], *sizes, quantized)
         return output
+
+    def product(
+        self, rows: Rows, weight: Tensor | Int8Weight, bias: Tensor | None = None, with_gelu: bool = False
+    ) -> Rows:
+        """Only the avx2 build has it."""
+        x = rows.values
+        require(x.ndim == 2 and x.numel() > 0 and rows.bias is None, "Rows must be a matrix with no bias, not empty")
+        count, depth = x.shape
+        if isinstance(weight, Int8Weight):
+            name, channels, operands = "int8_product", weight.channels, list(weight[:4])
+            require(x.dtype == torch.uint8 and rows.scales is not None, "An int8 weight must get quantized rows")
+            _expect(rows.scales, (count, 1), torch.float32)
+            for tensor, (shape, dtype) in zip(operands, _int8_layout(channels, depth), strict=True):
+                _expect(tensor, shape, dtype)
+        else:
+            name, channels, operands = "float32_product", len(weight), [weight]
+            require(x.dtype == torch.float32 and rows.scales is None, "A float32 weight must get float32 rows")
+            _expect(weight, (channels, depth), torch.float32)
+        require(channels > 0, "The weight must not be empty")
+        _expect(bias, (channels,), torch.float32)
+
+        output = x.new_empty(count, channels, dtype=torch.float32)
+        self._call(name, rows, *operands, bias, with_gelu, output, count, channels, depth)
+        return Rows(output)
+
+    def quantize_weight(self, weight: Tensor) -> Int8Weight:
+        """From float32 (channels, depth). Only the avx2 build has it."""
+        require(weight.ndim == 2 and weight.dtype == torch.float32, "The weight must be a float32 matrix")
+        levels, multipliers, scales, starts = (
+            weight.new_empty(shape, dtype=dtype) for shape, dtype in _int8_layout(*weight.shape)
+        )
+        self._call("quantize_weight", weight, levels, multipliers, scales, starts, *weight.shape)
+        return Int8Weight(levels, multipliers, scales, starts, len(weight))
 
     def _add_norm(
         self, x: Tensor | None, update: Rows, out: Tensor | None,

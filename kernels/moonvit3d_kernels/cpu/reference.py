@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from moonvit3d_kernels import reference
 
 ROTATION = 64  # channels that are mixed before quantizing; as in rows.cpp
 ZERO_LEVEL = 128
+PANEL, SPAN = 16, 16  # output and input channels in one block of an `Int8Weight`; as in products.cpp
 
 
 class Rows(NamedTuple):
@@ -23,6 +25,25 @@ class Rows(NamedTuple):
     values: Tensor  # (rows, width)
     scales: Tensor | None = None  # float32 (rows, 1)
     bias: Tensor | None = None  # float32 (width,)
+
+
+class Int8Weight(NamedTuple):
+    """A weight matrix for the AVX2 product. A weight is its level, times its multiplier, times its channel's scale.
+
+    The eight levels that share a multiplier also share a 16-bit sum. So the positive ones among them add up to 128
+    at most, and the negative ones to -128.
+    """
+
+    levels: Tensor  # int8 (panels, spans, 4 steps, PANEL, 2 halves, 2)
+    multipliers: Tensor  # int16 (panels, spans, 1, PANEL, 2 halves, 1)
+    scales: Tensor  # float32 (panels, PANEL)
+    starts: Tensor  # int32 (panels, PANEL): each sum starts at this, which cancels the rows' ZERO_LEVEL
+    channels: int  # without the padding of the last panel
+
+    def dequantized(self) -> Tensor:
+        """float32 (channels, depth)."""
+        whole = rearrange(self.levels * self.multipliers, "panel span step c half i -> (panel c) (span step half i)")
+        return (whole * self.scales.view(-1, 1))[: self.channels]
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -82,3 +103,13 @@ def rope(qkv: Rows, rotary: Tensor | None, out: Tensor) -> None:
 def attention(qkv: Tensor, cu_seqlens: Tensor, quantized: bool = False) -> Tensor:
     """As `moonvit3d_kernels.reference.attention`. `quantized` lets a kernel run both products on integers."""
     return reference.attention(qkv, cu_seqlens)
+
+
+def product(rows: Rows, weight: Tensor | Int8Weight, bias: Tensor | None = None, with_gelu: bool = False) -> Rows:
+    """A linear layer, and then GELU if asked. float32 rows take a float32 weight, and quantized rows an int8 one."""
+    x = rows.values
+    if isinstance(weight, Int8Weight):
+        assert rows.scales is not None
+        x, weight = (x.float() - ZERO_LEVEL) * rows.scales, weight.dequantized()
+    output = F.linear(x, weight.to(x.dtype), bias)
+    return Rows(F.gelu(output, approximate="tanh") if with_gelu else output)

@@ -9,13 +9,6 @@
 
 #include "vectors.h"
 
-struct Rows {  // as in ops.py. Value (r, c) stands for values[r, c] * scales[r] + bias[c]
-    void* values;
-    float* scales;  // or null
-    const float* bias;  // or null
-    int64_t dtype;
-};
-
 namespace {
 
 constexpr int ROTATION = 64;  // as in reference.py
@@ -52,13 +45,8 @@ class Row {
         if (bias) add(bias);
     }
 
-    // The tanh approximation, as x * sigmoid(2u), which equals x * (1 + tanh(u)) / 2.
     void gelu() {
-        constexpr float SLOPE = -2 * 0.7978845608028654f * LOG2_E;
-        for (Lanes& each : lanes) {
-            Floats x = each.values, exponent = x * (SLOPE + SLOPE * 0.044715f * x * x);
-            each.values = x / (1 + exp2_lanes<6>(exponent < 100.0f ? exponent : broadcast(100)));
-        }
+        for (Lanes& each : lanes) each.values = gelu_lanes(each.values);
     }
 
     // Rotates each pair of channels of q and k, the first two thirds of the row.

@@ -1,4 +1,4 @@
-// What the kernels share: the compiler's vector types, bfloat16, and exp2.
+// What the kernels share: the compiler's vector types, bfloat16, exp2 and GELU.
 // The vector width follows the compiler's flags, so one source serves AVX-512, AVX2 and Arm.
 #pragma once
 
@@ -21,6 +21,13 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t BFloat16;
 
 enum DType : int64_t { FLOAT32, BFLOAT16, UINT8 };  // as in ops.py
+
+struct Rows {  // as in ops.py. Value (r, c) stands for values[r, c] * scales[r] + bias[c]
+    void* values;
+    float* scales;  // or null
+    const float* bias;  // or null
+    int64_t dtype;
+};
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
@@ -64,4 +71,11 @@ INLINE Floats exp2_lanes(Floats x) {
 
     Floats result = polynomial * (Floats)((Words)shifted << 23);
     return x < -100.0f ? Floats{} : result;
+}
+
+// The tanh approximation, as x * sigmoid(2u), which equals x * (1 + tanh(u)) / 2.
+INLINE Floats gelu_lanes(Floats x) {
+    constexpr float SLOPE = -2 * 0.7978845608028654f * LOG2_E;
+    Floats exponent = x * (SLOPE + SLOPE * 0.044715f * x * x);
+    return x / (1 + exp2_lanes<6>(exponent < 100.0f ? exponent : broadcast(100)));
 }

@@ -1,4 +1,4 @@
-"""The "cpu" back end: oneDNN's matrix products, and our C++ kernels for everything between them.
+"""The "cpu" back end: the fastest matrix products at hand, and our C++ kernels for everything between them.
 
 The kernels are for inference. Where gradients are wanted, it runs as "torch" does.
 """
@@ -36,7 +36,7 @@ def cpu_limitation(device: torch.device, dtype: torch.dtype, head_size: int) -> 
     return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {head_size}" if head_size > MAX_HEAD_SIZE else None
 
 
-class _OneDnnLinear(TorchFunctionMode):
+class _TunedLinear(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: object, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
@@ -64,7 +64,7 @@ class CpuBackend(Backend):
             return super().run_block(block, x.to(self._dtype), sequences)
 
     def linear_layers(self) -> AbstractContextManager[object]:
-        return nullcontext() if torch.is_grad_enabled() or torch.compiler.is_compiling() else _OneDnnLinear()
+        return nullcontext() if torch.is_grad_enabled() or torch.compiler.is_compiling() else _TunedLinear()
 
     def attention(self, qkv: Tensor, sequences: Sequences) -> Tensor:
         if not is_plain_inference(qkv) or cpu_limitation(qkv.device, qkv.dtype, qkv.shape[-1]):
@@ -86,14 +86,23 @@ class CpuBackend(Backend):
 
         output = torch.empty_like(x)
         for rows in chunks:
-            heads = Rows(attended[rows])
-            if attended.dtype != _operand_dtype(block.wo):
-                heads = kernels.convert(heads, _operand_dtype(block.wo))
-            update = _product(heads, block.wo)
+            update = _product(self._as_operand(Rows(attended[rows]), block.wo), block.wo)
             normed = kernels.add_norm(x[rows], update, output[rows], *norm_arguments(block.norm1), _operand_dtype(fc1))
-            hidden = kernels.gelu(_product(normed, fc1), _operand_dtype(fc2))
-            kernels.add(output[rows], _product(hidden, fc2), output[rows])
+            kernels.add(output[rows], _product(self._hidden(normed, fc1, fc2), fc2), output[rows])
         return output
+
+    def _hidden(self, normed: Rows, fc1: Any, fc2: Any) -> Rows:
+        """The GELU of fc1's result, as fc2 takes it. Our own products apply GELU themselves."""
+        if isinstance(fc1, Int8Linear):
+            if fc1.scheme == "own":
+                return self._as_operand(fc1.product(normed, torch.float32, with_gelu=True), fc2)
+        elif primitives.takes_own_product(normed.values, fc1.weight, fc1.bias):
+            return self._as_operand(self._kernels.product(normed, fc1.weight, fc1.bias, with_gelu=True), fc2)
+        return self._kernels.gelu(_product(normed, fc1), _operand_dtype(fc2))
+
+    def _as_operand(self, rows: Rows, layer: Any) -> Rows:
+        dtype = _operand_dtype(layer)
+        return rows if rows.values.dtype == dtype else self._kernels.convert(rows, dtype)
 
 
 def _operand_dtype(layer: Any) -> torch.dtype:

@@ -1,56 +1,81 @@
-"""int8 linear layers for the blocks, on oneDNN. Weights are scaled per output channel and activations per token.
+"""int8 linear layers for the blocks. Weights are scaled per output channel and activations per token.
 
 A few channels of a vision transformer are far larger than the rest, and would use up the range of a token. So
 activations and weights are both rotated by a block Hadamard matrix first. That leaves their product as it is,
 spreads each outlier over 64 channels, and needs no calibration data.
+
+Without VNNI, x86 adds products of bytes in 16 bits, so the weights must be rounded to levels that cannot overflow.
 """
 
 import platform
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode as dispatch_mode
 
-from moonvit3d.model.backends.primitives import cpu_kernels, passes_probe
+from moonvit3d.model.backends.primitives import cpu_kernels, has_own_products, load_kernels, passes_probe
 from moonvit3d.model.layout import never_compiled
-from moonvit3d_kernels.cpu import library
-from moonvit3d_kernels.cpu.reference import ZERO_LEVEL, Rows, rotate
+from moonvit3d_kernels.cpu import library, reference
+from moonvit3d_kernels.cpu.reference import ZERO_LEVEL, Int8Weight, Rows, rotate
 
-# Without VNNI, x86 adds two products in 16 bits, and 2 * 255 * 64 is the most that fits.
-_WEIGHT_LEVELS = (127, 64)
-
-
-def _pack(levels: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
-    return packed
+# Our AVX2 product; oneDNN's with all 8 bits, which needs VNNI; or oneDNN's with neighbours that add up to 128 at most.
+Scheme = Literal["own", "full", "pairs"]
 
 
-def _unpack(packed: Tensor) -> Tensor:
-    return packed.to_dense().T.contiguous()
+class _OneDnnWeight(NamedTuple):
+    packed: Tensor
+    scales: Tensor  # (channels,)
+    zero_correction: Tensor  # (channels,): cancels the rows' ZERO_LEVEL
 
+    @classmethod
+    def from_levels(cls, levels: Tensor, scales: Tensor) -> "_OneDnnWeight":
+        packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
+        return cls(packed, scales, -ZERO_LEVEL * levels.sum(1) * scales)
 
-def _multiply(levels: Tensor, packed: Tensor, scales: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
-    """`levels @ weight.T * scales + bias`, for uint8 levels."""
-    zeros = torch.zeros_like(scales, dtype=torch.int64)
-    output: Tensor = torch.ops.onednn.qlinear_pointwise(
-        levels, 1.0, 0, packed, scales, zeros, bias, 1.0, 0, dtype, "none", [], ""
-    )
-    return output
+    def levels(self) -> Tensor:
+        return self.packed.to_dense().T.contiguous()
+
+    def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """`(x - ZERO_LEVEL) @ levels.T * scales`, for uint8 x."""
+        zeros = torch.zeros_like(self.scales, dtype=torch.int64)
+        output: Tensor = torch.ops.onednn.qlinear_pointwise(
+            x, 1.0, 0, self.packed, self.scales, zeros, self.zero_correction, 1.0, 0, dtype, "none", [], ""
+        )
+        return output
 
 
 @cache
-def _weight_levels() -> int | None:
-    """The largest weight that this CPU multiplies exactly. None if torch has no int8 product for it."""
+def _onednn_is_exact(pair: tuple[int, int]) -> bool:
+    """On the largest activations, and weights that repeat this pair."""
 
-    def is_exact(top: int) -> bool:
-        weight, ones = torch.full((32, 64), top, dtype=torch.int8), torch.ones(32, dtype=torch.float32)
-        packed = _pack(weight)
-        sums = _multiply(torch.full((8, 64), 255, dtype=torch.uint8), packed, ones, ones, torch.float32)
-        return bool((sums == 64 * 255 * top + 1).all()) and torch.equal(_unpack(packed), weight)
+    def probe() -> bool:
+        levels = torch.tensor(pair, dtype=torch.int8).repeat(32, 32)
+        weight = _OneDnnWeight.from_levels(levels, torch.ones(32, dtype=torch.float32))
+        sums = weight.multiply(torch.full((8, 64), 255, dtype=torch.uint8), torch.float32)
+        return bool((sums == 32 * sum(pair) * (255 - ZERO_LEVEL)).all()) and torch.equal(weight.levels(), levels)
 
-    return next((top for top in _WEIGHT_LEVELS if passes_probe(lambda top=top: is_exact(top))), None)  # type: ignore[misc]
+    return passes_probe(probe)
+
+
+def _scheme() -> Scheme | None:
+    """The fastest that is exact on this CPU."""
+    if _onednn_is_exact((127, 127)):
+        return "full"
+    if has_own_products():
+        return "own"
+    return "pairs" if _onednn_is_exact((127, 1)) else None
+
+
+def _quantize(rotated: Tensor, scheme: Scheme | None) -> Int8Weight | _OneDnnWeight:
+    if scheme == "own":
+        return load_kernels("avx2").quantize_weight(rotated)
+    scales = rotated.abs().amax(1).clamp_min(1e-30) / 127
+    if scheme == "pairs":  # rounding adds at most 1 to a pair, whose sum is then a whole number under 129
+        scales = scales.maximum((rotated[:, ::2] + rotated[:, 1::2]).abs().amax(1) / 127.9)
+    return _OneDnnWeight.from_levels((rotated / scales[:, None]).round(), scales)
 
 
 class Int8Linear(nn.Module):
@@ -60,20 +85,19 @@ class Int8Linear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self._bias = None if linear.bias is None else linear.bias.detach()
-        self._set_weight(rotate(linear.weight.detach()))
+        self.scheme = _scheme()
+        self._weight = _quantize(rotate(linear.weight.detach()), self.scheme)
 
-    def _set_weight(self, rotated: Tensor) -> None:
-        self._top = _weight_levels() or 0
-        self._scales = rotated.abs().amax(1).clamp_min(1e-30) / self._top
-        levels = (rotated / self._scales[:, None]).round()
-        self._packed = _pack(levels)
-        self._zero_correction = -ZERO_LEVEL * levels.sum(1) * self._scales
+    def product(self, rows: Rows, dtype: torch.dtype, with_gelu: bool = False) -> Rows:
+        """From quantized rows. After oneDNN, the next kernel applies their scales and the bias as it reads the result.
 
-    def product(self, rows: Rows, dtype: torch.dtype) -> Rows:
-        """From quantized rows. The next kernel applies their scales and the bias as it reads the result."""
-        return Rows(
-            _multiply(rows.values, self._packed, self._scales, self._zero_correction, dtype), rows.scales, self._bias
-        )
+        Only the scheme "own" can apply GELU, and it always gives float32.
+        """
+        if isinstance(self._weight, _OneDnnWeight):
+            assert not with_gelu
+            return Rows(self._weight.multiply(rows.values, dtype), rows.scales, self._bias)
+        product = reference.product if dispatch_mode() else load_kernels("avx2").product  # FLOP counters cannot see C
+        return product(rows, self._weight, self._bias, with_gelu)
 
     @never_compiled
     def forward(self, x: Tensor) -> Tensor:
@@ -85,24 +109,30 @@ class Int8Linear(nn.Module):
         return output.view(*x.shape[:-1], self.out_features)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_packed": _unpack(self._packed)}  # oneDNN's layout cannot be copied
+        if isinstance(weight := self._weight, _OneDnnWeight):  # its layout cannot be copied
+            return {**vars(self), "_weight": (weight.levels(), weight.scales)}
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_int8(torch.device("cpu"), torch.float32, "auto")
-        vars(self).update(state, _packed=_pack(state["_packed"]))
-        if self._top > (_weight_levels() or 0):  # pickled on a CPU with a wider range
-            self._set_weight(state["_packed"] * self._scales[:, None])
+        vars(self).update(state, scheme=_scheme())
+        stored = state["_weight"]
+        if self.scheme != state["scheme"]:  # pickled on another kind of CPU
+            rotated = stored.dequantized() if state["scheme"] == "own" else stored[0] * stored[1][:, None]
+            self._weight = _quantize(rotated, self.scheme)
+        elif self.scheme != "own":
+            self._weight = _OneDnnWeight.from_levels(*stored)
 
 
 def has_good_int8() -> bool:
-    """Whether int8 is worth using unasked: it is slow without our vectorised kernels, and rough with 7-bit weights."""
-    return library.chosen() not in (None, "portable") and _weight_levels() == max(_WEIGHT_LEVELS)
+    """Whether int8 is worth using unasked. It is slow without our vector kernels."""
+    return library.chosen() not in (None, "portable") and _scheme() is not None
 
 
 def check_int8(device: torch.device, dtype: torch.dtype, backend: str) -> None:
     if device.type != "cpu" or dtype != torch.float32 or backend == "triton":
         raise ValueError("quantize='int8' runs on a CPU, in float32, and not with Triton. Drop one of the options.")
-    if _weight_levels() is None:
+    if _scheme() is None:
         raise ValueError(
             f"quantize='int8' needs oneDNN's int8 matrix product, which torch {torch.__version__} does not have for "
             f"this CPU ({platform.machine()}). Load the model without quantize."

@@ -1,9 +1,10 @@
-"""The fastest building blocks that this CPU has: our compiled kernels or their references, and oneDNN's products."""
+"""The fastest building blocks that this CPU has: our compiled kernels or their references, and matrix products."""
 
 import platform
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -14,14 +15,19 @@ from moonvit3d_kernels.cpu import build, library, ops, reference
 
 
 @cache
-def _load(instruction_set: str | None) -> ops.Kernels:
+def load_kernels(instruction_set: str | None) -> ops.Kernels:
     if instruction_set is None:
         return cast(ops.Kernels, reference)  # the module has the same functions
     return ops.Kernels(build.library_path(instruction_set))
 
 
 def cpu_kernels() -> ops.Kernels:
-    return _load(library.chosen())
+    return load_kernels(library.chosen())
+
+
+def has_own_products() -> bool:
+    """On AVX2 our matrix products are faster than the libraries'. No other build has them."""
+    return library.chosen() == "avx2"
 
 
 def describe_kernels() -> str:
@@ -49,31 +55,60 @@ def passes_probe(probe: Callable[[], bool]) -> bool:
         return False
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """On the weights as they are: a prepacked copy doubles the memory, and could go stale."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return output
 
 
 @cache
-def _works(dtype: torch.dtype) -> bool:
+def _prefers_onednn(dtype: torch.dtype) -> bool:
+    """Whether oneDNN's product is right and, in float32, clearly faster than torch's own, which is MKL's.
+
+    MKL leads by a tenth on some CPUs, and has under half of oneDNN's speed on others. The margin is far from both, so
+    that timing noise does not change the choice from one run to the next.
+    """
+
     def probe() -> bool:
-        x, weight, bias = (torch.arange(9 * 32, device="cpu") % 5 - 2).view(9, 32).to(dtype).split([4, 4, 1])
-        return torch.equal(_linear(x, weight, bias[0, :4]), F.linear(x, weight, bias[0, :4]))
+        values = (torch.arange(1024 * 256, device="cpu") % 3 - 1).view(-1, 256).to(dtype)
+        x, weight, bias = values[:512], values[512:], values[:2].flatten()
+        if not torch.equal(_onednn_linear(x[:4], weight, bias), F.linear(x[:4], weight, bias)):
+            return False
+        if dtype != torch.float32:
+            return True
+        products = [partial(each, x, weight, bias) for each in (_onednn_linear, F.linear)]
+        rounds = [[timeit.timeit(each, number=1) for each in products] for _ in range(8)]
+        onednn_seconds, torch_seconds = map(min, zip(*rounds, strict=True))
+        return bool(1.3 * onednn_seconds < torch_seconds)
 
     return dtype in (torch.float32, torch.bfloat16) and passes_probe(probe)
 
 
-@cache
-def _mkl_is_faster() -> bool:
-    """In float32 it leads by a tenth on Intel's CPUs, and reaches under half of oneDNN's speed on AMD's."""
-    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""  # 2.14
-    return torch.backends.mkl.is_available() and "Intel" in name
+def _is_tuned(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether these are a linear layer's usual arguments. torch handles, or refuses, all others."""
+    return (
+        bool(torch.backends.mkldnn.enabled)
+        and x.ndim >= weight.ndim == 2
+        and x.shape[-1] == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(each is None or (each.is_cpu and each.dtype == x.dtype and each.numel()) for each in (x, weight, bias))
+    )
+
+
+def takes_own_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        x.dtype == torch.float32
+        and has_own_products()
+        and _is_tuned(x, weight, bias)
+        and all(each is None or (each.layout == torch.strided and each.is_contiguous()) for each in (weight, bias))
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for inference on a CPU."""
-    if x.dtype == torch.float32 and _mkl_is_faster():
-        return F.linear(x, weight, bias)
-    usable = torch.backends.mkldnn.enabled and x.dtype == weight.dtype and x.ndim >= weight.ndim == 2 and x.numel()
-    return _linear(x, weight, bias) if usable and _works(x.dtype) else F.linear(x, weight, bias)
+    if takes_own_product(x, weight, bias):
+        rows = reference.Rows(x.flatten(0, -2).contiguous())
+        return cpu_kernels().product(rows, weight, bias).values.view(*x.shape[:-1], -1)
+    if _is_tuned(x, weight, bias) and _prefers_onednn(x.dtype):
+        return _onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
