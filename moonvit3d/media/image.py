@@ -14,6 +14,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageChops
 from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
@@ -224,6 +225,8 @@ class ImageSource(Source):
                 if self._image.format == "TIFF" and self._header.content:
                     with translating_errors(self.name):  # Pillow applies its limit only if it has to allocate
                         self._image.im = Image.new(self._image.mode, self._image.size, None).im
+                elif self._image.format == "JPEG" and self._image.mode == "RGB" and self._header.content:
+                    self._image.im = _canvas(*self._image.size)
                 self._picture = Picture(self.name, _decode(self.name, self._image), self._header)
             return self._picture
 
@@ -242,6 +245,16 @@ class ImageSource(Source):
         self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
     ) -> Iterator[Pixels]:
         return (self.picture.to_array() for _ in times)
+
+
+def _canvas(width: int, height: int) -> Any:
+    """Memory for Pillow to decode RGB into.
+
+    With Pillow's own, page faults are a third of the time that a photo takes to decode. NumPy asks for huge pages.
+    """
+    return Image.core.map_buffer(
+        np.zeros((height, width, 4), np.uint8), (width, height), "raw", 0, ("RGB", 4 * width, 1)
+    )
 
 
 def _decode(name: str, image: Image.Image) -> Image.Image:
