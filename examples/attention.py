@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from moonvit3d import MoonViT3D, Sampling, pack, read_frames
 
 video, sampling = Path(__file__).with_name("sample.mp4"), Sampling(start_seconds=0.5, end_seconds=2.5, fps=2)
-model = MoonViT3D.from_pretrained("google/siglip2-base-patch16-224")  # or "moonshotai/Kimi-K2.5"
+# Released SigLIP attends within each frame by default. "moonshotai/Kimi-K2.5" attends jointly as it is.
+model = MoonViT3D.from_pretrained("google/siglip2-base-patch16-224", frames_apart=False)
 packed = pack([video], model.config, sampling)  # three frames of a cat, and one of a cup
 
 _, rows, columns = packed.grid_thw[0].tolist()

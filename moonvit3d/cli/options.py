@@ -106,7 +106,11 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     builders: dict[str, Any] = {
         p.name: _sampling if p.annotation is Sampling else p.annotation for p in own if is_dataclass(p.annotation)
     }
-    members = {name: inspect.signature(builder).parameters for name, builder in builders.items()}
+    taken = {p.name for p in own}  # a command's own option replaces a group's of that name
+    members = {
+        name: {key: p for key, p in inspect.signature(builder).parameters.items() if key not in taken}
+        for name, builder in builders.items()
+    }
 
     @wraps(command)
     def gathered(**options: Any) -> None:
