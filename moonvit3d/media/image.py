@@ -225,8 +225,8 @@ class ImageSource(Source):
                 if self._image.format == "TIFF" and self._header.content:
                     with translating_errors(self.name):  # Pillow applies its limit only if it has to allocate
                         self._image.im = Image.new(self._image.mode, self._image.size, None).im
-                elif self._image.format == "JPEG" and self._image.mode == "RGB" and self._header.content:
-                    self._image.im = _canvas(*self._image.size)
+                elif isinstance(self._image, JpegImageFile) and self._header.content:
+                    _allocate(self._image)
                 self._picture = Picture(self.name, _decode(self.name, self._image), self._header)
             return self._picture
 
@@ -247,14 +247,11 @@ class ImageSource(Source):
         return (self.picture.to_array() for _ in times)
 
 
-def _canvas(width: int, height: int) -> Any:
-    """Memory for Pillow to decode RGB into.
-
-    With Pillow's own, page faults are a third of the time that a photo takes to decode. NumPy asks for huge pages.
-    """
-    return Image.core.map_buffer(
-        np.zeros((height, width, 4), np.uint8), (width, height), "raw", 0, ("RGB", 4 * width, 1)
-    )
+def _allocate(jpeg: JpegImageFile) -> None:
+    """With Pillow's own memory, page faults are a third of a photo's decoding time. NumPy asks for huge pages."""
+    if jpeg.mode == "RGB" and jpeg.tile:  # without a scan, Pillow would take the memory for the picture
+        memory, layout = np.zeros((jpeg.height, jpeg.width, 4), np.uint8), ("RGB", 4 * jpeg.width, 1)
+        jpeg.im = Image.core.map_buffer(memory, jpeg.size, "raw", 0, layout)  # type: ignore[attr-defined]
 
 
 def _decode(name: str, image: Image.Image) -> Image.Image:
