@@ -18,8 +18,9 @@ from moonvit3d import Sampling
 from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index
-from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
-from moonvit3d.index.store import IndexHeader, Store
+from moonvit3d.index.header import IndexHeader
+from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.store import Store
 
 WIDTH = 768
 

@@ -109,22 +109,6 @@ def indexed_names(folder):
     return sorted(Path(path).name for path in set(pd.read_parquet(folder)["path"]))
 
 
-def downgrade_index(folder, output):
-    """The same rows in version 1's layout, which `data/formats/index-v1` has only for files that are long gone."""
-    import pyarrow.parquet as pq
-
-    output.mkdir()
-    for part in folder.glob("part-??????.parquet"):
-        table = pq.read_table(part)
-        metadata = {key: table.schema.metadata[key] for key in (b"format", b"model", b"sampling")}
-        table = table.replace_schema_metadata(metadata | {b"format_version": b"1"})
-        stamps = {path: [Path(path).stat().st_size, Path(path).stat().st_mtime_ns] for path in table[0].to_pylist()}
-        with pq.ParquetWriter(output / part.name, table.schema, compression="none", use_dictionary=False) as writer:
-            writer.write_table(table)
-            writer.add_key_value_metadata({"files" if stamps else "failures": json.dumps(stamps)})
-    return output
-
-
 def assert_same_rows(folder, expected_folder, atol=1e-6):
     """Embeddings can differ in their last bit, with what else shared their batch."""
     import pandas as pd

@@ -83,17 +83,14 @@ def test_a_model_that_is_saved_again_stays_the_same_model(tmp_path, name):
     assert (saved.config, saved.model.identity.fingerprint) == (stored.config, stored.model.identity.fingerprint)
 
 
-def test_index_1(encoder, tmp_path):
-    folder = shutil.copytree(FORMATS / "index-v1", tmp_path / "index")
-    (hit,) = search(folder, like=MEDIA / "grey.jpg", top=1, encoder=encoder)
+def test_index_1(encoder):
+    (hit,) = search(FORMATS / "index-v1", like=MEDIA / "grey.jpg", top=1, encoder=encoder, missing=True)
     assert (hit.path.endswith("grey.jpg"), hit.score) == (True, pytest.approx(1, abs=1e-4))
-    stored = np.stack(pd.read_parquet(folder)["embedding"])
-    build_index([MEDIA / "vfr.mp4", MEDIA / "grey.jpg"], folder, encoder, SAMPLING)
-    np.testing.assert_allclose(np.stack(pd.read_parquet(folder)["embedding"])[-3:], stored, atol=1e-3)  # decoders vary
 
 
-@pytest.mark.parametrize("name", ["index-v2", "index-v3"])
-def test_index_2_and_3(encoder, tmp_path, name):
+@pytest.mark.filterwarnings("ignore:.*earlier release's method")
+@pytest.mark.parametrize(("name", "embedded"), [("index-v2", 2), ("index-v3", 0), ("index-v4", 0)])
+def test_index_2_to_4(encoder, tmp_path, name, embedded):
     """It was built beside its two files, so here they have moved together."""
     folder = shutil.copytree(FORMATS / name, tmp_path / "index")
     paths = [str(shutil.copy(MEDIA / name, tmp_path)) for name in ("grey.jpg", "vfr.mp4")]
@@ -101,8 +98,9 @@ def test_index_2_and_3(encoder, tmp_path, name):
     assert (hit.path, hit.score) == (paths[0], pytest.approx(1, abs=1e-4))
     stored = np.stack(pd.read_parquet(folder)["embedding"])
     report = build_index(paths, folder, encoder)
-    assert (report.indexed, report.unchanged, report.damaged_parts) == (0, 2, [])
-    np.testing.assert_array_equal(np.stack(pd.read_parquet(folder)["embedding"]), stored)
+    assert (report.indexed, report.unchanged, report.damaged_parts) == (embedded, 2 - embedded, [])
+    atol = 1e-3 if embedded else 0  # decoders vary
+    np.testing.assert_allclose(np.stack(pd.read_parquet(folder)["embedding"]), stored, atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["part-000000.parquet", "part-000001.parquet"])

@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import unicodedata
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import duckdb
@@ -16,14 +18,15 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from helpers import CHECKPOINTS, K25, MEDIA, SAMPLE, assert_same_rows, indexed_names, noise, run_cli, run_python
+from helpers import CHECKPOINTS, K25, MEDIA, ROOT, SAMPLE, assert_same_rows, indexed_names, noise, run_cli, run_python
 from material import footage, slide, write_video
 from moonvit3d import Encoder, Sampling
 from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d.config import ModelIdentity
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index import Index, build, build_index, encoding, store
-from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.header import IndexHeader
+from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
 
 
 def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path, tiny):
@@ -40,7 +43,8 @@ def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path
     assert pl.read_parquet(folder)["embedding"].to_numpy().shape == (10, 144)
     assert duckdb.sql(f"select count(*), max(len(embedding)) from '{folder}/*.parquet'").fetchall() == [(10, 144)]
     metadata = pq.read_schema(folder / "part-000001.parquet").metadata
-    assert (metadata[b"format_version"], json.loads(metadata[b"sampling"])) == (b"3", {"fps": 1})
+    assert metadata[b"format_version"] == b"4"
+    assert json.loads(metadata[b"sampling"]) == {"fps": 1, "frames_apart": False}
     assert json.loads(metadata[b"model"])["fingerprint"] == tiny.model.identity.fingerprint
 
 
@@ -165,7 +169,7 @@ def test_a_rerun_does_only_what_changed(library, tmp_path, tiny):
     shutil.copy(MEDIA / "truncated.jpg", library / "B.JPG")
     shutil.copy(MEDIA / "vp8.webm", library)
     report = build_index([library], folder, tiny)
-    assert (report.indexed, report.unchanged, report.removed, len(report.failures)) == (2, 5, 1, 1)
+    assert (report.indexed, report.unchanged, len(report.missing), len(report.failures)) == (2, 5, 1, 1)
     assert "B.JPG" in indexed_names(folder)  # nothing replaces its rows
     report = build_index([library], folder, tiny, prune=True)
     build_index([library], tmp_path / "clean", tiny)
@@ -219,9 +223,69 @@ def test_a_folder_that_vanishes_keeps_its_rows(library, tmp_path, tiny, mounted,
     shutil.rmtree(point, ignore_errors=True)
     point.unlink(missing_ok=True)
     (tmp_path / "unplugged").rename(point)
-    report = build_index(library, folder)
-    assert (report.indexed, report.missing) == (0, [])
+    report = build_index(library, folder, prune=True)
+    assert (report.indexed, report.removed) == (0, what_is_left == "a stray file")
     assert_same_rows(folder, tmp_path / "before", atol=0)
+
+
+def test_two_cards_at_one_path_keep_their_rows(tmp_path, tiny):
+    point, folder, embedded = tmp_path / "card", tmp_path / "index", []
+    for card in (0, 1):
+        (tmp_path / str(card)).mkdir()
+        for seed in (2 * card, 2 * card + 1):
+            Image.fromarray(noise(20, 20, seed=seed)).save(tmp_path / str(card) / f"{seed}.png")
+    for card in "0101":
+        (tmp_path / card).rename(point)
+        report = build_index(point, folder, tiny)
+        embedded.append(report.indexed)
+        point.rename(tmp_path / card)
+    assert (embedded, report.rows, report.missing) == ([2, 2, 0, 0], 4, [str(point / "0.png"), str(point / "1.png")])
+    assert "2 missing" in str(report)
+
+
+def test_pruning_acts_only_under_the_paths_given(library, tmp_path, tiny):
+    (drive := tmp_path / "drive").mkdir()
+    shutil.copy(MEDIA / "grey.jpg", drive)
+    build_index([library, drive], folder := tmp_path / "index", tiny)
+    drive.rename(tmp_path / "unplugged")
+    (library / "0.png").unlink()
+    report = build_index(library, folder, prune=True)
+    assert (report.removed, report.missing) == (1, [str(drive / "grey.jpg")])
+    assert Index(folder).info().paths == [str(library), str(drive)]
+
+    with pytest.raises(ValueError, match="no such file or folder"):
+        build_index(tmp_path / "a typing error", folder, prune=True)
+    assert (build_index(drive, folder, prune=True).removed, Index(folder).info().paths) == (1, [str(library)])
+
+
+def test_the_new_place_of_a_model_is_saved(library, tmp_path):
+    build_index(library, tmp_path / "index", model := shutil.copytree(K25, tmp_path / "model"))
+    moved = model.rename(tmp_path / "moved")
+    assert build_index(None, tmp_path / "index", moved).indexed == 0
+    assert Index(tmp_path / "index").info().model.source == str(moved)
+
+
+def test_an_index_keeps_the_attention_that_it_was_built_with(library, tmp_path, tiny):
+    apart = Encoder.from_pretrained(K25, device="cpu", frames_apart=True)
+    build_index(library, tmp_path / "index", apart)
+    build_index(SAMPLE, tmp_path / "index", tiny)
+    build_index([library, SAMPLE], tmp_path / "clean", apart)
+    assert_same_rows(tmp_path / "index", tmp_path / "clean")
+
+
+def test_builds_in_two_threads_leave_the_warning_filters_alone(library, tmp_path, tiny):
+    build_index(library, tmp_path / "first", tiny)  # importing a library may add a filter
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda name: build_index(library, tmp_path / name, tiny).indexed, "ab")) == [8, 8]
+    assert warnings.filters == before
+    assert not [path for path in (ROOT / "moonvit3d").rglob("*.py") if "catch_warnings" in path.read_text("utf-8")]
+
+
+def test_indexing_with_stdout_closed(library, tmp_path):
+    command = "-m", "moonvit3d", "index", library, "-o", tmp_path / "index", "--model", K25
+    run_python(*command, preexec_fn=lambda: os.close(1))
+    assert Index(tmp_path / "index").info().files == 8
 
 
 def test_a_touched_file_that_cannot_be_read_keeps_its_rows(library, tmp_path, tiny, monkeypatch):
@@ -246,7 +310,7 @@ def test_a_read_only_index(library, tmp_path, tiny, monkeypatch):
 
     build_index(library, tmp_path / "index", tiny)
     monkeypatch.setattr(build, "exclusive_folder", refuse)
-    monkeypatch.setattr(store, "write_part", None)
+    monkeypatch.setattr(os, "fsync", None)  # nothing is written
     assert build_index(library, tmp_path / "index").unchanged == 8
     with pytest.raises(OSError, match=r"cannot be written \(Read-only file system\), and there is work"):
         build_index(SAMPLE, tmp_path / "index")
@@ -268,7 +332,7 @@ def test_a_commit_costs_what_it_adds(tmp_path, monkeypatch):
         write_part(path, settings, entries, **values)
 
     monkeypatch.setattr(store, "write_part", counting)
-    header = store.IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 2))
+    header = IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 2))
     entry = Entry(Record(Stamp(0, 0)), Rows(np.zeros(40), np.zeros(40), np.ones((40, 2), np.float32)))
     for run in range(64):
         writing = store.Store(tmp_path, header)
@@ -283,7 +347,7 @@ def test_info(library, tmp_path, tiny, capsys):
     build_index(library, folder, tiny, Sampling(fps=1))
     (library / "0.png").unlink()
     about = json.loads(run_cli(capsys, "info", folder, "--json")[1])
-    assert (about["format_version"], about["files"], about["rows"], about["sampling"]) == (3, 8, 10, {"fps": 1})
+    assert (about["format_version"], about["files"], about["rows"], about["sampling"]["fps"]) == (4, 8, 10, 1)
     assert about["size_bytes"] == sum(path.stat().st_size for path in folder.iterdir())
     assert about["missing"] == [str(library / "0.png")]
     assert list(about["failures"]) == [str(library / "bad\x1b[2J.mp4")]

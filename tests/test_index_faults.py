@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -16,9 +17,13 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from helpers import K25, MEDIA, ROOT, SAMPLE, assert_same_rows, downgrade_index, noise, run_python
+from helpers import K25, MEDIA, ROOT, SAMPLE, assert_same_rows, noise, run_python
+from moonvit3d import Sampling
 from moonvit3d._utils.atomic import exclusive_folder
-from moonvit3d.index import Index, build_index, cache, encoding, search, store
+from moonvit3d.config import ModelIdentity
+from moonvit3d.index import Index, build_index, encoding, hits, scanning, search, store
+from moonvit3d.index.header import HEADERS, IndexHeader
+from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
 
 QUERY = np.ones(144)
 
@@ -33,13 +38,10 @@ def index(library, tmp_path, tiny, monkeypatch):
 
 
 def every_hit(folder):
-    return search(folder, like=QUERY, top=1000)
+    return search(folder, like=QUERY, top=1000, missing=True)
 
 
-def test_kills_at_every_write_and_random_histories_end_with_the_rows_of_a_clean_build(library, tmp_path, tiny):
-    upgrade = tmp_path / "upgrade"
-    build_index(shutil.copytree(library, upgrade / "library"), upgrade / "clean", tiny)
-    downgrade_index(upgrade / "clean", upgrade / "index")
+def test_kills_at_every_write_and_random_histories_end_with_the_rows_of_a_clean_build(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     stopped = json.loads(run_python(ROOT / "tests" / "index_runs.py", tmp_path, 8, env=environment).stdout)
     assert min(stopped.values()) >= 5
@@ -74,8 +76,8 @@ def test_a_full_disk(index, library, tmp_path, tiny, writes_that_fit):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(os, "fsync", filling_up)
         patch.setattr(store, "COMMIT_SECONDS", 0)
-        build_index(library, index, tiny)
-    build_index(library, index, tiny)
+        build_index(library, index, tiny, prune=True)
+    build_index(library, index, tiny, prune=True)
     build_index(library, tmp_path / "fresh", tiny)
     assert_same_rows(index, tmp_path / "fresh")
 
@@ -93,6 +95,8 @@ def test_a_search_during_a_build_finds_every_file(index, library, tiny, monkeypa
         building = pool.submit(rebuild)
         while not building.done():
             assert {hit.path for hit in every_hit(index)} == paths
+            about = Index(index).info()
+            assert (about.files, about.damaged_parts) == (8, [])
             searches += 1
         building.result()
     assert searches > 4
@@ -141,7 +145,7 @@ def test_a_flipped_bit_while_the_media_are_offline_costs_one_file(index, library
     assert_same_rows(index, tmp_path / "clean")
 
 
-@pytest.mark.parametrize("names", [store.HEADERS[:1], store.HEADERS[1:], store.HEADERS])
+@pytest.mark.parametrize("names", [HEADERS[:1], HEADERS[1:], HEADERS])
 @pytest.mark.parametrize("how", ["deleted", "emptied", "overwritten"])
 def test_a_damaged_header_forgets_no_exclusion(library, tmp_path, tiny, names, how):
     rows = build_index(library, folder := tmp_path / "index", tiny, exclude="*.png").rows
@@ -156,29 +160,73 @@ def test_a_damaged_header_forgets_no_exclusion(library, tmp_path, tiny, names, h
     assert (about.paths, about.exclusions, about.damaged_parts) == ([str(library)], ["*.png"], [])
 
 
-def test_the_cache_is_derived_bounded_and_optional(index, library, tmp_path, monkeypatch):
-    expected, folder = every_hit(index), tmp_path / "cache" / "moonvit3d" / "index"
+def test_a_search_decodes_no_vectors_and_writes_nothing(index, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "SMALLEST_PART_BYTES", 0)
-    assert every_hit(index) == expected
+    before = sorted(tmp_path.rglob("*"))
+    monkeypatch.setattr(scanning, "open_part", None)
+    assert len({hit.path for hit in every_hit(index)}) == 8
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("width", [8, 1152])  # pyarrow would by default split the second's vectors into pages
+def test_vectors_are_read_in_place_and_damage_that_keeps_their_length_is_noticed(tmp_path, width, monkeypatch):
+    vectors = np.random.default_rng(0).standard_normal((600, width), np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    writing = store.Store(tmp_path, IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), width)))
+    writing.put(str(SAMPLE), Entry(Record(Stamp(0, 0), duration=600), Rows(np.r_[0.0:600], np.r_[1.0:601], vectors)))
+    writing.commit()
+    writing.save_header()
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "score", None)  # nothing is decoded again
-        assert every_hit(index) == expected
+        patch.setattr(scanning, "open_part", None)
+        for row in (0, 255, 256, 599):
+            (hit,) = search(tmp_path, like=vectors[row], top=1)
+            assert (hit.best_seconds, hit.score) == (row, pytest.approx(1))
 
-    entry, rng = max(folder.iterdir(), key=os.path.getsize), np.random.default_rng(0)
-    content = entry.read_bytes()
-    for offset in range(0, len(content), 97):
-        for damaged in (content[:offset], content[:offset] + rng.bytes(8) + content[offset + 8 :]):
-            entry.write_bytes(damaged)
-            assert every_hit(index) == expected
+    part = tmp_path / "part-000001.parquet"
+    content, own = part.read_bytes(), vectors[300:302].tobytes()
+    for damaged in (vectors[[301, 300]], vectors[300:302] * np.float32([-1] + [1] * (width - 1))):
+        part.write_bytes(content.replace(own, damaged.tobytes()))
+        with pytest.raises(ValueError, match="is damaged"):
+            search(tmp_path, like=np.ones(width))
 
-    build_index(None, index, exclude="*.png")
-    assert not any(b".png" in path.read_bytes() for path in folder.iterdir())
-    for limit in (0, 1.5 * len(content)):
-        shutil.rmtree(folder, ignore_errors=True)
-        monkeypatch.setenv(cache.LIMIT_VARIABLE, str(limit / 1e9))
-        assert every_hit(tmp_path / "clean") == expected
-        assert limit / 2 <= sum(path.stat().st_size for path in folder.glob("*")) <= limit
+
+def test_a_part_that_is_replaced_during_a_search_is_scored_again(index, library, tiny, monkeypatch):
+    def change_once(*arguments):
+        monkeypatch.undo()
+        shutil.copy(MEDIA / "one_fps.mp4", library / "0.png")
+        build_index(library, index, tiny)
+        return scanning.open_scored(*arguments)
+
+    monkeypatch.setattr(hits, "open_scored", change_once)
+    assert every_hit(index) == every_hit(index) != every_hit(index.parent / "clean")
+
+
+@pytest.mark.parametrize("parts_read", [0, 1])
+def test_info_starts_again_when_a_build_merges_parts_away(library, tmp_path, tiny, monkeypatch, parts_read):
+    for number in range(3):
+        build_index(library / f"{number}.png", tmp_path / "index", tiny)
+    calls, open_part = count(), store.open_part
+
+    def merging_meanwhile(*arguments):
+        if next(calls) == parts_read:
+            build_index(library / "3.png", tmp_path / "index", tiny)
+        return open_part(*arguments)
+
+    monkeypatch.setattr(store, "open_part", merging_meanwhile)
+    about = Index(tmp_path / "index").info()
+    assert (about.files, about.parts, about.damaged_parts) == (4, 1, [])
+
+
+def test_a_lock_that_outlives_its_run_is_named(library, tmp_path, tiny, monkeypatch):
+    def no_flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    (lock := tmp_path / "index" / ".moonvit3d-lock").parent.mkdir()
+    with pytest.warns(UserWarning, match="flock"):
+        with exclusive_folder(lock.parent), pytest.raises(ValueError, match=f"delete {lock}"):
+            build_index(library, lock.parent, tiny)
+        assert build_index(library, lock.parent, tiny).indexed == 8
 
 
 def test_a_deleted_part_is_noticed(index, tmp_path):
@@ -222,9 +270,9 @@ def test_a_part_that_lost_rows_or_metadata_is_redone(index, library, tmp_path, w
 def test_a_later_version_is_refused_and_left_alone(index, library):
     part = index / "part-000001.parquet"
     table = pq.read_table(part)
-    pq.write_table(table.replace_schema_metadata(table.schema.metadata | {b"format_version": b"4"}), part)
+    pq.write_table(table.replace_schema_metadata(table.schema.metadata | {b"format_version": b"5"}), part)
     content = part.read_bytes()
-    with pytest.raises(ValueError, match="version 4"):
+    with pytest.raises(ValueError, match="version 5"):
         build_index(library, index)
     assert part.read_bytes() == content
 

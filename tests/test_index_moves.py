@@ -1,15 +1,14 @@
-"""Libraries, indexes and files that move, and the upgrade from version 1."""
+"""Libraries, indexes and files that move."""
 
 import os
 import shutil
 
 import numpy as np
-import pandas as pd
 import pytest
 from PIL import Image
 
-from helpers import K25, MEDIA, SAMPLE, assert_same_rows, downgrade_index, indexed_names, noise, run_cli
-from moonvit3d import Encoder, Sampling
+from helpers import K25, MEDIA, SAMPLE, assert_same_rows, noise
+from moonvit3d import Encoder
 from moonvit3d.index import Index, build_index, search, store
 from moonvit3d.index.parts import Part
 
@@ -17,7 +16,7 @@ QUERY = np.ones(144)
 
 
 def paths_of_hits(folder, **options):
-    return sorted(hit.path for hit in search(folder, like=QUERY, top=100, per_file=1, **options))
+    return sorted(hit.path for hit in search(folder, like=QUERY, top=100, per_file=1, missing=True, **options))
 
 
 def files_in(library):
@@ -84,12 +83,17 @@ def test_renamed_touched_and_copied_files_are_not_embedded_again(library, tmp_pa
     assert_same_rows(tmp_path / "index", tmp_path / "clean")
 
 
-def test_a_copy_from_an_unplugged_drive_is_no_move(library, tmp_path, tiny):
-    rows = build_index(library, tmp_path / "index", tiny).rows
+def test_rows_follow_their_content_to_a_copy_and_back(library, tmp_path, tiny):
+    rows = build_index(library, folder := tmp_path / "index", tiny).rows
     copy = shutil.copy(library / "0.png", tmp_path)
     library.rename(tmp_path / "unplugged")
-    report = build_index(copy, tmp_path / "index")
-    assert (report.reused, report.rows, len(report.missing)) == (1, rows + 1, 8)
+    report = build_index(copy, folder)
+    assert (report.reused, report.rows, len(report.missing)) == (1, rows, 7)
+    os.unlink(copy)  # noqa: PTH108
+    assert build_index(None, folder).rows == rows
+    (tmp_path / "unplugged").rename(library)
+    report = build_index(None, folder)
+    assert (report.indexed, report.missing, paths_of_hits(folder)) == (0, [], files_in(library))
 
 
 def test_a_move_reads_and_writes_each_part_about_once(tmp_path, tiny, monkeypatch):
@@ -109,45 +113,3 @@ def test_a_copy_of_a_bad_file_fails_under_its_own_name(tmp_path, tiny):
     paths = [str(shutil.copy(MEDIA / "text.mp4", tmp_path / name)) for name in ("a.mp4", "b.mp4")]
     failures = build_index(paths, tmp_path / "index", tiny).failures
     assert [failures[path].split(":")[0] for path in paths] == paths
-
-
-@pytest.fixture
-def version_1(library, tmp_path, tiny):
-    build_index(library, tmp_path / "clean", tiny, Sampling(fps=0.3))
-    return downgrade_index(tmp_path / "clean", library / "index")
-
-
-def test_version_1_is_searched_as_it_is_and_upgraded_without_embedding(version_1, library, tmp_path, capsys):
-    before = {path: path.read_bytes() for path in version_1.iterdir()}
-    hits = search(version_1, like=QUERY, top=100)
-    assert hits == search(tmp_path / "clean", like=QUERY, top=100)
-    assert "version 1" in run_cli(capsys, "info", version_1)[1]
-    assert {path: path.read_bytes() for path in version_1.iterdir()} == before
-
-    report = build_index(library, version_1)
-    assert (report.indexed, report.unchanged, Index(version_1).info().format_version) == (0, 8, 3)
-    assert_same_rows(version_1, tmp_path / "clean", atol=0)
-    as_released = Sampling(fps=0.3, frames_apart=False)
-    assert Index(version_1).info().sampling == as_released
-    assert search(version_1, like=QUERY, top=100) == hits
-
-    (library / "a.mp4").rename(library / "b.mp4")  # the upgrade has stored the hashes
-    assert build_index(library, version_1).indexed == 0
-
-
-def test_version_1_that_moved_before_its_upgrade(version_1, library, tmp_path):
-    moved = library.rename(tmp_path / "moved")
-    assert build_index(moved, moved / "index").indexed == 0
-    assert sorted(set(pd.read_parquet(moved / "index")["path"])) == files_in(moved)
-
-
-def test_damage_to_version_1_is_not_carried_over(version_1, library, tmp_path):
-    part = version_1 / "part-000001.parquet"
-    content = bytearray(part.read_bytes())
-    content[1500:1564] = b"\x7f" * 64
-    part.write_bytes(content)
-    with pytest.raises(ValueError, match=r"part-000001\.parquet: is damaged"):
-        search(version_1, like=QUERY)
-    build_index(None, version_1)
-    assert indexed_names(version_1) == indexed_names(tmp_path / "clean")
-    assert_same_rows(version_1, tmp_path / "clean")

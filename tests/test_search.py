@@ -3,8 +3,11 @@
 import json
 import os
 import shutil
+import time
+import warnings
 from collections import Counter
-from datetime import date, datetime
+from dataclasses import replace
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
 import av
@@ -14,11 +17,14 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import MEDIA, SAMPLE, noise, run_cli, small_config
+from helpers import DATA, MEDIA, SAMPLE, noise, run_cli, small_config
 from material import footage, photo, slide, write_video
 from moonvit3d import Encoder, MoonViT3D, Sampling, read_frames
+from moonvit3d.config import ModelIdentity
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index import Hit, Index, build_index, draw_sheet, search, store, write_clips
+from moonvit3d.index.header import IndexHeader
+from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
 from moonvit3d.inference.jobs import search_job
 from moonvit3d.inference.pipeline import embed_each
 
@@ -86,11 +92,80 @@ def test_dates(tmp_path, tiny, capsys):
     assert "must be a date" in run_cli(capsys, *command, "--after", "yesterday")[2]
 
 
+@pytest.fixture
+def time_zone(monkeypatch):
+    yield lambda name: (monkeypatch.setenv("TZ", name), time.tzset())
+    monkeypatch.undo()
+    time.tzset()
+
+
+def test_a_bare_date_is_the_day_on_the_cameras_clock(tmp_path, tiny, time_zone):
+    library = shutil.copytree(DATA / "media-reports-3", tmp_path / "library", copy_function=shutil.copy)
+    expected = json.loads((library / "expected.json").read_text())
+    days = {name: date.fromisoformat(case["captured"][:10]) for name, case in expected.items() if "captured" in case}
+    cases = {name: {"after": str(day), "before": day + timedelta(1)} for name, day in days.items()}
+    assert len(cases) == 5
+    exif = Image.Exif()
+    exif.get_ifd(0x8769).update({0x9003: "2020:01:05 23:30:00", 0x9011: "+00:00"})
+    Image.fromarray(noise(20, 20)).save(library / "london.jpg", exif=exif)
+    cases["london.jpg"] = {"after": "2020-01-05", "before": "2020-01-06"}
+    build_index([library / name for name in cases], tmp_path / "index", tiny)
+
+    def found(**dates):
+        return {Path(hit.path).name for hit in search(tmp_path / "index", like=np.ones(144), **dates)}
+
+    for zone in ("UTC", "WEST+10", "EAST-9"):
+        time_zone(zone)
+        for name, dates in cases.items():
+            assert found(**dates) == {other for other in cases if cases[other] == dates}, name
+    assert found(after="2024-03-09T21:00Z", before="2024-03-09T22:00Z") == {"morning_plus10.jpg"}
+    time_zone("EAST-13")  # Takeout gives only the instant, 12:00 UTC, so the searcher's day counts
+    assert found(after="2018-06-16", before="2018-06-17") == {"takeout.jpg"}
+
+
+def test_missing_files_are_left_out_or_marked(library, tmp_path, tiny, capsys):
+    build_index(library, folder := tmp_path / "index", tiny)
+    query = Hit(str(library / "0.png"), 0, 0, 1)
+    best, *others = search(folder, like=query, top=4)
+    (library / "0.png").unlink()
+    with pytest.warns(UserWarning, match=r"Left out 1 of the best 3 .*0\.png.*--missing") as caught:
+        assert search(folder, like=query, top=3) == others
+    assert len(caught) == 1
+    assert search(folder, like=query, top=4, missing=True) == [replace(best, missing=True), *others]
+    lines = run_cli(capsys, "search", folder, "--like", query.path, "--at", 0, "--missing")[1].splitlines()
+    assert [line.endswith("(missing)") for line in lines[:2]] == [True, False]
+    with warnings.catch_warnings(action="error"):  # it holds no better hit
+        assert search(folder, like=others[0], top=1)[0].path == others[0].path
+
+
+@pytest.mark.parametrize(("frames", "flash", "best"), [(1, [10], 1), (4, range(18, 40), 3), (4, range(38, 44), 4)])
+def test_a_hit_and_its_tile_show_a_frame_that_was_scored(tmp_path, tiny, frames, flash, best):
+    dark, bright = (np.full((48, 64, 3), level, np.uint8) for level in (20, 220))
+    video = write_video(tmp_path / "a.mp4", [bright if n in flash else dark for n in range(44)], fps=10)
+    build_index(video, tmp_path / "index", tiny, Sampling(frames_per_group=frames))
+    (hit,) = search(tmp_path / "index", like=Hit(str(video), best, best, 1), top=1)
+    draw_sheet([hit], tmp_path / "sheet.png")
+    assert (hit.best_seconds, Image.open(tmp_path / "sheet.png").getpixel((160, 60))[0] > 200) == (best, True)
+
+
+def test_a_shot_is_one_hit_and_the_next_shot_is_another(tmp_path):
+    """Each row has its score on the first axis, and the rest of its length on the axis of its shot."""
+    scores = np.float32([0, 0.1, 0.2, 0.3, 0.2, 0.1, 0.2, 0.2, 0, 0, 0, 0.15, 0, 0, 0, 0, 0])
+    vectors, seconds = np.zeros((len(scores), 4), np.float32), np.arange(len(scores), dtype=float)
+    vectors[:, 0], vectors[np.arange(len(scores)), [1] * 6 + [2] * 2 + [3] * 9] = scores, np.sqrt(1 - scores**2)
+    writing = store.Store(tmp_path, IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 4)))
+    writing.put(str(SAMPLE), Entry(Record(Stamp(0, 0), duration=17), Rows(seconds, seconds + 1, vectors)))
+    writing.commit()
+    writing.save_header()
+    hits = search(tmp_path, like=[1, 0, 0, 0])
+    assert [(hit.start_seconds, hit.end_seconds) for hit in hits] == [(3, 4), (6, 8), (11, 12)]
+
+
 def test_search_on_the_command_line(real_index, tmp_path, capsys):
     photo("rocket.jpg").save(tmp_path / "like.png")
     arguments = "--like", tmp_path / "like.png", "--top", 2, "--json", "--sheet", tmp_path / "sheet.png"
     best, _ = json.loads(run_cli(capsys, "search", real_index, *arguments)[1])
-    assert 4 < best.pop("best_seconds") < 6
+    assert (best.pop("best_seconds") in (4, 4.5, 5, 5.5), best.pop("missing")) == (True, False)
     assert best == {"path": str(SAMPLE), "start_seconds": 4, "end_seconds": 6, "score": pytest.approx(0.9, abs=0.1)}
     red, _, blue = np.asarray(Image.open(tmp_path / "sheet.png"))[30:180, 20:300].mean((0, 1))
     assert blue > red + 15  # the evening sky behind the rocket
@@ -144,7 +219,7 @@ def test_the_scan_is_exact(index):
     hits = index.search(like=query, per_file=1, top=100)
     assert [hit.path for hit in hits] == best["path"].tolist()
     np.testing.assert_allclose([hit.score for hit in hits], best["score"], atol=1e-6)
-    np.testing.assert_allclose([hit.best_seconds for hit in hits], (best["start_seconds"] + best["end_seconds"]) / 2)
+    np.testing.assert_allclose([hit.best_seconds for hit in hits], best["start_seconds"])
 
 
 def test_filters_choose_among_the_same_hits(index, library, tmp_path, capsys):
@@ -171,11 +246,11 @@ def test_hits_and_vectors_are_examples_that_need_no_model(index, capsys, monkeyp
     monkeypatch.setattr(Encoder, "from_pretrained", None)
     vector = pd.read_parquet(index.folder).query(f"path == '{SAMPLE}' and start_seconds == 4.5")["embedding"].item()
     (hit,) = index.search(like=vector, top=1)
-    assert (hit.path, hit.best_seconds, hit.score) == (str(SAMPLE), 4.75, pytest.approx(1))
+    assert (hit.path, hit.best_seconds, hit.score) == (str(SAMPLE), 4.5, pytest.approx(1))
     for like in (hit, vector.tolist(), 3 * torch.tensor(vector)[None]):
-        assert index.search(like=like, top=1)[0].best_seconds == 4.75
+        assert index.search(like=like, top=1)[0].best_seconds == 4.5
     found = run_cli(capsys, "search", index.folder, "--like", SAMPLE, "--at", 4.6, "--json")[1]
-    assert json.loads(found)[0]["best_seconds"] == 4.75
+    assert json.loads(found)[0]["best_seconds"] == 4.5
 
 
 def test_bad_queries_are_refused(index):
@@ -206,7 +281,7 @@ def test_a_hit_ends_with_its_video_and_its_tile_is_drawn(tmp_path, tiny):
     video = write_video(tmp_path / "short.mp4", [np.full((48, 64, 3), 200, np.uint8)] * 11, fps=10)
     build_index(video, tmp_path / "index", tiny, Sampling(fps=0.1))
     (hit,) = search(tmp_path / "index", like=video, encoder=tiny)
-    assert (hit.end_seconds, hit.best_seconds) == pytest.approx((1.1, 0.55))
+    assert (hit.end_seconds, hit.best_seconds) == pytest.approx((1.1, 0))
     draw_sheet([hit], tmp_path / "sheet.png")
     assert Image.open(tmp_path / "sheet.png").getpixel((160, 60)) == pytest.approx((200, 200, 200), abs=3)
 
@@ -234,6 +309,20 @@ def test_clips_show_their_hits(tmp_path):
     for path, hit in zip(written[1:], hits[1::2], strict=True):
         clip, source = (next(read_frames(each)).pixels.astype(int) for each in (path, hit.path))
         assert np.abs(clip - source).mean() < 5
+
+
+def test_a_clock_that_jumps_costs_only_its_frames(tmp_path, tiny):
+    """It holds 4 s of pictures, and claims 11 hours."""
+    assert build_index(DATA / "media-reports-2" / "clock_jump.mp4", tmp_path / "index", tiny).rows <= 4
+    last = pd.read_parquet(tmp_path / "index").iloc[-1]
+    hits = search(tmp_path / "index", like=last["embedding"])
+    assert hits[0].end_seconds > hits[0].best_seconds > 10 * 3600
+    draw_sheet(hits[:1], tmp_path / "sheet.png")
+    red, green, _ = np.asarray(Image.open(tmp_path / "sheet.png"))[30:180, 20:300].mean((0, 1))
+    assert green > red + 30  # it begins red
+    (clip,) = write_clips([replace(hits[0], start_seconds=0)], tmp_path)
+    with av.open(str(clip)) as written:
+        assert sum(1 for _ in written.decode(video=0)) < 200
 
 
 def test_a_clip_keeps_its_sound(tmp_path):

@@ -15,7 +15,7 @@ import filelock
 from moonvit3d._utils.files import StrPath, expand_home, utf8_path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP)  # some network file systems have none
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)  # some network file systems have none
 _LOCK, _STAGING = ".moonvit3d-lock", ".moonvit3d-partial"
 
 
@@ -37,7 +37,8 @@ def naming_write_errors(path: Path) -> Iterator[None]:
 @contextmanager
 def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """Creates the folder and locks a file in it, since a lock on the folder itself does not hold between NFS hosts."""
-    lock = filelock.FileLock(folder / _LOCK, blocking=wait)
+    # Without flock, filelock falls back to a marker file. That outlives a killed run, so nothing may wait for it.
+    lock = filelock.FileLock(folder / _LOCK, blocking=wait, fallback_to_soft=not wait)
     while not lock.is_locked:
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # the holder before us removed the folder
@@ -80,13 +81,16 @@ def _staging_folder(folder: Path, *, wait: bool) -> Iterator[None]:
 def exclusive_folder(folder: Path) -> Iterator[None]:
     """Creates `folder`, keeps other runs out of it, and clears what a killed run left half written.
 
-    The lock is the kernel's, so it ends with the process, however that ends.
+    Where the file system has locks, this one ends with the process, however that ends.
     """
     with ExitStack() as stack:
         try:
             stack.enter_context(_locked(folder, wait=False))
         except filelock.Timeout:
-            raise ValueError(f"{folder}: another run is writing here. Wait for it, or use another folder.") from None
+            raise ValueError(
+                f"{folder}: another run is writing here. Wait for it, or use another folder. "
+                f"If no run is alive, delete {folder / _LOCK}."
+            ) from None
         for leftover in folder.glob(f".{'?' * 8}{_STAGING}"):
             with suppress(OSError), _staging_folder(leftover, wait=False):  # one that is in use stays
                 pass

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _PACKAGES = {
     "transformers": ("transformers", "sentencepiece"),
-    "index": ("pyarrow", "platformdirs"),
+    "index": ("pyarrow",),
     "dask": ("distributed",),
     "serve": ("fastapi", "uvicorn", "httpx", "prometheus_client", "transformers"),
     "sentence-transformers": ("sentence_transformers", "sentencepiece"),

@@ -48,7 +48,8 @@ def progress_bar(description: str, total: float | None, *, show: bool) -> Iterat
         console=console,
         speed_estimate_period=3600,
         refresh_per_second=2,
-        redirect_stdout=sys.stdout.isatty(),  # printed lines go above the bar, but piped output stays in its pipe
+        # Printed lines go above the bar, but piped output stays in its pipe. A closed stdout is None.
+        redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
     )
     task = bar.add_task(description, total=total)
     bar.advance(task, 0)  # a first sample, so that there is an estimate after one step

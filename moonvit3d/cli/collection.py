@@ -46,7 +46,7 @@ def index(
         list[str] | None, Option(metavar="GLOB", help="Leave out what matches, from now on, and remove its rows.")
     ] = None,
     include: Annotated[list[str] | None, Option(metavar="GLOB", help="Lift an earlier --exclude.")] = None,
-    prune: Annotated[bool, Option("--prune", help="Drop the rows of files whose whole folder is missing.")] = False,
+    prune: Annotated[bool, Option("--prune", help="Erase the rows of missing files under these paths.")] = False,
     scheduler: Annotated[str | None, Option(help="The address of a Dask cluster to run on.")] = None,
 ) -> None:
     """Embed a library of images and videos for search.
@@ -98,6 +98,7 @@ def search(
         str | None, Option(metavar="DATE", help="Only files captured from then on, as 2024-06-30.")
     ] = None,
     before: Annotated[str | None, Option(metavar="DATE", help="Only files captured before then.")] = None,
+    missing: Annotated[bool, Option("--missing", help="Also list files that cannot be found, marked.")] = False,
     sheet: Annotated[Path | None, Option(metavar="PNG", help="Also draw the hits, up to 200, into this file.")] = None,
     clips: Annotated[Path | None, Option(metavar="DIR", help="Also write each hit as a clip or a picture.")] = None,
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,
@@ -135,13 +136,15 @@ def search(
         per_file=per_file,
         after=after,
         before=before,
+        missing=missing,
     )
     if as_json:
         print(printable_json([{name: value for name, value in vars(hit).items() if value is not None} for hit in hits]))
     else:
         for hit in hits:
             probability = "" if hit.probability is None else f"p={hit.probability:.3f}  "
-            print(f"{hit.score:6.3f}  {probability}{time_range(hit):<27}  {printable(hit.path)}")
+            mark = "  (missing)" if hit.missing else ""
+            print(f"{hit.score:6.3f}  {probability}{time_range(hit):<27}  {printable(hit.path)}{mark}")
         if not hits:
             print("Nothing was found.", file=sys.stderr)
 
@@ -169,7 +172,8 @@ def info(folder: Folder, as_json: AsJson = False) -> None:
     print(f"model     {printable(str(about.model))}")
     options = [f"{name}={value}" for name, value in about.sampling.to_dict().items()]
     print(f"sampling  {', '.join(options) or 'the defaults of the model'}")
-    print(f"files     {about.files:,}")
+    outdated = f", of which {about.outdated:,} by an earlier release's method" if about.outdated else ""
+    print(f"files     {about.files:,}{outdated}")
     print(f"rows      {about.rows:,}")
     print(f"size      {about.size_bytes / 1e6:,.1f} MB")
     _print_list("paths", about.paths)

@@ -1,94 +1,38 @@
 """Builds an index, or brings one up to date.
 
-Rows go only when their file is known to be gone or excluded, or has changed and its new rows are committed.
+A file loses its rows only when the user prunes or excludes it, or when its new rows are committed.
 """
 
 import errno
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d._utils.checks import require_extra, require_int
-from moonvit3d._utils.console import printable, progress_bar
+from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import is_unicode
-from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.index.changes import Changes, find_changes, reuse_rows, sha256_of, stamp_of
-from moonvit3d.index.locations import Exclusions, absolute, check_globs, check_paths, lies_under
+from moonvit3d.errors import MediaError
+from moonvit3d.index.changes import Changes, dated, described, find_changes, reuse_rows, sha256_of, stamp_of
+from moonvit3d.index.header import IndexHeader, read_header, require_header
+from moonvit3d.index.locations import Exclusions, absolute, absolute_paths, check_globs, composed, lies_under
 from moonvit3d.index.model import IndexModel
-from moonvit3d.index.parts import FORMAT_VERSION, Entry, IndexSettings, Record
-from moonvit3d.index.store import IndexHeader, Store, read_header, require_header
-from moonvit3d.media import Source, isolated_decoding, open_media
+from moonvit3d.index.records import Entry, IndexSettings, Record
+from moonvit3d.index.report import Report
+from moonvit3d.index.store import Store
+from moonvit3d.media import isolated_decoding, open_media
 from moonvit3d.media.files import Found, find_media
 from moonvit3d.sampling import Sampling, sampling_or_default, search_sampling
 
 if TYPE_CHECKING:
     from moonvit3d.index.encoding import FileResult
     from moonvit3d.inference.encoder import Encoder
-
-
-@dataclass(kw_only=True)
-class Report:
-    """What a run did. Counts are of files.
-
-    Attributes:
-        indexed: Embedded by this run, because they are new or have changed.
-        reused: Moved, renamed or copied, and given the rows that their content already had.
-        unchanged: Those whose content and path are as they were.
-        removed: Those whose rows were dropped, because they are gone, excluded or pruned.
-        ignored: Those of other types.
-        passed_over: The same, by suffix.
-        missing: The paths that keep their rows although they are absent, since their whole folder is.
-        failures: Path to cause, for this run.
-        warnings: Path to messages, for the files that this run embedded in spite of a problem.
-        damaged_parts: The parts that this run has mended.
-        set_aside: Where it put those that held rows which did not verify.
-        rows: In the whole index.
-        work_seconds: Encoding, summed over the workers.
-        critical_path_seconds: The busiest worker's part of that.
-    """
-
-    indexed: int = 0
-    reused: int = 0
-    unchanged: int = 0
-    removed: int = 0
-    ignored: int = 0
-    passed_over: dict[str, int] = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)
-    warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    damaged_parts: list[str] = field(default_factory=list)
-    set_aside: list[Path] = field(default_factory=list)
-    rows: int = 0
-    work_seconds: float = 0.0
-    critical_path_seconds: float = 0.0
-
-    def __str__(self) -> str:
-        warned = f" ({len(self.warnings):,} with warnings)" if self.warnings else ""
-        reused = f"{self.reused:,} moved or copied, " if self.reused else ""
-        commonest = [f"{count:,} {suffix or 'without a suffix'}" for suffix, count in self.passed_over.items()][:5]
-        suffixes = f" ({', '.join(commonest)})" if commonest else ""
-        is_shared = self.critical_path_seconds < self.work_seconds
-        busiest = f", {self.critical_path_seconds:,.1f} s on the busiest worker" if is_shared else ""
-        lines = [
-            f"{self.indexed:,} indexed{warned}, {reused}{self.unchanged:,} unchanged, {self.removed:,} removed, "
-            f"{self.ignored:,} of other types{suffixes}, {len(self.failures):,} failed; {self.rows:,} rows. "
-            f"{self.work_seconds:,.1f} s of work{busiest}."
-        ]
-        if self.missing:
-            lines.append(
-                f"Kept the rows of {len(self.missing):,} missing file(s) at {os.path.commonpath(self.missing)}, which "
-                "may be an unplugged drive. If they are gone for good, run with --prune."
-            )
-        if self.damaged_parts:
-            aside = f" What did not verify is in {self.set_aside[0].parent}." if self.set_aside else ""
-            lines.append(f"Mended the damaged {', '.join(self.damaged_parts)}.{aside}")
-        return "\n".join(map(printable, lines))
 
 
 def build_index(
@@ -115,7 +59,8 @@ def build_index(
         sampling: For a new index. One that exists keeps its own, which these options must agree with.
         exclude: Globs of files and folders to leave out, in this run and later ones. Their rows are removed.
         include: Globs that were excluded before, and no longer are.
-        prune: Also drop the rows of files that are missing, or that have changed and can no longer be decoded.
+        prune: Under `paths`, erase the rows of files that are missing, or that have changed and can no longer be
+            decoded. A path may then be one that no longer exists.
         workers: Files that are decoded at once, here or on each Dask worker. By default, the encoder's.
         scheduler: The address of a Dask cluster to run on.
         progress: Show progress bars on stderr.
@@ -138,115 +83,138 @@ def build_index(
         require_extra("dask", "Indexing on a cluster")
     if paths is None:
         require_header(folder)
-    given = None if paths is None else check_paths(paths)
+    given = None if paths is None else absolute_paths(paths)
+    absent = [path for path in given or () if not os.path.lexists(path)]
+    if absent and not (prune and read_header(folder)):
+        raise _no_such_path(absent[0])
 
     with ExitStack() as stack:
-        refusal = stack.enter_context(_locked_if_writable(folder))
+        refusal = _lock(folder, stack)
         stack.enter_context(isolated_decoding())
-        header, model = _settle(folder, encoder, sampling, load_options)
-        run = _Run(Store(folder, header), model, prune, progress)
-        run.survey(given, excluded, included)
+        header = read_header(folder)
+        model = IndexModel(folder, header.settings.model if header else None, encoder, load_options)
+        settings = _settings(header, model, sampling)
+        store = Store(folder, header or IndexHeader(settings))
+        store.header.settings = settings  # only now, so that the store sees a change to save
+
+        run = _Run(store, model, given, prune=prune, progress=progress, workers=workers, scheduler=scheduler)
+        run.survey(excluded, included)
         if refusal:
             run.require_nothing_to_do(refusal)
         else:
-            run.update(workers, scheduler)
+            run.update()
     return run.finish()
 
 
-@contextmanager
-def _locked_if_writable(folder: Path) -> Iterator[OSError | None]:
-    """Yields the error to raise if a read-only index turns out to need writing."""
-    with ExitStack() as stack:
-        refusal = None
-        try:
-            stack.enter_context(exclusive_folder(folder))
-        except OSError as error:
-            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
-                raise
-            refusal = PermissionError(f"{folder}: cannot be written ({error.strerror}), and there is work to do.")
-            if read_header(folder) is None:
-                raise refusal from error
-        yield refusal
+def _no_such_path(path: str) -> ValueError:
+    return ValueError(f"{path}: no such file or folder. Check the path; the index was not changed.")
 
 
-def _settle(
-    folder: Path, encoder: "Encoder | StrPath | None", sampling: Sampling, load_options: Mapping[str, Any] | None
-) -> tuple[IndexHeader, IndexModel]:
-    """The header of a new index, or that of the index that is there, if what was given agrees with it."""
-    header = read_header(folder)
-    model = IndexModel(folder, header.settings.model if header else None, encoder, load_options)
+def _lock(folder: Path, stack: ExitStack) -> OSError | None:
+    """For a read-only index, gives the error to raise if it turns out to need writing."""
+    try:
+        stack.enter_context(exclusive_folder(folder))
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise
+        refusal = PermissionError(f"{folder}: cannot be written ({error.strerror}), and there is work to do.")
+        if read_header(folder) is None:
+            raise refusal from error
+        return refusal
+    return None
+
+
+def _settings(header: IndexHeader | None, model: IndexModel, sampling: Sampling) -> IndexSettings:
+    """Those of a new index, or those of the index that is there, if what was given agrees with them."""
     if header is None:
-        network = model.encoder.model
-        identity = replace(network.identity, quantize=None)
-        settings = IndexSettings(identity, search_sampling(sampling, network.config), network.config.vector_size)
-        return IndexHeader(settings), model
+        identity, config = replace(model.encoder.model.identity, quantize=None), model.encoder.config
+        return IndexSettings(identity, search_sampling(sampling, config), config.vector_size)
+    settings = header.settings
     if model.needs_checking and (identity := model.encoder.model.identity).source:  # the model may have moved
-        header.settings = replace(header.settings, model=replace(identity, quantize=None))
-    model.check_sampling(sampling, header.settings.sampling)
-    return header, model
-
-
-@contextmanager
-def _probing(path: str) -> Iterator[Source]:
-    """Its warnings come again when the file is embedded."""
-    with warnings.catch_warnings(action="ignore", category=MediaWarning), open_media(path) as source:
-        yield source
-
-
-def _described(record: Record, source: Source) -> Record:
-    return record._replace(duration=source.duration, captured=source.captured.isoformat() if source.captured else "")
+        settings = replace(settings, model=replace(identity, quantize=None))
+    if settings.outdated:  # everything is embedded again, so options that were left unset can still be chosen
+        settings = replace(settings, sampling=settings.sampling.over(sampling))
+    model.check_sampling(sampling, settings.sampling)
+    return settings
 
 
 class _Run:
-    def __init__(self, store: Store, model: IndexModel, prune: bool, progress: bool) -> None:
-        self._store, self._header, self._model = store, store.header, model
-        self._prune, self._progress = prune, progress
+    def __init__(
+        self,
+        store: Store,
+        model: IndexModel,
+        given: list[str] | None,
+        *,
+        prune: bool,
+        progress: bool,
+        workers: int | None,
+        scheduler: str | None,
+    ) -> None:
+        self._store, self._header, self._model, self._given = store, store.header, model, given
+        self._prune, self._progress, self._workers, self._scheduler = prune, progress, workers, scheduler
+        self._given_names = {composed(name) for path in given or () for name in (path, os.path.realpath(path))}
         self._report, self._changes = Report(damaged_parts=store.damaged), Changes()
+        self._busy_seconds: dict[str, float] = {}  # by worker
 
-    def survey(self, given: list[str] | None, excluded: list[str], included: list[str]) -> None:
-        """Finds what there is to do, and writes nothing."""
-        store, header = self._store, self._header
-        if unknown := [glob for glob in included if glob in excluded]:
-            raise ValueError(f"{unknown[0]!r} cannot be both excluded and included.")
-        if unknown := [glob for glob in included if glob not in header.exclusions]:
-            warnings.warn(f"{unknown[0]!r} was not excluded. The exclusions are {[*header.exclusions]}.", stacklevel=3)
-        if header.is_lost:
-            warnings.warn(
-                f"{store.folder}: its list of paths and exclusions was damaged. What could be recovered is "
-                f"{header.roots} and {[*header.exclusions]}. Give any others again.",
-                stacklevel=3,
-            )
-        kept = {glob: removes for glob, removes in header.exclusions.items() if glob not in included}
-        self._has_new_rules = header.exclusions != (exclusions := kept | dict.fromkeys(excluded, True))
-        header.exclusions, header.roots = exclusions, list(dict.fromkeys([*header.roots, *(given or ())]))
+    def _is_pruned(self, path: str) -> bool:
+        return self._prune and (self._given is None or lies_under(composed(path), self._given_names))
+
+    def survey(self, excluded: list[str], included: list[str]) -> None:
+        """Find what there is to do, and write nothing."""
+        store, header, given = self._store, self._header, self._given or []
+        for path in (path for path in given if not os.path.lexists(path)):
+            if not any(lies_under(composed(known), {composed(path)}) for known in (*header.roots, *store.records)):
+                raise _no_such_path(path)
+        header.roots = list(dict.fromkeys([*header.roots, *filter(os.path.lexists, given)]))
+        self._has_new_rules = self._change_exclusions(excluded, included)
 
         # A damaged part may not be able to name its files, so then the paths of earlier runs are searched too.
-        earlier = [root for root in header.roots if given is None or store.damaged or included]
-        self._roots = list(dict.fromkeys([*(given or ()), *filter(os.path.exists, earlier)]))
+        earlier = header.roots if self._given is None or store.damaged or included else []
+        self._roots = list(dict.fromkeys([*filter(os.path.lexists, given), *filter(os.path.exists, earlier)]))
         found = self._discover([*self._roots, *filter(os.path.isfile, store.lost)])
-        is_removed = Exclusions([glob for glob, removes in exclusions.items() if removes or self._prune], header.roots)
-        self._is_excluded, system_folders = is_removed, found.system_folders if self._prune else set()
+
+        is_removed = Exclusions([glob for glob, removes in header.exclusions.items() if removes], header.roots)
         self._excluded = {
-            path for path in store.records if is_removed(path) or (system_folders and lies_under(path, system_folders))
+            path
+            for path in store.records
+            if is_removed(path)
+            or (self._is_pruned(path) and (self._is_left_out(path) or lies_under(path, found.system_folders)))
         }
         records = {path: record for path, record in store.records.items() if path not in self._excluded}
-        self._changes = find_changes(records, found.files, header.missing)
+        self._changes = find_changes(records, found.files)
 
-        self._report.failures = found.failures | self._changes.failures
+        lost = {path: f"{path}: its rows were damaged. They are made again once it can be read." for path in store.lost}
+        lost = {path: cause for path, cause in lost.items() if not (os.path.lexists(path) or self._is_pruned(path))}
+        self._report.failures = lost | found.failures | self._changes.failures
+        self._report.unchanged = len(records.keys() - self._changes.missing)
         self._report.ignored = found.passed_over.total()
         self._report.passed_over = dict(found.passed_over.most_common())
-        for path in store.lost:
-            header.failures[path] = f"{path}: its rows were damaged. They are made again once it can be read."
+
+    def _change_exclusions(self, excluded: list[str], included: list[str]) -> bool:
+        header, before = self._header, self._header.exclusions
+        if both := [glob for glob in included if glob in excluded]:
+            raise ValueError(f"{both[0]!r} cannot be both excluded and included.")
+        if unknown := [glob for glob in included if glob not in before]:
+            warnings.warn(f"{unknown[0]!r} was not excluded. The exclusions are {[*before]}.", stacklevel=4)
+        if header.is_lost:
+            warnings.warn(
+                f"{self._store.folder}: its list of paths and exclusions was damaged. What could be recovered is "
+                f"{header.roots} and {[*before]}. Give any others again.",
+                stacklevel=4,
+            )
+        header.exclusions = {glob: removes for glob, removes in before.items() if glob not in included}
+        header.exclusions |= dict.fromkeys(excluded, True)
+        self._is_left_out = Exclusions(header.exclusions, header.roots)
+        return header.exclusions != before
 
     def _discover(self, roots: list[str]) -> Found:
-        is_excluded = Exclusions(self._header.exclusions, self._header.roots)
         own = os.path.realpath(self._store.folder)
-        for root in filter(is_excluded, self._roots):
+        for root in filter(self._is_left_out, self._roots):
             warnings.warn(f"{root}: is excluded. To index it, lift the exclusion with --include.", stacklevel=4)
 
         def is_left_out(path: str, real: str) -> bool:
             is_part = real.endswith(".parquet") and real.startswith((f"{own}/part-", f"{own}.damaged/"))
-            return is_part or is_excluded(path, real)
+            return is_part or self._is_left_out(path, real)
 
         found = find_media(roots, is_left_out)
         for path in [path for path in found.files if not is_unicode(path)]:
@@ -258,36 +226,40 @@ class _Run:
     def require_nothing_to_do(self, refusal: OSError) -> None:
         changes, records, failures = self._changes, self._store.records, self._header.failures
         new = {path for path, stamp in changes.to_check.items() if path not in records or records[path].stamp != stamp}
-        drops = changes.gone or self._excluded or (self._prune and changes.missing)
-        if new - failures.keys() or drops or self._store.damaged or self._has_new_rules:
+        removes = self._excluded or any(map(self._is_pruned, changes.missing))
+        if new - failures.keys() or removes or self._store.damaged or self._has_new_rules:
             raise refusal
-        changes.unchanged += len(changes.to_check) - len(new)
         self._report.failures |= {path: failures[path] for path in new}
 
-    def update(self, workers: int | None, scheduler: str | None) -> None:
-        store, header, changes = self._store, self._header, self._changes
-        if header.version < FORMAT_VERSION and (advice := self._model.advice(header.settings.sampling)):
-            warnings.warn(advice, stacklevel=3)
-        header.missing = sorted(changes.missing)
-        self._report.set_aside = store.repair()
+    def update(self) -> None:
+        store, changes, report, known = self._store, self._changes, self._report, set(self._store.records)
+        report.set_aside = store.repair()
         try:
             self._remove(self._excluded)
-            reuse_rows(store, changes, progress=self._progress)
-            self._describe_old_records()
-            if changes.to_embed:
-                self._embed(workers, scheduler)
-            store.commit()
-            self._remove(changes.gone | (changes.missing | self._outdated() if self._prune else set()))
+            reused, new = reuse_rows(store, changes, progress=self._progress)
+            old = {path: store.records[path] for path in changes.to_check if path not in new}
+            if old := {path: record for path, record in old.items() if record.outdated_rows}:
+                warnings.warn(
+                    f"{store.folder}: {len(old):,} file(s) were embedded by an earlier release's method. They are "
+                    "embedded again after any new files, and stay searchable meanwhile.",
+                    stacklevel=3,
+                )
+            report.reused = len(reused - old.keys())
+            report.unchanged -= len(known & {*reused, *new, *old})
+            self._embed(new, "Indexing")
+            self._embed(old, "Upgrading")
+            self._remove(self._to_prune())
         finally:  # also after Ctrl-C
             store.commit()
+            self._settle_failures()
             store.save_header()
-        self._settle_failures()
-        store.save_header()
 
     def finish(self) -> Report:
-        report, changes = self._report, self._changes
-        report.unchanged, report.reused, report.rows = changes.unchanged, changes.reused, sum(self._store.rows.values())
-        report.missing = sorted(changes.missing & self._store.records.keys())
+        report, records = self._report, self._store.records
+        report.missing, report.rows = sorted(self._changes.missing & records.keys()), sum(self._store.rows.values())
+        report.outdated = sum(record.outdated_rows for record in records.values())
+        report.work_seconds = sum(self._busy_seconds.values(), 0.0)
+        report.critical_path_seconds = max(self._busy_seconds.values(), default=0.0)
         return report
 
     def _remove(self, paths: set[str]) -> None:
@@ -296,64 +268,74 @@ class _Run:
         self._store.commit()
         self._report.removed += len(paths)
 
-    def _outdated(self) -> set[str]:
-        """The files that failed, and whose rows are known to be of other content."""
+    def _to_prune(self) -> set[str]:
+        """The missing files, and those that failed and whose rows are known to be of other content."""
         records = self._store.records
-        failed = [path for path in self._report.failures if path in records]
-        return {path for path in failed if sha256_of(path) not in (None, records[path].sha256)}
+        failed = filter(self._is_pruned, self._report.failures.keys() & records.keys())
+        changed = {path for path in failed if sha256_of(path) not in (None, records[path].sha256)}
+        return changed | set(filter(self._is_pruned, self._changes.missing))
 
-    def _describe_old_records(self) -> None:
-        """Earlier format versions lack the capture date, and version 1 the duration."""
-        store, changes = self._store, self._changes
-        unavailable = {*changes.gone, *changes.missing, *changes.to_embed}
-        paths = [path for path, record in store.records.items() if record.captured is None and path not in unavailable]
-        with progress_bar("Reading dates", len(paths), show=self._progress and bool(paths)) as advance:
-            for path in sorted(paths, key=store.part_of.__getitem__):
-                with suppress(MediaError), _probing(path) as source:
-                    record, rows = store.get(path)
-                    store.put(path, Entry(_described(record, source), rows))
-                advance(1)
+    def _settle_failures(self) -> None:
+        """Forget the earlier failures that this run has tried again or left out, and the paths that it has pruned."""
+        header, searched = self._header, set(self._roots)
 
-    def _embed(self, workers: int | None, scheduler: str | None) -> None:
+        def is_settled(path: str) -> bool:
+            was_tried = path in self._changes.to_check or lies_under(path, searched)
+            return was_tried or self._is_pruned(path) or self._is_left_out(path)
+
+        header.failures = {path: cause for path, cause in header.failures.items() if not is_settled(path)}
+        header.failures |= self._report.failures
+        header.roots = [root for root in header.roots if os.path.lexists(root) or not self._is_pruned(root)]
+
+    def _embed(self, files: dict[str, Record], title: str) -> None:
+        """Each content is embedded once, for the first file that has it."""
+        if not files:
+            return
         from moonvit3d.index import encoding
         from moonvit3d.inference.encoder import Encoder
 
-        loaded, sampling, to_embed = self._model.encoder, self._header.settings.sampling, self._changes.to_embed
-        encoder = Encoder(loaded.model, decoder=loaded.decoder, workers=workers or loaded.workers)
-        estimates, busy_seconds = {}, dict[str, float]()
-        with progress_bar("Planning", len(to_embed), show=self._progress) as advance:
-            for path, record in to_embed.items():
+        loaded, settings = self._model.encoder, self._header.settings
+        encoder = Encoder(loaded.model, decoder=loaded.decoder, workers=self._workers or loaded.workers)
+        if settings.outdated:
+            sampling = search_sampling(settings.sampling, encoder.config)
+            self._header.settings = replace(settings, sampling=sampling, outdated=False)
+            self._store.save_header()
+        sampling, by_content = self._header.settings.sampling, defaultdict[str, dict[str, Record]](dict)
+        for path, record in files.items():
+            by_content[record.sha256 or path][path] = Record(record.stamp, record.sha256, captured=record.captured)
+        copies, estimates = {next(iter(same)): same for same in by_content.values()}, {}
+
+        with progress_bar("Planning", len(copies), show=self._progress) as advance:
+            for path, same in copies.items():
                 try:
-                    with _probing(path) as source:
-                        estimates[path] = encoding.estimate(source, encoder.config, sampling)
-                        to_embed[path] = _described(record, source)
+                    with open_media(path, quiet=True) as source:  # its warnings come when it is embedded
+                        estimates[path] = each = encoding.estimate(source, encoder.config, sampling)
+                        same[path] = described(same[path], source)._replace(middle_seconds=each.middle_seconds)
                 except MediaError as error:
-                    self._record(path, encoding.FileResult(failure=str(error)))
+                    self._store_result(same, encoding.FileResult(failure=str(error)))
                 advance(1)
 
         total = sum(each.flops for each in estimates.values())
-        with progress_bar("Indexing", total, show=self._progress and bool(estimates)) as advance:
-            if scheduler is None or not estimates:
-                results = encoding.encode_here(encoder, estimates, sampling, advance, busy_seconds)
+        with progress_bar(title, total, show=self._progress and bool(estimates)) as advance:
+            work = estimates, sampling, advance, self._busy_seconds
+            if self._scheduler is None or not estimates:
+                results = encoding.encode_here(encoder, *work)
             else:
                 from moonvit3d.index.cluster import encode_on_cluster
 
-                results = encode_on_cluster(scheduler, encoder, estimates, sampling, advance, busy_seconds)
+                results = encode_on_cluster(self._scheduler, encoder, self._model.asked_precision(), *work)
             with closing(results):
                 for path, result in results:
-                    self._record(path, result)
-        self._report.work_seconds = sum(busy_seconds.values())
-        self._report.critical_path_seconds = max(busy_seconds.values(), default=0.0)
+                    self._store_result(copies[path], result)
+        self._store.commit()
 
-    def _record(self, original: str, result: "FileResult") -> None:
-        """For a file and for its copies."""
-        report, copies = self._report, self._changes.copies.get(original, {})
+    def _store_result(self, files: dict[str, Record], result: "FileResult") -> None:
+        """The first of these files is the one that was embedded, and the others are copies of it."""
+        report, ((original, record), *copies) = self._report, files.items()
         if result.rows is None:
-            for path in (original, *copies):
-                report.failures[path] = self._header.failures[path] = result.failure.replace(original, path)
+            report.failures |= {path: result.failure.replace(original, path) for path in files}
             return
 
-        record = self._changes.to_embed[original]
         sha256, is_unchanged = record.sha256 or sha256_of(original), False
         with suppress(OSError):
             is_unchanged = stamp_of(original) == record.stamp
@@ -364,26 +346,6 @@ class _Run:
         report.indexed += 1
         if messages:
             report.warnings[original] = messages
-        for path, stamp in copies.items() if record.sha256 else ():
-            self._store.put(path, Entry(record._replace(stamp=stamp), result.rows))
-            self._changes.reused += 1
-
-    def _settle_failures(self) -> None:
-        """An earlier failure is kept until its file has been tried again, or its folder is there without it."""
-        header, records = self._header, self._store.records
-        folders = {path.rpartition("/")[0] for path in records.keys() - self._changes.missing}
-
-        def is_settled(path: str) -> bool:
-            if os.path.lexists(path):
-                return path in records or lies_under(path, self._roots) or self._is_excluded(path)
-            is_lost = header.failures[path].endswith("once it can be read.")
-            is_known_gone = path.rpartition("/")[0] in folders or (lies_under(path, self._roots) and not is_lost)
-            return self._prune or is_known_gone or self._is_excluded(path)
-
-        lost = {path: header.failures[path] for path in self._store.lost if not is_settled(path)}
-        self._report.failures = lost | self._report.failures
-        header.failures = {path: cause for path, cause in header.failures.items() if not is_settled(path)}
-        header.failures |= self._report.failures
-        header.missing = sorted(self._changes.missing & records.keys())
-        if self._prune:
-            header.roots = list(filter(os.path.exists, header.roots))
+        for path, copy in copies if record.sha256 else ():
+            self._store.put(path, Entry(dated(record._replace(stamp=copy.stamp), path), result.rows))
+            report.reused += 1

@@ -27,7 +27,7 @@ from moonvit3d._utils.console import Advance
 from moonvit3d.config import ModelIdentity
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index.encoding import Estimate, FileResult, Piece, encode_pieces
-from moonvit3d.index.parts import join_rows
+from moonvit3d.index.records import join_rows
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import isolated_decoding
 from moonvit3d.sampling import Sampling
@@ -67,6 +67,7 @@ def make_tasks(estimates: Mapping[str, Estimate], workers: int, *, split_videos:
 def encode_on_cluster(
     scheduler: str,
     encoder: Encoder,
+    precision: tuple[str | None, str | None],
     estimates: Mapping[str, Estimate],
     sampling: Sampling,
     advance: Advance,
@@ -78,7 +79,7 @@ def encode_on_cluster(
         raise ValueError(
             "Workers load the model by name, and this one is saved nowhere. Save it, and load it from there."
         )
-    recipe = Recipe(model.identity, str(model.dtype), model.tower.backend, encoder.decoder, encoder.workers)
+    recipe = Recipe(model.identity, *precision, model.tower.backend, encoder.decoder, encoder.workers)
 
     with _connect(scheduler) as client:
         threads = _wait_for_threads(client, scheduler)
@@ -173,10 +174,11 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a worker loads the model. It picks its own device, so a laptop can drive GPUs."""
+    """How a worker loads the model. It picks its own device and precision, so a laptop can drive GPUs."""
 
     model: ModelIdentity
-    dtype: str
+    dtype: str | None  # this and the next are what the caller asked for, not what its own machine chose
+    quantize: str | None
     backend: str
     decoder: str
     decoding_threads: int | None
@@ -208,8 +210,8 @@ def load(recipe: Recipe) -> Encoder:
     encoder = Encoder.from_pretrained(
         model.source,
         revision=model.revision,
-        quantize=model.quantize,
-        device="cpu" if model.quantize or recipe.backend == "cpu" else choose_device(),
+        quantize=recipe.quantize,
+        device="cpu" if recipe.quantize == "int8" or recipe.backend == "cpu" else choose_device(),
         dtype=recipe.dtype,
         backend=recipe.backend,
         decoder=recipe.decoder,

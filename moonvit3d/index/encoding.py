@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moonvit3d._utils.console import Advance
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
-from moonvit3d.index.parts import Rows
+from moonvit3d.index.records import Rows
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import search_job
 from moonvit3d.inference.pipeline import embed_each
@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
     flops: int
     samples: int = 1
     frames_per_group: int = 1
+    middle_seconds: float = 0.0  # see `Record`
 
 
 def estimate(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> Estimate:
@@ -41,7 +42,9 @@ def estimate(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> Est
         input_plan = plan_input(source, config, sampling)
     except ValueError as error:  # such as a budget that is too small for this file
         raise error if isinstance(error, MediaError) else MediaError(f"{source.name}: {error}") from None
-    return Estimate(input_plan.flops(config), input_plan.schedule.samples or 1, input_plan.frames_per_group)
+    schedule, frames = input_plan.schedule, input_plan.frames_per_group
+    middle_seconds = frames // 2 / schedule.fps if schedule.fps else 0.0
+    return Estimate(input_plan.flops(config), schedule.samples or 1, frames, middle_seconds)
 
 
 def encode_pieces(
@@ -66,7 +69,7 @@ def encode_here(
     advance: Advance,
     busy_seconds: dict[str, float],
 ) -> Generator[tuple[str, FileResult], None, None]:
-    start, unaccounted = time.perf_counter(), 0.0
+    start, unaccounted = time.perf_counter() - busy_seconds.get("local", 0.0), 0.0
 
     def advance_in_file(flops: float) -> None:
         nonlocal unaccounted

@@ -1,34 +1,32 @@
-"""Turns the scores of rows into moments."""
+"""Turns the scores of rows into the best moments."""
 
 import math
 import os
-import warnings
-from collections import Counter
+from bisect import insort
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime, time
-from functools import lru_cache
 from itertools import islice
-from numbers import Real
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from moonvit3d._utils.checks import require_choice, require_int
-from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.index.cache import ScoredPart
-from moonvit3d.index.locations import Relocation, composed
-from moonvit3d.index.parts import Floats
+from moonvit3d._utils.memory import usable_cpus
+from moonvit3d.errors import MediaError
+from moonvit3d.index.filters import Filters
+from moonvit3d.index.header import IndexHeader, list_parts
+from moonvit3d.index.records import Floats, Record
+from moonvit3d.index.scanning import OpenPart, open_scored, score_part
 from moonvit3d.media import open_media
 from moonvit3d.media.schedule import clock
 
-When = datetime | date | str
-
-# A neighbouring group joins a hit if it falls short of the hit's score by less than this share of the way to the
+# A neighbouring row joins a hit if it falls short of the hit's score by less than this share of the way to the
 # median score. Text and picture queries score on very different scales, so no fixed margin serves both.
 _MERGE_SHARE = 0.25
 _MERGE_AT_LEAST = 0.01  # for an index that shows one thing throughout
+_CUT_COSINE = 0.8  # consecutive rows that are less alike than this show different shots
+_MAX_THREADS = 3  # each may be decoding a part, which takes about 50 MB
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,13 @@ class Hit:
     """A moment of a video, or an image, whose times are all 0.
 
     Attributes:
-        path: Where the file is now.
+        path: Where the file is now, or where it was last seen.
         start_seconds: Where the moment starts.
         end_seconds: Where it ends, which is never after the video does.
-        score: The cosine of its best group.
-        best_seconds: The middle of that group. By default, the middle of the hit.
-        probability: SigLIP's, that the text describes that group. None for a search by example.
+        score: The cosine of its best row.
+        best_seconds: The time of that row's frame, or of its middle frame. By default, the middle of the hit.
+        probability: SigLIP's, that the text describes that row. None for a search by example.
+        missing: Whether the file cannot be found.
     """
 
     path: str
@@ -50,6 +49,7 @@ class Hit:
     score: float
     best_seconds: float = math.nan
     probability: float | None = None
+    missing: bool = False
 
     def __post_init__(self) -> None:
         if math.isnan(self.best_seconds):
@@ -60,112 +60,101 @@ def time_range(hit: Hit) -> str:
     return f"{clock(hit.start_seconds)} - {clock(hit.end_seconds)}" if hit.end_seconds else "image"
 
 
-@dataclass(frozen=True)
-class Filters:
-    top: int = 10
-    under: str | None = None  # absolute
-    kind: str | None = None
-    min_score: float | None = None
-    per_file: int | None = None
-    after: float = -math.inf  # in seconds since 1970
-    before: float = math.inf
+class _Ranking:
+    """The best hits so far, best first."""
 
-    def __post_init__(self) -> None:
-        require_int("top", self.top)
-        require_choice("kind", self.kind, ("image", "video", None))
-        if self.per_file is not None:
-            require_int("per_file", self.per_file)
-        if self.min_score is not None and not (isinstance(self.min_score, Real) and -1 <= self.min_score <= 1):
-            raise ValueError(f"min_score is a cosine, from -1 to 1, not {self.min_score!r}.")
-        if self.after >= self.before:
-            raise ValueError("after must be earlier than before.")
+    def __init__(self, filters: Filters) -> None:
+        self.hits: list[Hit] = []
+        self.floor = -math.inf if filters.min_score is None else filters.min_score  # no lower score can enter
+        self._top = filters.top
+
+    def add(self, hit: Hit) -> None:
+        insort(self.hits, hit, key=lambda each: (-each.score, each.path, each.start_seconds))
+        del self.hits[self._top :]
+        if len(self.hits) == self._top:
+            self.floor = self.hits[-1].score
 
 
-def timestamp(name: str, when: When) -> float:
-    """A date stands for its midnight, and a time without a zone is local."""
-    try:
-        when = datetime.fromisoformat(when) if isinstance(when, str) else when
-        return (when if isinstance(when, datetime) else datetime.combine(when, time())).timestamp()
-    except (ValueError, TypeError, OverflowError):
-        raise ValueError(f"{name} must be a date, such as 2024-06-30 or 2024-06-30T18:00, not {when!r}.") from None
+def find_hits(folder: Path, header: IndexHeader, query: Floats, filters: Filters) -> tuple[list[Hit], list[Hit]]:
+    """The best hits in files that are there, and the best in all files.
+
+    Every row is scored. Then only the parts and files whose best score can still make the ranking are looked at.
+    """
+    paths = [folder / name for name in list_parts(folder, header.parts)]
+    with ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS)) as pool:
+        scored = zip(paths, pool.map(lambda path: score_part(path, header, query), paths), strict=True)
+        parts = {path: scores for path, scores in scored if len(scores.values)}
+    if not parts:
+        return [], []
+    # Of the whole index, so that a filter never changes the hits that it lets through.
+    median = float(np.median(np.concatenate([scores.values for scores in parts.values()])))
+
+    present, every, seen = _Ranking(filters), _Ranking(filters), set[str]()
+    wanted = every if filters.missing else present
+    for part_path, scores in sorted(parts.items(), key=lambda item: -item[1].values.max()):
+        if scores.values.max() < wanted.floor:
+            break
+        with open_scored(part_path, header, query, scores) as part:
+            for number, path, record in _best_files(part, filters, wanted):
+                is_missing = not os.path.exists(path)  # noqa: PTH110 (pathlib's can raise)
+                rankings = [every] if is_missing else [present, every]
+                hits = _hits_in_file(part, number, path, record, median, every if is_missing else wanted, is_missing)
+                for hit in [] if path in seen else islice(hits, filters.per_file):  # a copied part has it again
+                    seen.add(path)
+                    for ranking in rankings:
+                        ranking.add(hit)
+    return present.hits, every.hits
 
 
-def select_hits(folder: Path, parts: list[ScoredPart], filters: Filters) -> list[Hit]:
-    """Best first. The median is that of the whole index, so a filter never changes the hits that it lets through."""
-    has_rows = any(len(part.scores) for part in parts)
-    return list(islice(_hits(folder, parts, filters), filters.top)) if has_rows else []
-
-
-def _best_first(scores: Floats, candidates: NDArray[np.intp]) -> Iterator[int]:
-    """Sorts only as far as it is read."""
-    count = 1024
-    while len(candidates):
-        own = scores[candidates]
-        is_next = own >= np.partition(own, -min(count, len(own)))[-min(count, len(own))]
-        yield from candidates[is_next][np.argsort(-own[is_next], kind="stable")].tolist()
-        candidates, count = candidates[~is_next], 8 * count
-
-
-def _hits(folder: Path, parts: list[ScoredPart], filters: Filters) -> Iterator[Hit]:
-    scores = np.concatenate([part.scores for part in parts])
-    offsets, median = np.cumsum([0, *(len(part.scores) for part in parts)]), float(np.median(scores))
-    relocations = {part.location: Relocation(part.location, folder) for part in parts}
-    inside = [_files_under(part, relocations[part.location], filters.under) for part in parts]
-    if filters.under and not any(each.any() for each in inside) and not Path(filters.under).exists():
-        raise ValueError(f"{filters.under}: no such folder, and the index has no files there. Check `under`.")
-    allowed = (own & _allowed_files(part, filters) for part, own in zip(parts, inside, strict=True))
-    is_free = np.concatenate([own.repeat(np.diff(part.edges)) for part, own in zip(parts, allowed, strict=True)])
-    candidates = np.flatnonzero(is_free & (scores >= (-math.inf if filters.min_score is None else filters.min_score)))
-
-    owners, counts = dict[str, int](), Counter[str]()
-    paths_of = lru_cache(32)(lambda number: parts[number].paths())
-    for row in _best_first(scores, candidates):
-        if not is_free[row]:
-            continue
-        number = int(np.searchsorted(offsets, row, "right")) - 1
-        part, peak, free = parts[number], int(row - offsets[number]), is_free[offsets[number] :]
-        file = int(np.searchsorted(part.edges, peak, "right")) - 1
-        rows = range(part.edges[file], part.edges[file + 1])
-        path = relocations[part.location].locate(paths_of(number)[file])
-        if owners.setdefault(path, number) != number or counts[path] == filters.per_file:  # a copied part, or enough
-            free[rows.start : rows.stop] = False
-            continue
-
-        floor = scores[row] - max(_MERGE_SHARE * (scores[row] - median), _MERGE_AT_LEAST)
-        first = last = peak
-        while first - 1 in rows and free[first - 1] and part.scores[first - 1] >= floor:
-            first -= 1
-        while last + 1 in rows and free[last + 1] and part.scores[last + 1] >= floor:
-            last += 1
-        free[first : last + 1] = False
-        counts[path] += 1
-
-        limit = _duration(path, part.durations[file]) if last == rows[-1] and part.end_seconds[last] else math.inf
-        start, end = float(part.start_seconds[first]), min(float(part.end_seconds[last]), limit)
-        best = (part.start_seconds[peak] + min(part.end_seconds[peak], limit)) / 2
-        yield Hit(path, start, max(start, end), float(scores[row]), max(start, float(best)))
-
-
-def _allowed_files(part: ScoredPart, filters: Filters) -> NDArray[np.bool_]:
-    allowed = (filters.after <= part.dates) & (part.dates < filters.before)
+def _best_files(part: OpenPart, filters: Filters, ranking: _Ranking) -> Iterator[tuple[int, str, Record]]:
+    """The files that the filters allow, best first, for as long as they can make the ranking."""
+    best = np.maximum.reduceat(part.scores, part.edges[:-1])
+    numbers = np.argsort(-best, kind="stable")
     if filters.kind:
-        allowed &= (part.end_seconds[part.edges[:-1]] == 0) == (filters.kind == "image")
-    return allowed
+        numbers = numbers[(part.end_seconds[part.edges[numbers]] == 0) == (filters.kind == "image")]
+    for number in numbers.tolist():
+        if best[number] < ranking.floor:
+            return
+        stored_path, record = part.file(number)
+        if filters.allow_date(record) and filters.allow_path(path := part.relocation.locate(stored_path)):
+            yield number, path, record
 
 
-def _files_under(part: ScoredPart, relocation: Relocation, under: str | None) -> NDArray[np.bool_]:
-    if under is None:
-        return np.ones(len(part.dates), bool)
-    prefixes = tuple({composed(each).rstrip("/") + "/" for each in (under, os.path.realpath(under))})
-    return np.array([f"{composed(relocation.locate(path))}/".startswith(prefixes) for path in part.paths()], bool)
+def _hits_in_file(
+    part: OpenPart, number: int, path: str, record: Record, median: float, ranking: _Ranking, is_missing: bool
+) -> Iterator[Hit]:
+    """Best first. A hit grows from its best row over the neighbours that score nearly as well."""
+    scores, rows = part.scores, range(part.edges[number], part.edges[number + 1])
+    taken = set[int]()
+
+    def continues_a_shot(inside: int, outside: int) -> bool:
+        return outside in taken and float(part.vector(inside) @ part.vector(outside)) >= _CUT_COSINE
+
+    for peak in (rows.start + np.argsort(-scores[rows.start : rows.stop], kind="stable")).tolist():
+        if (score := float(scores[peak])) < ranking.floor:
+            return
+        if peak in taken:
+            continue
+        floor, first, last = score - max(_MERGE_SHARE * (score - median), _MERGE_AT_LEAST), peak, peak
+        while first - 1 in rows and first - 1 not in taken and scores[first - 1] >= floor:
+            first -= 1
+        while last + 1 in rows and last + 1 not in taken and scores[last + 1] >= floor:
+            last += 1
+        taken.update(range(first, last + 1))
+        if continues_a_shot(first, first - 1) or continues_a_shot(last, last + 1):
+            continue  # these rows are only the weaker rest of a better hit's shot
+
+        start, end = float(part.start_seconds[first]), float(part.end_seconds[last])
+        end = min(end, _duration(path, record)) if end and last == rows[-1] else end
+        best = float(part.start_seconds[peak])
+        if best + record.middle_seconds < part.end_seconds[peak] - 1e-6:  # a short group ends before that frame
+            best += record.middle_seconds
+        yield Hit(path, start, max(start, end), score, best, missing=is_missing)
 
 
-def _duration(path: str, stored: float) -> float:
-    """The last sample's interval can run past the end of the video. Version 1 did not store that end."""
-    if not math.isnan(stored):
-        return float(stored)
-    try:
-        with warnings.catch_warnings(action="ignore", category=MediaWarning), open_media(path) as source:
+def _duration(path: str, record: Record) -> float:
+    """The last sample's interval can run past the end of the video."""
+    if record.duration is None:
+        with suppress(MediaError), open_media(path, quiet=True) as source:
             return source.duration or math.inf
-    except MediaError:
-        return math.inf
+    return record.duration or math.inf

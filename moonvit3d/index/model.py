@@ -12,8 +12,8 @@ from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import fill_template
 from moonvit3d.config import DEFAULT_MODEL, ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
-from moonvit3d.index.parts import Floats
-from moonvit3d.sampling import Sampling, search_sampling
+from moonvit3d.index.records import Floats
+from moonvit3d.sampling import Sampling
 
 if TYPE_CHECKING:
     from moonvit3d.checkpoints import Checkpoint, TextEncoderFiles
@@ -51,6 +51,12 @@ class IndexModel:
             encoder = Encoder.from_pretrained(source, revision=revision, **self._options)
         self.check(encoder.model.identity)
         return encoder
+
+    def asked_precision(self) -> tuple[str | None, str | None]:
+        """The dtype and the quantization as the caller gave them. A loaded model asks for its own."""
+        if self._given:
+            return str(self._given.model.dtype), self._given.model.identity.quantize
+        return self._options.get("dtype"), self._options.get("quantize")
 
     def check(self, used: ModelIdentity) -> None:
         if self._stored and used.fingerprint != self._stored.fingerprint:
@@ -119,16 +125,6 @@ class IndexModel:
                     f"{self._folder}: was built with {stored}, and this run has {name}={value!r}. "
                     "Leave that option out, or use another folder."
                 )
-
-    def advice(self, stored: Sampling) -> str | None:
-        """How to rebuild an index that pools frames which a new one would keep."""
-        with suppress(ValueError):
-            if stored.frames_per_group != 1 and search_sampling(None, self.config()).frames_per_group == 1:
-                return (
-                    f"{self._folder}: keeps its method, which pools frames and so misses brief events. For a row per "
-                    f"changed frame, index again into a new folder: moonvit3d index PATH -o {self._folder}-new"
-                )
-        return None
 
 
 def _with_defaults(sampling: Sampling, config: MoonViT3DConfig) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,210 +19,158 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from moonvit3d._utils.atomic import atomic_file
-from moonvit3d._utils.checks import check_format_version
 from moonvit3d.config import ModelIdentity
+from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, join_rows
 from moonvit3d.sampling import Sampling
 
-FORMAT, FORMAT_VERSION = "moonvit3d.index", 3
+FORMAT, FORMAT_VERSION = "moonvit3d.index", 4
 DECODING_ERRORS = (ValueError, OSError, LookupError, TypeError, AttributeError, MemoryError, pa.ArrowException)
-_ROW_GROUP_ROWS = 256  # the most that damage to one page takes with it
-_BLANK_CHECKSUM = "crc32:--------"
-_NUMBERS = ["start_seconds", "end_seconds", "embedding"]
-
-Floats = NDArray[np.float32]
+ROW_GROUP_ROWS = 256  # the most that damage to one page takes with it
+SMALL_COLUMNS = ["path", "group", "start_seconds", "end_seconds"]
+_CHECKSUM = re.compile(rb"\x08checksum\x18\x0ecrc32:(.{8})", re.DOTALL)  # no JSON text holds these control bytes
 
 
-class Stamp(NamedTuple):
-    size: int
-    modified_ns: int
-
-
-UNKNOWN_STAMP = Stamp(-1, -1)  # equals no file's, so the file is embedded again
-
-
-class Record(NamedTuple):
-    """What is known of a media file. None is what an earlier format version did not store."""
-
-    stamp: Stamp
-    sha256: str | None = None
-    duration: float | None = None  # in seconds; 0 for an image
-    warnings: tuple[str, ...] = ()  # without the file's name
-    captured: str | None = None  # ISO 8601; empty if the file does not say
-
-
-class Rows(NamedTuple):
-    start_seconds: NDArray[np.float64]
-    end_seconds: NDArray[np.float64]
-    vectors: Floats
-
-    def cut(self, first: int, stop: int) -> "Rows":
-        return Rows._make(column[first:stop] for column in self)
-
-
-def join_rows(pieces: list[Rows], width: int) -> Rows:
-    if not pieces:
-        return Rows(np.empty(0), np.empty(0), np.empty((0, width), np.float32))
-    return Rows._make(map(np.concatenate, zip(*pieces, strict=True)))
-
-
-class Entry(NamedTuple):
-    record: Record
-    rows: Rows
-
-
-@dataclass(frozen=True)
-class IndexSettings:
-    """What all vectors of an index are made with."""
-
-    model: ModelIdentity
-    sampling: Sampling
-    width: int
-
-    @property
-    def key(self) -> str:
-        """Equal for vectors that may be mixed. Where the model came from, and its precision, do not count."""
-        return json.dumps([self.model.fingerprint, self.sampling.to_dict(), self.width], sort_keys=True)
-
-    def __str__(self) -> str:
-        return f"{self.model} with {self.sampling}"
+class DamagedPartError(ValueError):
+    def __init__(self, path: Path, state: str = "is damaged") -> None:
+        super().__init__(f"{path}: {state}. Run `moonvit3d index -o {path.parent}`, which saves what it can.")
 
 
 def write_part(path: Path, settings: IndexSettings, entries: Mapping[str, Entry], **values: Any) -> None:
-    """Whole or not at all. `values` become JSON metadata."""
+    """Write it whole or not at all. `values` become JSON metadata."""
     counts = np.array([len(entry.rows.vectors) for entry in entries.values()], np.intp)
     firsts, rows = counts.cumsum() - counts, join_rows([entry.rows for entry in entries.values()], settings.width)
-    table = pa.table(
-        {
-            "path": pa.array(list(entries), pa.string()).take(np.arange(len(counts)).repeat(counts)),
-            "group": (np.arange(counts.sum()) - firsts.repeat(counts)).astype(np.int32),
-            "start_seconds": rows.start_seconds,
-            "end_seconds": rows.end_seconds,
-            "embedding": pa.FixedSizeListArray.from_arrays(rows.vectors.ravel(), settings.width),
-        }
-    )
-    seed, lines = zlib.crc32(settings.key.encode()), []
+    groups = (np.arange(counts.sum()) - firsts.repeat(counts)).astype(np.int32)
+    paths = pa.array(list(entries), pa.string()).take(np.arange(len(counts)).repeat(counts))
+    vectors = pa.FixedSizeListArray.from_arrays(rows.vectors.ravel(), settings.width)
+    table = pa.table([paths, groups, rows.start_seconds, rows.end_seconds, vectors], [*SMALL_COLUMNS, "embedding"])
+
+    lines = []
     for (name, (record, own)), first in zip(entries.items(), firsts.tolist(), strict=True):
         line = [name, first, first + len(own.vectors), *record.stamp, *record[1:]]
-        lines.append(json.dumps([*line, _file_crc(line, own, seed)]))
-    values |= {"model": asdict(settings.model), "sampling": settings.sampling.to_dict(), "location": str(path.parent)}
-    values["width"] = settings.width
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
-    described = {name: json.dumps(value) for name, value in values.items()}
-    described["values_crc32"] = json.dumps([_values_crc(described.values()), *described])
-    metadata |= described | {"files": "\n".join(lines)}
+        lines.append(json.dumps([*line, crc32([settings.model.fingerprint, json.dumps(line), *own])]))
+    values |= asdict(settings) | {"sampling": settings.sampling.to_dict(), "location": str(path.parent)}
+    metadata = {name: json.dumps(value) for name, value in values.items()}
+    metadata["values_crc32"] = json.dumps([crc32(["\n".join(metadata.values())]), *metadata])
+    metadata |= {"format": FORMAT, "format_version": str(FORMAT_VERSION), "files": "\n".join(lines)}
+    # These hold only for the bytes that are written here. A program that writes the part again drops them.
+    checks = {
+        "checksum": "crc32:--------",
+        "vector_sum": np.einsum("n,nd->d", row_weights(len(groups)), rows.vectors).astype("<f4").tobytes().hex(),
+        "listing_crc32": str(crc32([metadata["files"], metadata["location"], groups, *rows[:2]])),
+    }
 
-    sink, small = pa.BufferOutputStream(), table.column_names[:-1]
-    options = {"use_dictionary": ["path"], "write_statistics": small, "compression": dict.fromkeys(small, "snappy")}
-    with pq.ParquetWriter(sink, table.schema.with_metadata(metadata), **options) as writer:
-        writer.write_table(table, row_group_size=_ROW_GROUP_ROWS)
-        writer.add_key_value_metadata({"checksum": _BLANK_CHECKSUM})  # a program that rewrites the part drops it
+    sink, compression = pa.BufferOutputStream(), dict.fromkeys(SMALL_COLUMNS, "snappy")
+    with pq.ParquetWriter(
+        sink,
+        table.schema.with_metadata(metadata),
+        use_dictionary=["path"],
+        write_statistics=SMALL_COLUMNS,
+        compression=compression,
+        data_page_size=2**30,  # a row group's vectors are one plain page, which a search reads in place
+    ) as writer:
+        writer.write_table(table, row_group_size=ROW_GROUP_ROWS)
+        writer.add_key_value_metadata(checks)
     content = bytearray(sink.getvalue())
-    place = _find_checksum(content)
+    place = find_checksum(content)
     assert place is not None
     content[place] = _checksum(content, place)
     with atomic_file(path) as staged:
         staged.write_bytes(content)
 
 
-def _find_checksum(content: bytes | bytearray) -> slice | None:
-    """The bytes of the metadata's `checksum` value. No JSON text holds the control bytes that come before it."""
+def crc32(pieces: Iterable[Any]) -> int:
+    """Of texts, bytes and contiguous arrays, one after another."""
+    crc = 0
+    for piece in pieces:
+        crc = zlib.crc32(piece.encode() if isinstance(piece, str) else piece, crc)
+    return crc
+
+
+@lru_cache(maxsize=8)
+def row_weights(rows: int) -> NDArray[np.float64]:
+    """For `vector_sum`. They differ so that swapped rows show, and alternate in sign so that rounding cancels."""
+    numbers = np.arange(rows)
+    return (1 + numbers * 0.6180339887 % 1) * (1 - 2 * (numbers % 2))
+
+
+def find_checksum(content: bytes | bytearray) -> slice | None:
+    """Where the value of the metadata's `checksum` lies."""
     footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
-    match = re.compile(rb"\x08checksum\x18\x0ecrc32:(.{8})", re.DOTALL).search(content, max(footer, 0))
+    match = _CHECKSUM.search(content, max(footer, 0))
     return slice(*match.span(1)) if match else None
 
 
 def _checksum(content: bytes | bytearray, place: slice) -> bytes:
     view = memoryview(content)
-    return b"%08x" % zlib.crc32(view[place.stop :], zlib.crc32(view[: place.start]))
-
-
-def _values_crc(texts: Iterable[str]) -> int:
-    return zlib.crc32("\n".join(texts).encode())
-
-
-def _file_crc(line: list[Any], rows: Rows, seed: int) -> int:
-    crc = zlib.crc32(json.dumps(line).encode(), seed)
-    for column in rows:
-        crc = zlib.crc32(np.ascontiguousarray(column).data, crc)
-    return crc
+    return b"%08x" % crc32([view[: place.start], view[place.stop :]])
 
 
 class Part:
-    """A part in memory. Damage raises nothing here: it shows in `is_intact` and `read`."""
+    """A part in memory, as `versions.load_part` gives it. Damage raises nothing here.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.content = path, path.read_bytes()
-        self.metadata: dict[bytes, bytes] = {}  # empty if the footer cannot be read
-        self._file = None
-        for ignored in (b"", b"ARROW:schema"):  # a second copy of the metadata, which pyarrow insists on parsing
-            with suppress(*DECODING_ERRORS):
-                content = self.content.replace(ignored, ignored.lower()) if ignored else self.content
-                self._file = pq.ParquetFile(pa.BufferReader(content))
-                self.metadata = self._file.metadata.metadata or {}
-                break
-        # Sound Parquet that no index wrote.
-        self.is_foreign = self._file is not None and not self.metadata.keys() & {b"format_version", b"sampling"}
+    Attributes:
+        is_intact: Whether it has a checksum that holds.
+        values: The JSON values that it was written with. Empty if they cannot be trusted.
+        settings: Those that it was written with, or None if they cannot be trusted.
+    """
 
-        version = self.metadata.get(b"format_version", b"")
-        self.version = int(version) if version.isdigit() else 0  # 0 if it cannot be told
-        if self.version:
-            check_format_version(self.version, FORMAT_VERSION, path)
-        place = _find_checksum(self.content)
-        self.is_intact = place is not None and self.content[place] == _checksum(self.content, place)
-        self.has_checksum = place is not None
-        self.is_old = place is None and self.version < FORMAT_VERSION
+    version = FORMAT_VERSION
+    has_plain_vectors = True  # if it is intact, each row group's vectors are one plain page
 
-    def value(self, name: str, default: Any = None) -> Any:
-        """One of the values that it was written with."""
-        return json.loads(self.metadata[name.encode()]) if name.encode() in self.metadata else default
+    def __init__(self, path: Path, content: bytes, parquet: Any, metadata: dict[bytes, bytes]) -> None:
+        """`parquet` is None, and `metadata` is empty, if the footer cannot be read."""
+        self.path, self.content, self._parquet, self._metadata = path, content, parquet, metadata
+        self.is_foreign = parquet is not None and not metadata.keys() & {b"format_version", b"sampling"}
+        place = find_checksum(content)
+        self.is_intact = place is not None and content[place] == _checksum(content, place)
+        self.fails_checksum = place is not None and not self.is_intact
+        self.values: dict[str, Any] = {}
+        self.settings: IndexSettings | None = None
+        with suppress(*DECODING_ERRORS):
+            values = self._read_values()
+            model, sampling = ModelIdentity(**values["model"] | {"quantize": None}), Sampling(**values["sampling"])
+            self.values, self.settings = values, IndexSettings(model, sampling, values["width"], values["outdated"])
 
-    def is_metadata_intact(self) -> bool:
-        """Whether the values can be trusted, although other bytes have changed. May raise one of `DECODING_ERRORS`."""
-        crc, *names = self.value("values_crc32")
-        return bool(crc == _values_crc(self.metadata[name.encode()].decode() for name in names))
+    def _read_values(self) -> dict[str, Any]:
+        crc, *names = json.loads(self._metadata[b"values_crc32"])
+        texts = [self._metadata[name.encode()] for name in names]
+        return dict(zip(names, map(json.loads, texts), strict=True)) if crc == crc32([b"\n".join(texts)]) else {}
 
-    def settings(self) -> IndexSettings:
-        """Raises one of `DECODING_ERRORS` where they are damaged."""
-        options = self.value("sampling")
-        options = {"frames_apart": False} | options
-        model = ModelIdentity(**self.value("model") | {"quantize": None})
-        width = self.value("width") or self._parquet.schema_arrow.field("embedding").type.list_size
-        return IndexSettings(model, Sampling.from_stored(options), width)
+    def doubtful_values(self) -> list[dict[str, Any]]:
+        """What can still be read of the paths and exclusions in a damaged header."""
+        return []
 
     def records(self) -> dict[str, tuple[Record, int]]:
         """Each media file's record and number of rows, without decoding any. Only for an intact part."""
-        return {line[0]: (_to_record(*line[3:-1]), line[2] - line[1]) for line in self._lines()}
+        return {line[0]: (self._record(line[3:-1]), line[2] - line[1]) for line in self._lines()}
 
     def named_files(self) -> list[str]:
-        """Those of the media files that a damaged part can still name."""
-        with suppress(*DECODING_ERRORS):
-            return list(self.value("files", {})) if self.is_old else [str(line[0]) for line in self._lines()]
-        return []
+        """Those of the media files that it can name, even if it is damaged."""
+        return [str(line[0]) for line in self._lines()]
 
     def read(self, settings: IndexSettings) -> tuple[dict[str, Entry], bool]:
         """The media files whose rows verify, and whether those are all."""
-        if self.is_old:
-            return self._read_old(settings.width)
-        entries, seed = {}, zlib.crc32(settings.key.encode())
+        entries = {}
         with suppress(*DECODING_ERRORS):
-            rows = join_rows(list(self._row_groups(settings.width)), settings.width)
+            rows, seed = join_rows(list(self._row_groups(settings.width)), settings.width), self._seed(settings)
             for *line, crc in self._lines():
                 with suppress(*DECODING_ERRORS):
                     own = rows.cut(line[1], line[2])
-                    if self.is_intact or crc == _file_crc(line, own, seed):
-                        entries[line[0]] = Entry(_to_record(*line[3:]), own)
+                    if self.is_intact or crc == crc32([seed, json.dumps(line), *own]):
+                        entries[line[0]] = Entry(self._record(line[3:]), own)
             kept = sum(len(entry.rows.vectors) for entry in entries.values())
-            return entries, kept == len(rows.vectors) and len(entries) == len(self.metadata[b"files"].splitlines())
+            return entries, kept == len(rows.vectors) and len(entries) == len(self._metadata[b"files"].splitlines())
         return entries, False
 
-    @property
-    def _parquet(self) -> pq.ParquetFile:
-        if self._file is None:
-            raise ValueError("The footer cannot be read.")
-        return self._file
+    def _seed(self, settings: IndexSettings) -> str:
+        """What each file's CRC begins with, so that another model's rows never verify."""
+        return settings.model.fingerprint
+
+    def _record(self, fields: list[Any]) -> Record:
+        return Record.from_json(*fields)
 
     def _lines(self) -> list[list[Any]]:
-        text = self.metadata.get(b"files", b"")
+        text = self._metadata.get(b"files", b"")
         if self.is_intact:
             return list(json.loads(b"[%s]" % text.replace(b"\n", b",")))
         lines = []
@@ -235,57 +183,23 @@ class Part:
         """One that cannot be decoded comes as zeros, so that the later rows keep their places."""
         for number in range(self._parquet.num_row_groups):
             count = self._parquet.metadata.row_group(number).num_rows
-            count = count if 0 <= count * width <= len(self.content) else _ROW_GROUP_ROWS
+            count = count if 0 <= count * width <= len(self.content) else ROW_GROUP_ROWS
             rows = Rows(np.zeros(count), np.zeros(count), np.zeros((count, width), np.float32))
             with suppress(*DECODING_ERRORS):
-                decoded = _to_rows(self._parquet.read_row_group(number, _NUMBERS, use_threads=False), width)
+                table = self._parquet.read_row_group(number, [*SMALL_COLUMNS[2:], "embedding"], use_threads=False)
+                decoded = to_rows(table, width)
                 rows = decoded if all(len(column) == count for column in decoded) else rows
             yield rows
 
-    def _read_old(self, width: int) -> tuple[dict[str, Entry], bool]:
-        """Version 2 has its rows twice, with one CRC of them all. Version 1 has none, but its vectors have length 1."""
-        stored, best = {}, dict[str, Entry]()
-        with suppress(*DECODING_ERRORS):
-            stored = {name: _to_record(*values) for name, values in self.value("files").items()}
-        for is_copy in (False, True):
-            with suppress(*DECODING_ERRORS):
-                table = self.old_copy().read_all() if is_copy else self._parquet.read(use_threads=False)
-                paths, groups, rows = table["path"].to_pylist(), _to_numpy(table["group"]), _to_rows(table, width)
-                with np.errstate(all="ignore"):
-                    is_unit = np.abs(np.einsum("nd,nd->n", rows.vectors, rows.vectors) - 1) < 1e-4
-                firsts = [row for row, name in enumerate(paths) if row == 0 or name != paths[row - 1]]
-                entries = {
-                    paths[first]: Entry(stored.get(paths[first], Record(UNKNOWN_STAMP)), rows.cut(first, stop))
-                    for first, stop in pairwise([*firsts, len(paths)])
-                    if is_unit[first:stop].all() and (groups[first:stop] == np.arange(stop - first)).all()
-                }
-                crc = zlib.crc32("\0".join(paths).encode())
-                for column in (groups, *rows):
-                    crc = zlib.crc32(column.tobytes(), crc)
-                if len(entries) == len(firsts) and (self.version == 1 or crc == self.value("rows_crc32")):
-                    return entries, True
-                best = max(best, entries, key=len)
-        # These look right, and serve until their files can be embedded again.
-        return {name: Entry(Record(UNKNOWN_STAMP), entry.rows) for name, entry in best.items()}, False
 
-    def old_copy(self) -> pa.RecordBatchStreamReader:
-        """Version 2's second copy of the rows and the metadata, which lies before the first Parquet page."""
-        return pa.ipc.open_stream(pa.py_buffer(self.content)[64:])
-
-
-def _to_record(size: int, modified_ns: int, *rest: Any) -> Record:
-    record = Record(Stamp(size, modified_ns), *rest)
-    return record._replace(warnings=tuple(record.warnings))
-
-
-def _to_numpy(column: pa.ChunkedArray) -> Any:
-    """Not `to_numpy`, which imports pandas."""
+def to_numpy(column: pa.ChunkedArray) -> Any:
+    """pyarrow's own `to_numpy` imports pandas."""
     array = pa.concat_arrays(column.chunks)
     return np.from_dlpack(array.flatten() if pa.types.is_nested(array.type) else array)
 
 
-def _to_rows(table: pa.Table, width: int) -> Rows:
+def to_rows(table: pa.Table, width: int) -> Rows:
     if not len(table):
         return join_rows([], width)
-    starts, ends, values = (_to_numpy(table[name]) for name in _NUMBERS)
+    starts, ends, values = (to_numpy(table[name]) for name in ("start_seconds", "end_seconds", "embedding"))
     return Rows(starts, ends, values.reshape(len(table), width))

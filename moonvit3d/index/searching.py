@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 
 from moonvit3d._utils.files import StrPath, expand_home
-from moonvit3d._utils.memory import usable_cpus
 from moonvit3d.config import ModelIdentity
-from moonvit3d.index import cache
-from moonvit3d.index.hits import Filters, Hit, When, select_hits, timestamp
+from moonvit3d.index.filters import Filters, When, to_datetime
+from moonvit3d.index.header import IndexHeader, list_parts, open_part, read_consistently, require_header
+from moonvit3d.index.hits import Hit, find_hits
 from moonvit3d.index.locations import Relocation, absolute, composed
 from moonvit3d.index.model import IndexModel
-from moonvit3d.index.parts import Floats
-from moonvit3d.index.store import DamagedPartError, IndexHeader, Store, list_parts, open_part, require_header
+from moonvit3d.index.parts import DamagedPartError, Part
+from moonvit3d.index.records import Floats
+from moonvit3d.index.store import Store
 from moonvit3d.media import Media, open_media
 from moonvit3d.sampling import Sampling
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 Like: TypeAlias = "Media | Embedding | Hit | Floats | Sequence[float]"
 T = TypeVar("T")
-_MAX_THREADS = 3  # each may be decoding a part, which takes about 50 MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Info:
     paths: list[str]  # those that runs were given
     exclusions: list[str]
     files: int
+    outdated: int  # of those files, the ones whose rows are by a retired method
     rows: int
     parts: int
     size_bytes: int
@@ -86,6 +87,7 @@ class Index:
         per_file: int | None = None,
         after: When | None = None,
         before: When | None = None,
+        missing: bool = False,
     ) -> list[Hit]:
         """Find the moments that best match a text or an example.
 
@@ -98,7 +100,9 @@ class Index:
             min_score: Only hits whose cosine is at least this.
             per_file: The most hits from any one file.
             after: Only files from this date or time on, by their capture date or else their modification time.
+                Without a time zone, it is read on the camera's clock.
             before: Only files from before this date or time.
+            missing: Include files that cannot be found. Otherwise a warning says when they hold some of the best hits.
 
         Returns:
             The hits, best first.
@@ -111,30 +115,33 @@ class Index:
             raise ValueError("Search for either a text or an example (like=, --like), one of the two.")
         if text is not None and not (isinstance(text, str) and text.strip()):
             raise ValueError(f"The text to search for is {text!r}. Describe what to find.")
-        dates = {
-            name: timestamp(name, when) for name, when in (("after", after), ("before", before)) if when is not None
-        }
-        filters = Filters(top, None if under is None else str(absolute(under)), kind, min_score, per_file, **dates)
-
+        under = None if under is None else str(absolute(under))
+        dates = to_datetime("after", after), to_datetime("before", before)
+        filters = Filters(top, under, kind, min_score, per_file, *dates, missing)
         query = self._example_vector(like) if text is None else self._model.encode_text(text)
-        hits = select_hits(self.folder, self._read(lambda header: _scan(self.folder, header, query)), filters)
+
+        present, every = self._read(lambda header: find_hits(self.folder, header, query, filters))
+        if under and not every and not os.path.lexists(under):
+            self._read(lambda header: _require_files_under(self.folder, header, filters))
+        if not missing and (left_out := [hit.path for hit in every if hit.missing]):
+            warnings.warn(
+                f"Left out {len(left_out)} of the best {len(every)} hit(s), which are in missing files such as "
+                f"{left_out[0]}. To see them, use --missing or missing=True.",
+                stacklevel=2,
+            )
+        hits = every if missing else present
         if text is None or self._model.scale_and_bias is None:
             return hits
         scale, bias = self._model.scale_and_bias
         return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
 
     def _read(self, read: Callable[[IndexHeader], T]) -> T:
-        """A running build may merge a part away, which is no damage. It says so in the header first."""
-        header = require_header(self.folder)
-        while True:
+        def checked(header: IndexHeader) -> T:
             if header.settings.model.fingerprint != self._identity.fingerprint:
                 raise ValueError(f"{self.folder}: has been built anew, by {header.settings.model}. Open it again.")
-            try:
-                return read(header)
-            except FileNotFoundError as error:
-                header = require_header(self.folder)
-                if (path := Path(error.filename)).name in header.parts or os.path.lexists(path):
-                    raise DamagedPartError(path, "is missing") from None
+            return read(header)
+
+        return read_consistently(self.folder, checked)
 
     def _example_vector(self, like: Any) -> Floats:
         """Only an image or a video needs the model."""
@@ -145,7 +152,7 @@ class Index:
         if _is_vector(like):
             return _unit_vector(like, settings.width)
         if isinstance(like, str | Path):
-            with open_media(like):  # a bad file is refused before the model loads
+            with open_media(like, quiet=True):  # a bad file is refused before the model loads
                 pass
 
         from moonvit3d.inference.embedding import Embedding
@@ -165,7 +172,10 @@ class Index:
         Raises:
             ValueError: The folder no longer holds an index, or holds a part of another one.
         """
-        store = Store(self.folder, header := require_header(self.folder))
+        return read_consistently(self.folder, self._info)
+
+    def _info(self, header: IndexHeader) -> Info:
+        store = Store(self.folder, header)
         return Info(
             format_version=store.version,
             model=header.settings.model,
@@ -173,6 +183,7 @@ class Index:
             paths=header.roots,
             exclusions=list(header.exclusions),
             files=len(store.records),
+            outdated=sum(record.outdated_rows for record in store.records.values()),
             rows=sum(store.rows.values()),
             parts=len(store.rows),
             size_bytes=sum(path.stat().st_size for path in self.folder.glob("part-*.parquet")),
@@ -214,39 +225,29 @@ def search(
     return Index(folder, encoder=encoder).search(text, like=like, top=top, **filters)
 
 
-def _scan(folder: Path, header: IndexHeader, query: Floats) -> list[cache.ScoredPart]:
-    paths = [folder / name for name in list_parts(folder, header.parts)]
-    decoded = cache.Cache(paths, header.settings.key)
+def _indexed_files(folder: Path, header: IndexHeader) -> Iterator[tuple[Part, str, str]]:
+    """Each file's part, its stored path and its present path."""
+    for name in list_parts(folder, header.parts):
+        part, location = open_part(folder / name, header)
+        relocation = Relocation(location, folder)
+        yield from ((part, stored, relocation.locate(stored)) for stored in part.named_files())
 
-    def score(path: Path) -> cache.ScoredPart:
-        if (key := decoded.key(path)) and (scored := decoded.score(path, key, query)):
-            return scored
-        part, location = open_part(folder, path.name, header)
-        entries, is_whole = part.read(header.settings)
-        if not is_whole:
-            raise DamagedPartError(path)
-        del part
-        scored, vectors = cache.score(entries, location, query)
-        if key:
-            decoded.add(path, key, scored, vectors)
-        return scored
 
-    with ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS)) as pool:
-        return list(pool.map(score, paths))
+def _require_files_under(folder: Path, header: IndexHeader, filters: Filters) -> None:
+    if not any(filters.allow_path(path) for _, _, path in _indexed_files(folder, header)):
+        raise ValueError(f"{filters.under}: no such folder, and the index has no files there. Check `under`.")
 
 
 def _stored_vector(folder: Path, header: IndexHeader, path: str, seconds: float) -> Floats:
-    """The vector of the group of this file that is on screen at that time."""
-    for name in list_parts(folder, header.parts):
-        part, location = open_part(folder, name, header)
-        relocation = Relocation(location, folder)
-        for stored in [each for each in part.named_files() if composed(relocation.locate(each)) == composed(path)]:
+    """The vector of the row of this file that is on screen at that time, which may be rounded as it is printed."""
+    for part, stored, present in _indexed_files(folder, header):
+        if composed(present) == composed(path):
             if (entry := part.read(header.settings)[0].get(stored)) is None:
                 raise DamagedPartError(part.path)
             starts, ends, vectors = entry.rows
-            if not starts[0] <= seconds <= ends[-1]:
+            if (row := np.searchsorted(starts, seconds + 0.0005, "right") - 1) < 0 or not seconds <= ends[-1]:
                 raise ValueError(f"{path}: is indexed from {starts[0]:g} to {ends[-1]:g} s, not at {seconds:g} s.")
-            vector: Floats = vectors[np.searchsorted(starts, seconds, "right") - 1].copy()
+            vector: Floats = vectors[row].copy()
             return vector
     raise ValueError(f"{path}: is not in the index {folder}. Index it, or pass the file itself as the example.")
 

@@ -1,0 +1,128 @@
+"""What concerns a whole index, and which parts belong to it. The header is stored twice, in two parts without rows."""
+
+import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from moonvit3d.index.locations import Relocation, composed, folders_of
+from moonvit3d.index.parts import FORMAT_VERSION, DamagedPartError, Part, write_part
+from moonvit3d.index.records import IndexSettings
+from moonvit3d.index.versions import load_part
+
+MAIN, SPARE = HEADERS = ("part-000000.parquet", "part-000000-spare.parquet")
+_STORED = ("parts", "last_part", "roots", "exclusions", "failures")
+T = TypeVar("T")
+
+
+@dataclass
+class IndexHeader:
+    settings: IndexSettings
+    parts: list[str] = field(default_factory=list)  # names, so that a deleted part is noticed
+    last_part: int = 0  # no number is used twice, since a search may be about to open the earlier part
+    roots: list[str] = field(default_factory=list)  # the paths that runs were given
+    exclusions: dict[str, bool] = field(default_factory=dict)  # glob -> whether it removes rows that exist
+    failures: dict[str, str] = field(default_factory=dict)  # path -> cause
+    location: str | None = None  # where the index was when these paths were right
+    # As it was read:
+    version: int = FORMAT_VERSION
+    damaged: list[str] = field(default_factory=list)
+    is_lost: bool = False  # both copies are damaged, and the settings come from another part
+
+    def write(self, folder: Path) -> None:
+        """The spare is never older than the main copy, and never exists without it, which would count as damage."""
+        for name in (SPARE, MAIN) if (folder / SPARE).exists() else (MAIN, SPARE):
+            write_part(folder / name, self.settings, {}, **{key: getattr(self, key) for key in _STORED})
+
+    def relocate(self, folder: Path, moved_files: Collection[str]) -> None:
+        """Bring the paths up to date, given the present paths of the files that moved with the index."""
+        relocation = Relocation(self.location, folder)
+        places = {*moved_files, *(parent for path in moved_files for parent in folders_of(path))}
+        roots = {root: relocation.locate_root(root, places) for root in self.roots}
+        for old, new in ((composed(old.lower()), composed(new.lower())) for old, new in roots.items()):
+            inside = {glob: removes for glob, removes in self.exclusions.items() if glob.startswith(f"{old}/")}
+            self.exclusions |= {new + glob.removeprefix(old): removes for glob, removes in inside.items()}
+        self.roots, self.location = list(dict.fromkeys(roots.values())), str(folder)
+        now = {path: relocation.locate(path, self.roots) for path in self.failures}
+        self.failures = {now[path]: cause.replace(path, now[path]) for path, cause in self.failures.items()}
+
+
+def read_header(folder: Path) -> IndexHeader | None:
+    """None if there is no index."""
+    copies = {}
+    for name in HEADERS:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            copies[name] = _load_own(folder / name, is_known=(folder / SPARE).exists())
+    damaged = [name for name, part in copies.items() if part.fails_checksum or not part.settings]
+    damaged += [] if MAIN in copies else [MAIN]
+    if header := next(filter(None, map(_to_header, copies.values())), None):
+        return replace(header, damaged=damaged)
+
+    names = sorted(list_parts(folder, []), key=lambda name: -(folder / name).stat().st_mtime_ns)
+    for name in names:
+        if header := _to_header(_load_own(folder / name, is_known=SPARE in copies)):
+            header.exclusions = dict.fromkeys(header.exclusions, False)  # they may have been lifted since
+            for values in (values for part in copies.values() for values in part.doubtful_values()):
+                header.roots = list(dict.fromkeys(header.roots + values["roots"]))
+                header.exclusions |= values["exclusions"]
+            return replace(header, damaged=damaged, is_lost=True)
+    if copies or names:
+        raise ValueError(f"{folder}: every part of it is damaged. Restore it, or index into another folder.")
+    return None
+
+
+def require_header(folder: Path) -> IndexHeader:
+    if (header := read_header(folder)) is None:
+        raise ValueError(f"{folder}: holds no index. Build one with `moonvit3d index`.")
+    return header
+
+
+def _load_own(path: Path, *, is_known: bool) -> Part:
+    """Parquet without our metadata is someone else's, unless the index is known to have a part of that name."""
+    if (part := load_part(path)).is_foreign and not is_known:
+        raise ValueError(f"{path}: is not part of a moonvit3d index. Use a folder of the index's own.")
+    return part
+
+
+def _to_header(part: Part) -> IndexHeader | None:
+    if (settings := part.settings) is None:
+        return None
+    location, source = part.values.get("location"), settings.model.source
+    if source and Path(source).is_absolute() and not Path(source).exists():
+        model = replace(settings.model, source=Relocation(location, part.path.parent).locate(source))
+        settings = replace(settings, model=model)
+    stored = {name: part.values[name] for name in _STORED if name in part.values}
+    return IndexHeader(settings, **stored, location=location, version=part.version)
+
+
+def list_parts(folder: Path, listed: list[str]) -> list[str]:
+    """The names in `listed`, and then any other parts that may hold rows, an original before its copy."""
+    others = {path.name for path in folder.glob("part-*.parquet")} - {*HEADERS, *listed}
+    return [*listed, *sorted(others, key=lambda name: (len(name), name))]
+
+
+def open_part(path: Path, header: IndexHeader) -> tuple[Part, str | None]:
+    """A part, which must belong with the others, and the location that it was written at."""
+    part = _load_own(path, is_known=path.name in header.parts)
+    if part.settings is None:
+        return part, header.location
+    if not part.settings.agrees_with(header.settings) and (part.is_intact or path.name not in header.parts):
+        raise ValueError(f"{path}: was built by {part.settings}, unlike the other parts. Move it out.")
+    return part, part.values.get("location")
+
+
+def was_merged_away(path: Path) -> bool:
+    """For a part that could not be found. A build takes a part out of the header before it deletes it."""
+    return not os.path.lexists(path) and path.name not in require_header(path.parent).parts
+
+
+def read_consistently(folder: Path, read: Callable[[IndexHeader], T]) -> T:
+    """Call `read`, and start again if a running build takes a part away meanwhile."""
+    while True:
+        try:
+            return read(require_header(folder))
+        except FileNotFoundError as error:
+            if not was_merged_away(path := Path(error.filename)):
+                raise DamagedPartError(path, "is missing") from None
