@@ -105,7 +105,7 @@ def test_xmp_dates_inside_and_beside(tmp_path, xml, expected):
     pillow_heif.from_pillow(Image.new("RGB", (32, 24))).save(heic := io.BytesIO(), xmp=xmp)
     movie = video() + (24 + len(xmp)).to_bytes(4) + b"uuid" + bytes(16) + xmp
     (tmp_path / "a.jpg").write_bytes(photo())
-    (tmp_path / "a.xmp").write_bytes(xmp)
+    (tmp_path / "a.xmp").write_text(xmp.decode(), encoding="utf-16")
     for media in (*(photo(kind=kind, xmp=xmp) for kind in ("JPEG", "WEBP", "AVIF")), photo({700: xmp}, "TIFF")):
         assert captured(media) == expected
     assert captured(heic) == captured(movie) == captured(tmp_path / "a.jpg") == expected

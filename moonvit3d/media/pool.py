@@ -187,10 +187,11 @@ class Pool:
             self._leave(child, ticket)
 
     def _choose(self) -> Child:
-        self._shared = [child for child in self._shared if not (child.is_ended or child.is_slow)]
-        child = min(self._shared, key=lambda each: (len(each.queue), len(each.open)), default=None)
-        if child is None or ((child.queue or child.open) and len(self._shared) < self.size):
-            self._shared.append(child := self._start())
+        """The least busy. A slow child loses its place only if there is no free one."""
+        prompt = [child for child in self._shared if not (child.is_ended or child.is_slow)]
+        child = min(prompt, key=lambda each: (len(each.queue), len(each.open)), default=None)
+        if child is None or ((child.queue or child.open) and len(prompt) < self.size):
+            self._shared = [*prompt, child := self._start()]
         return child
 
     def _start(self) -> Child:

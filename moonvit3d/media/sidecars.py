@@ -22,7 +22,7 @@ _STILL_SUFFIXES = (".HEIC", ".heic", ".JPG", ".jpg")
 def sidecar_date(path: Path) -> datetime | None:
     """An XMP sidecar keeps the camera's clock. Takeout gives only UTC. A faulty sidecar is passed over."""
     for name in (f"{base}.{suffix}" for base in (path.name, path.stem) for suffix in ("xmp", "XMP")):
-        if date := xmp_date(_read(path.parent / name)):
+        if date := xmp_date(_read(path.parent / name).replace(b"\0", b"")):  # it may be in UTF-16
             return date
     for name in dict.fromkeys(_takeout_names(path)):
         if content := _read(path.parent / name):
