@@ -15,7 +15,7 @@ import pytest
 import rawpy
 from PIL import Image, ImageCms, PngImagePlugin
 
-from helpers import DATA
+from helpers import DATA, ROOT
 from moonvit3d import MediaError, MediaWarning, read_frames
 from moonvit3d.media import isolated_decoding, open_media
 
@@ -76,6 +76,13 @@ def test_a_quiet_source_keeps_its_warnings_and_silences_no_other(is_isolated):
         with ThreadPoolExecutor(1) as pool, pytest.raises(MediaWarning):
             pool.submit(captured, path).result()
     assert len(source.warnings) == 2
+
+
+def test_the_package_never_swaps_the_warning_filters():
+    """`warnings.catch_warnings` changes them for all threads, and two threads can leave them changed for good."""
+    sources = [*ROOT.glob("moonvit3d/**/*.py"), *ROOT.glob("kernels/moonvit3d_kernels/**/*.py")]
+    assert sources
+    assert [path.name for path in sources if "catch_warnings" in path.read_text(encoding="utf-8")] == []
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP", "PNG", "AVIF"])
