@@ -5,12 +5,13 @@ from itertools import cycle
 from typing import Any
 
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from moonvit3d._utils.figures import MARKERS, STYLES, figure_with_legend, log_axis, save_figure
 from moonvit3d._utils.files import StrPath
 from moonvit3d.evaluation.results import SWEPT_OPTIONS, Evaluation, MethodResult
 
-_PANELS = {"frames_per_clip": "frames a clip", "tokens_per_clip": "tokens a clip", "seconds_per_clip": "seconds a clip"}
+_PANELS = "frames_per_clip", "tokens_per_clip", "seconds_per_clip"
 
 
 def draw_evaluation(path: StrPath, result: Evaluation) -> None:
@@ -33,12 +34,13 @@ def draw_evaluation(path: StrPath, result: Evaluation) -> None:
 
     metric, panels = next(iter(result.methods[0].scores)), figure.subplots(1, len(_PANELS), sharey=True)
     panels[0].set_ylabel(f"{metric}, %, with 95% intervals")
-    for axes, (key, title) in zip(panels, _PANELS.items(), strict=True):
+    for axes, key in zip(panels, _PANELS, strict=True):
         for methods, style in zip(series.values(), styles, strict=True):
             points = sorted((getattr(each, key), *(100 * x for x in each.scores[metric])) for each in methods)
             _draw_series(axes, points, style)
-        axes.set(xlabel=title, xscale="log")
+        axes.set(xlabel=key.replace("_", " "), xscale="log")
         log_axis(axes.xaxis)
+    panels[0].xaxis.set_major_locator(LogLocator(base=2, numticks=7))
     save_figure(figure, path, f"{result.model}: {result.protocol}")
 
 
