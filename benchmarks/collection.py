@@ -1,9 +1,9 @@
-"""Searching a million rows. About 2 minutes, and 7 GB of disk.
+"""Searching a million rows, of videos and of photos. About 3 minutes, and 4 GB of disk.
 
-Usage: python benchmarks/collection.py
+Usage: python benchmarks/collection.py [ROWS]. With ROWS, the results are only printed.
 """
 
-import os
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -28,8 +28,8 @@ WIDTH = 768
 def _search_in_this_process(folder: Path) -> dict[str, Any]:
     query = np.ones(WIDTH, np.float32) / WIDTH**0.5
 
-    def ours() -> None:
-        Index(folder).search(like=query)
+    def ours(**filters: Any) -> None:
+        Index(folder).search(like=query, missing=True, **filters)  # the files are made up
 
     def plain_pyarrow() -> None:
         for part in folder.iterdir():
@@ -38,40 +38,36 @@ def _search_in_this_process(folder: Path) -> dict[str, Any]:
 
     before = psutil.Process().memory_info().rss
     reset_peak_memory()
-    first, first_extra = seconds_of(ours), peak_memory_bytes() - before
-    reset_peak_memory()
-    ours()
-    extra = peak_memory_bytes() - before
-    seconds = interleave({"search": ours, "pyarrow": plain_pyarrow}, 3)
+    first, extra = seconds_of(ours), peak_memory_bytes() - before
+    seconds = interleave({"search": ours, "filtered": partial(ours, under="/media/0"), "pyarrow": plain_pyarrow}, 3)
     return {
         "first_seconds": first,
-        "first_extra_memory_bytes": first_extra,
-        "seconds": spread(seconds["search"]),
         "extra_memory_bytes": extra,
+        "seconds": spread(seconds["search"]),
+        "filtered_seconds": spread(seconds["filtered"]),
         "speedup_over_pyarrow": ratio(seconds["pyarrow"], seconds["search"]),
     }
 
 
-def search() -> dict[str, Any]:
-    """A million vectors of 768, in the page cache. The first search fills ours. The peer only scores."""
-    vectors = np.random.default_rng(0).standard_normal((5000, WIDTH), np.float32)
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    header, starts = (
-        IndexHeader(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH)),
-        2.0 * np.arange(1000),
-    )
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
-        os.environ["XDG_CACHE_HOME"] = cache
+def search(rows: int, rows_per_file: int) -> dict[str, Any]:
+    """The parts are in the page cache. The filter keeps a hundredth of the files. The peer only scores."""
+    rng, starts = np.random.default_rng(0), 2.0 * np.arange(rows_per_file)
+    header = IndexHeader(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH))
+    with tempfile.TemporaryDirectory() as folder:
         store = Store(Path(folder), header)
-        for video in range(1000):
-            rows = Rows(starts, starts + 2, vectors[4 * video :][:1000])
-            store.put(f"/videos/{video}.mp4", Entry(Record(Stamp(0, 0), duration=2000.0), rows))
+        for file in range(rows // rows_per_file):
+            vectors = rng.random((rows_per_file, WIDTH), np.float32) - 0.5
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+            record = Record(Stamp(10**7, 10**18), f"{file:064x}", 2.0 * rows_per_file, captured="2024-06-30T18:00:00")
+            store.put(f"/media/{file % 100}/{file}", Entry(record, Rows(starts, starts + 2, vectors)))
         store.commit()
         store.save_header()
-        about = Index(folder).info()
+        size = sum(part.stat().st_size for part in Path(folder).iterdir())
         measured = in_own_process(partial(_search_in_this_process, Path(folder)), 10**10)
-    return {"rows": about.rows, "size_bytes": about.size_bytes, **measured}
+    return {"rows": rows, "size_bytes": size, **measured}
 
 
 if __name__ == "__main__":
-    publish("collection-search", search())
+    count = int(sys.argv[1]) if sys.argv[1:] else 10**6
+    results = {"videos": search(count, rows_per_file=1000), "photos": search(count, rows_per_file=1)}
+    print(results) if sys.argv[1:] else publish("collection-search", results)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from helpers import K25, MEDIA, ROOT, SAMPLE, assert_same_rows, noise, run_python
+from helpers import DATA, K25, MEDIA, ROOT, SAMPLE, assert_same_rows, noise, run_python
 from moonvit3d import Sampling
 from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d.config import ModelIdentity
@@ -188,6 +188,11 @@ def test_vectors_are_read_in_place_and_damage_that_keeps_their_length_is_noticed
         part.write_bytes(content.replace(own, damaged.tobytes()))
         with pytest.raises(ValueError, match="is damaged"):
             search(tmp_path, like=np.ones(width))
+
+
+def test_the_stored_index_of_todays_version_is_read_in_place(monkeypatch):
+    monkeypatch.setattr(scanning, "open_part", None)
+    assert len(search(DATA / "formats" / "index-v4", like=np.ones(8), per_file=1, missing=True)) == 2
 
 
 def test_a_part_that_is_replaced_during_a_search_is_scored_again(index, library, tiny, monkeypatch):

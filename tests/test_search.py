@@ -311,6 +311,7 @@ def test_clips_show_their_hits(tmp_path):
         assert np.abs(clip - source).mean() < 5
 
 
+@pytest.mark.filterwarnings("ignore:.*stands still")
 def test_a_clock_that_jumps_costs_only_its_frames(tmp_path, tiny):
     """It holds 4 s of pictures, and claims 11 hours."""
     assert build_index(DATA / "media-reports-2" / "clock_jump.mp4", tmp_path / "index", tiny).rows <= 4

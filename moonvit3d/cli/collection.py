@@ -3,13 +3,13 @@
 import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
 from moonvit3d._utils.checks import require_extra
 from moonvit3d._utils.console import printable, printable_json
-from moonvit3d._utils.files import check_output_file
+from moonvit3d._utils.files import check_output_file, expand_home
 from moonvit3d.cli.options import (
     SOME_FILES_FAILED,
     AsJson,
@@ -115,7 +115,6 @@ def search(
     from moonvit3d.index import Index, draw_sheet, write_clips
     from moonvit3d.index.hits import time_range
     from moonvit3d.index.outputs import check_clips_folder
-    from moonvit3d.index.searching import read_example
 
     if at is not None and like is None:
         raise BadParameter("it needs --like, the file that the moment is in", param_hint="--at")
@@ -124,7 +123,7 @@ def search(
     if clips:
         check_clips_folder(clips)
 
-    example = None if like is None else read_example(like, at)
+    example = None if like is None else _example(like, at)
     opened = Index(folder, encoder=model, load_options={"device": device, "dtype": dtype, "quantize": "auto"})
     hits = opened.search(
         text,
@@ -152,6 +151,26 @@ def search(
         draw_sheet(hits, sheet)
     if clips:
         write_clips(hits, clips)
+
+
+def _example(path: str, at_seconds: float | None) -> Any:
+    """What --like names: a moment of an indexed file, a NumPy vector, a saved embedding, or media."""
+    import numpy as np
+
+    from moonvit3d.index import Hit
+
+    if at_seconds is not None:
+        return Hit(path, at_seconds, at_seconds, score=1.0)
+    if path.lower().endswith(".safetensors"):
+        from moonvit3d.inference.embedding import Embedding
+
+        return Embedding.load(path)
+    if not path.lower().endswith(".npy"):
+        return path
+    try:
+        return np.load(expand_home(path))
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path}: is not an array of numbers. Write a vector with numpy.save.") from error
 
 
 def info(folder: Folder, as_json: AsJson = False) -> None:

@@ -9,7 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import is_unicode
 from moonvit3d.errors import MediaError
-from moonvit3d.index.changes import Changes, dated, described, find_changes, reuse_rows, sha256_of, stamp_of
+from moonvit3d.index.changes import dated, described, find_changes, reuse_rows, sha256_of, stamp_of
 from moonvit3d.index.header import IndexHeader, read_header, require_header
 from moonvit3d.index.locations import Exclusions, absolute, absolute_paths, check_globs, composed, lies_under
 from moonvit3d.index.model import IndexModel
@@ -97,7 +97,7 @@ def build_index(
         store = Store(folder, header or IndexHeader(settings))
         store.header.settings = settings  # only now, so that the store sees a change to save
 
-        run = _Run(store, model, given, prune=prune, progress=progress, workers=workers, scheduler=scheduler)
+        run = _Run(store, model, given, prune, progress, workers, scheduler)
         run.survey(excluded, included)
         if refusal:
             run.require_nothing_to_do(refusal)
@@ -138,22 +138,19 @@ def _settings(header: IndexHeader | None, model: IndexModel, sampling: Sampling)
     return settings
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        store: Store,
-        model: IndexModel,
-        given: list[str] | None,
-        *,
-        prune: bool,
-        progress: bool,
-        workers: int | None,
-        scheduler: str | None,
-    ) -> None:
-        self._store, self._header, self._model, self._given = store, store.header, model, given
-        self._prune, self._progress, self._workers, self._scheduler = prune, progress, workers, scheduler
-        self._given_names = {composed(name) for path in given or () for name in (path, os.path.realpath(path))}
-        self._report, self._changes = Report(damaged_parts=store.damaged), Changes()
+    _store: Store
+    _model: IndexModel
+    _given: list[str] | None
+    _prune: bool
+    _progress: bool
+    _workers: int | None
+    _scheduler: str | None
+
+    def __post_init__(self) -> None:
+        self._header, self._report = self._store.header, Report(damaged_parts=self._store.damaged)
+        self._given_names = {composed(name) for path in self._given or () for name in (path, os.path.realpath(path))}
         self._busy_seconds: dict[str, float] = {}  # by worker
 
     def _is_pruned(self, path: str) -> bool:
@@ -285,7 +282,8 @@ class _Run:
 
         header.failures = {path: cause for path, cause in header.failures.items() if not is_settled(path)}
         header.failures |= self._report.failures
-        header.roots = [root for root in header.roots if os.path.lexists(root) or not self._is_pruned(root)]
+        there = set(filter(os.path.exists, header.roots))
+        header.roots = [root for root in header.roots if root in there or not self._is_pruned(root)]
 
     def _embed(self, files: dict[str, Record], title: str) -> None:
         """Each content is embedded once, for the first file that has it."""

@@ -1,20 +1,18 @@
 """What concerns a whole index, and which parts belong to it. The header is stored twice, in two parts without rows."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 from moonvit3d.index.locations import Relocation, composed, folders_of
-from moonvit3d.index.parts import FORMAT_VERSION, DamagedPartError, Part, write_part
+from moonvit3d.index.parts import FORMAT_VERSION, Part, write_part
 from moonvit3d.index.records import IndexSettings
 from moonvit3d.index.versions import load_part
 
 MAIN, SPARE = HEADERS = ("part-000000.parquet", "part-000000-spare.parquet")
 _STORED = ("parts", "last_part", "roots", "exclusions", "failures")
-T = TypeVar("T")
 
 
 @dataclass
@@ -116,13 +114,3 @@ def open_part(path: Path, header: IndexHeader) -> tuple[Part, str | None]:
 def was_merged_away(path: Path) -> bool:
     """For a part that could not be found. A build takes a part out of the header before it deletes it."""
     return not os.path.lexists(path) and path.name not in require_header(path.parent).parts
-
-
-def read_consistently(folder: Path, read: Callable[[IndexHeader], T]) -> T:
-    """Call `read`, and start again if a running build takes a part away meanwhile."""
-    while True:
-        try:
-            return read(require_header(folder))
-        except FileNotFoundError as error:
-            if not was_merged_away(path := Path(error.filename)):
-                raise DamagedPartError(path, "is missing") from None

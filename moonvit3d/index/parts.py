@@ -4,14 +4,16 @@ One checksum says whether the part is intact. If it is not, each media file's ow
 """
 
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,12 +29,27 @@ FORMAT, FORMAT_VERSION = "moonvit3d.index", 4
 DECODING_ERRORS = (ValueError, OSError, LookupError, TypeError, AttributeError, MemoryError, pa.ArrowException)
 ROW_GROUP_ROWS = 256  # the most that damage to one page takes with it
 SMALL_COLUMNS = ["path", "group", "start_seconds", "end_seconds"]
+_WRITER_OPTIONS = {
+    "use_dictionary": ["path"],
+    "write_statistics": SMALL_COLUMNS,
+    "compression": dict.fromkeys(SMALL_COLUMNS, "snappy"),
+    "data_page_size": 2**30,  # a row group's vectors are one plain page
+}
 _CHECKSUM = re.compile(rb"\x08checksum\x18\x0ecrc32:(.{8})", re.DOTALL)  # no JSON text holds these control bytes
 
 
 class DamagedPartError(ValueError):
     def __init__(self, path: Path, state: str = "is damaged") -> None:
         super().__init__(f"{path}: {state}. Run `moonvit3d index -o {path.parent}`, which saves what it can.")
+
+
+class Summary(NamedTuple):
+    """What a search needs to score a part. It lies just before the footer, which is slow to parse for photos."""
+
+    fingerprint: str
+    vector_places: list[tuple[int, int]]
+    vector_sum: str  # float32 in hex, weighted by `row_weights`
+    listing_crc32: int  # of the files and times
 
 
 def write_part(path: Path, settings: IndexSettings, entries: Mapping[str, Entry], **values: Any) -> None:
@@ -52,30 +69,42 @@ def write_part(path: Path, settings: IndexSettings, entries: Mapping[str, Entry]
     metadata = {name: json.dumps(value) for name, value in values.items()}
     metadata["values_crc32"] = json.dumps([crc32(["\n".join(metadata.values())]), *metadata])
     metadata |= {"format": FORMAT, "format_version": str(FORMAT_VERSION), "files": "\n".join(lines)}
-    # These hold only for the bytes that are written here. A program that writes the part again drops them.
-    checks = {
-        "checksum": "crc32:--------",
-        "vector_sum": np.einsum("n,nd->d", row_weights(len(groups)), rows.vectors).astype("<f4").tobytes().hex(),
-        "listing_crc32": str(crc32([metadata["files"], metadata["location"], groups, *rows[:2]])),
-    }
 
-    sink, compression = pa.BufferOutputStream(), dict.fromkeys(SMALL_COLUMNS, "snappy")
-    with pq.ParquetWriter(
-        sink,
-        table.schema.with_metadata(metadata),
-        use_dictionary=["path"],
-        write_statistics=SMALL_COLUMNS,
-        compression=compression,
-        data_page_size=2**30,  # a row group's vectors are one plain page, which a search reads in place
-    ) as writer:
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, table.schema.with_metadata(metadata), **_WRITER_OPTIONS) as writer:
         writer.write_table(table, row_group_size=ROW_GROUP_ROWS)
-        writer.add_key_value_metadata(checks)
+        writer.add_key_value_metadata({"checksum": "crc32:--------"})  # a program that rewrites the part drops it
     content = bytearray(sink.getvalue())
+
+    vector_sum = np.einsum("n,nd->d", row_weights(len(groups)), rows.vectors).astype("<f4").tobytes().hex()
+    listing_crc = crc32([metadata["files"], metadata["location"], groups, *rows[:2]])
+    summary = Summary(settings.model.fingerprint, vector_places(content, settings.width), vector_sum, listing_crc)
+    text, footer = json.dumps(summary).encode(), _footer_start(content)
+    content[footer:footer] = text + len(text).to_bytes(4, "little")
     place = find_checksum(content)
     assert place is not None
     content[place] = _checksum(content, place)
     with atomic_file(path) as staged:
         staged.write_bytes(content)
+
+
+def vector_places(content: bytes | bytearray, width: int) -> list[tuple[int, int]]:
+    """Each row group's offset and number of vectors. Stored as one plain page, they end their column chunk."""
+    footer, places = pq.read_metadata(pa.BufferReader(content)), []
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        chunk = group.column(len(SMALL_COLUMNS))
+        places.append(
+            (chunk.data_page_offset + chunk.total_compressed_size - 4 * width * group.num_rows, group.num_rows)
+        )
+    return places
+
+
+def read_summary(file: FileIO) -> Summary:
+    """Raises one of `DECODING_ERRORS` where there is none."""
+    file.seek(-8, os.SEEK_END)
+    end = file.seek(-12 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
+    start = file.seek(end - int.from_bytes(file.read(4), "little"))
+    return Summary(*json.loads(file.read(end - start)))
 
 
 def crc32(pieces: Iterable[Any]) -> int:
@@ -93,10 +122,13 @@ def row_weights(rows: int) -> NDArray[np.float64]:
     return (1 + numbers * 0.6180339887 % 1) * (1 - 2 * (numbers % 2))
 
 
+def _footer_start(content: bytes | bytearray) -> int:
+    return max(0, len(content) - 8 - int.from_bytes(content[-8:-4], "little"))
+
+
 def find_checksum(content: bytes | bytearray) -> slice | None:
     """Where the value of the metadata's `checksum` lies."""
-    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
-    match = _CHECKSUM.search(content, max(footer, 0))
+    match = _CHECKSUM.search(content, _footer_start(content))
     return slice(*match.span(1)) if match else None
 
 

@@ -9,41 +9,23 @@ from moonvit3d._utils.console import printable
 
 @dataclass(kw_only=True)
 class Report:
-    """What a run did. Counts are of files.
+    """What a run did. Counts are of files."""
 
-    Attributes:
-        indexed: Embedded by this run, because they are new, have changed or had rows by a retired method.
-        reused: Moved, renamed or copied, and given the rows that their content already had.
-        unchanged: Those whose content and path are as they were.
-        removed: Those whose rows were dropped, because they are excluded or pruned.
-        outdated: Those that still have rows by a retired method, because they could not be read.
-        ignored: Those of other types.
-        passed_over: The same, by suffix.
-        missing: The paths that have rows and cannot be found.
-        failures: Path to cause, for this run.
-        warnings: Path to messages, for the files that this run embedded in spite of a problem.
-        damaged_parts: The parts that this run has mended.
-        set_aside: Where it put those that held rows which did not verify.
-        rows: In the whole index.
-        work_seconds: Encoding, summed over the workers.
-        critical_path_seconds: The busiest worker's part of that.
-    """
-
-    indexed: int = 0
-    reused: int = 0
+    indexed: int = 0  # embedded, because they are new, have changed or had rows by a retired method
+    reused: int = 0  # moved, renamed or copied, and given the rows that their content already had
     unchanged: int = 0
-    removed: int = 0
-    outdated: int = 0
-    ignored: int = 0
-    passed_over: dict[str, int] = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)
-    warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    damaged_parts: list[str] = field(default_factory=list)
-    set_aside: list[Path] = field(default_factory=list)
-    rows: int = 0
-    work_seconds: float = 0.0
-    critical_path_seconds: float = 0.0
+    removed: int = 0  # excluded or pruned
+    outdated: int = 0  # still with rows by a retired method, because they could not be read
+    ignored: int = 0  # of other types
+    passed_over: dict[str, int] = field(default_factory=dict)  # the same, by suffix
+    missing: list[str] = field(default_factory=list)  # they have rows, and cannot be found
+    failures: dict[str, str] = field(default_factory=dict)  # path -> cause, for this run
+    warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for files embedded in spite of a problem
+    damaged_parts: list[str] = field(default_factory=list)  # those that this run has mended
+    set_aside: list[Path] = field(default_factory=list)  # copies of those that held rows which did not verify
+    rows: int = 0  # in the whole index
+    work_seconds: float = 0.0  # of encoding, summed over the workers
+    critical_path_seconds: float = 0.0  # the busiest worker's part of that
 
     def __str__(self) -> str:
         warned = f" ({len(self.warnings):,} with warnings)" if self.warnings else ""

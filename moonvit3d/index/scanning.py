@@ -10,25 +10,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from moonvit3d.index import parts
 from moonvit3d.index.header import IndexHeader, open_part
 from moonvit3d.index.locations import Relocation
-from moonvit3d.index.parts import (
-    DECODING_ERRORS,
-    FORMAT_VERSION,
-    ROW_GROUP_ROWS,
-    SMALL_COLUMNS,
-    DamagedPartError,
-    Part,
-    crc32,
-    row_weights,
-    to_numpy,
-)
 from moonvit3d.index.records import Floats, Record, join_rows
 
 _BLOCK_BYTES = 2**18  # scored while it is still in the CPU's cache
@@ -37,7 +27,7 @@ _ROUNDING = 2e-6  # of one weighted score, with a wide margin
 
 class Scores(NamedTuple):
     values: Floats  # of each row of a part
-    checksum: bytes | None = None  # of that part, if it passed the checks for being read in place
+    summary: parts.Summary | None = None  # of that part, if it passed the checks for being read in place
 
 
 @dataclass(frozen=True)
@@ -54,19 +44,16 @@ class OpenPart:
 
 
 def score_part(path: Path, header: IndexHeader, query: Floats) -> Scores:
-    with path.open("rb", buffering=0) as file, suppress(*DECODING_ERRORS), np.errstate(all="ignore"):
-        footer = pq.read_metadata(file)
-        metadata = footer.metadata
-        is_ours = json.loads(metadata[b"model"])["fingerprint"] == header.settings.model.fingerprint
-        if is_ours and int(metadata[b"format_version"]) == FORMAT_VERSION:
-            expected = np.frombuffer(bytes.fromhex(metadata[b"vector_sum"].decode()), "<f4") @ query.astype(float)
-            scores = _score_in_place(file, footer, query)
-            if abs((scores * row_weights(len(scores))).sum() - expected) <= _ROUNDING * len(scores) ** 0.5:
-                return Scores(scores, metadata[b"checksum"])
+    with path.open("rb", buffering=0) as file, suppress(*parts.DECODING_ERRORS), np.errstate(all="ignore"):
+        summary = parts.read_summary(file)
+        scores = _score_in_place(file, summary.vector_places, query)
+        expected = np.frombuffer(bytes.fromhex(summary.vector_sum), "<f4") @ query.astype(float)
+        error = abs((scores * parts.row_weights(len(scores))).sum() - expected)
+        if error <= _ROUNDING * len(scores) ** 0.5 and summary.fingerprint == header.settings.model.fingerprint:
+            return Scores(scores, summary)
     part, location = open_part(path, header)
     if part.is_intact and part.has_plain_vectors:
-        content = io.BytesIO(part.content)
-        return Scores(_score_in_place(content, pq.read_metadata(content), query))
+        return Scores(_score_in_place(io.BytesIO(part.content), parts.vector_places(part.content, len(query)), query))
     return Scores(_decode(part, location, header, query).scores)
 
 
@@ -75,8 +62,9 @@ def open_scored(path: Path, header: IndexHeader, query: Floats, scores: Scores) 
     """The files and times that go with these scores. A part that a build has replaced since is scored again."""
     with path.open("rb", buffering=0) as file:
         opened = None
-        with suppress(*DECODING_ERRORS):
-            opened = scores.checksum and _open_in_place(path, file, scores, len(query))
+        with suppress(*parts.DECODING_ERRORS):
+            if (summary := parts.read_summary(file)) == scores.summary:
+                opened = _open_in_place(path, file, summary, scores.values, len(query))
         yield opened or _decode(*open_part(path, header), header, query)
 
 
@@ -86,40 +74,29 @@ def _dot(vectors: Floats, query: Floats) -> Floats:
     return scores
 
 
-def _seek_row(file: io.IOBase, footer: Any, row: int, width: int) -> None:
-    """A row group's vectors are the last bytes of their column chunk."""
-    group = footer.row_group(row // ROW_GROUP_ROWS)
-    chunk = group.column(len(SMALL_COLUMNS))
-    file.seek(
-        chunk.data_page_offset + chunk.total_compressed_size - (group.num_rows - row % ROW_GROUP_ROWS) * 4 * width
-    )
-
-
-def _score_in_place(file: io.FileIO | io.BytesIO, footer: Any, query: Floats) -> Floats:
-    scores = np.empty(footer.num_rows, np.float32)
-    block = np.empty((_BLOCK_BYTES // query.nbytes + 1, len(query)), "<f4")
-    for start in range(0, len(scores), ROW_GROUP_ROWS):
-        _seek_row(file, footer, start, len(query))
-        stop = min(start + ROW_GROUP_ROWS, len(scores))
-        for first in range(start, stop, len(block)):
-            vectors = block[: stop - first]
+def _score_in_place(file: io.FileIO | io.BytesIO, places: list[tuple[int, int]], query: Floats) -> Floats:
+    scores, block = [], np.empty((_BLOCK_BYTES // query.nbytes + 1, len(query)), "<f4")
+    for offset, rows in places:
+        file.seek(offset)
+        for first in range(0, rows, len(block)):
+            vectors = block[: rows - first]
             if file.readinto(vectors.data) != vectors.nbytes:
                 raise ValueError("The part is cut short.")
-            scores[first : first + len(vectors)] = _dot(vectors, query)
-    return scores
+            scores.append(_dot(vectors, query))
+    return np.concatenate([np.empty(0, np.float32), *scores])
 
 
-def _open_in_place(path: Path, file: io.FileIO, scores: Scores, width: int) -> OpenPart | None:
+def _open_in_place(path: Path, file: io.FileIO, summary: parts.Summary, scores: Floats, width: int) -> OpenPart | None:
     parquet = pq.ParquetFile(file, pre_buffer=False)
     metadata = parquet.metadata.metadata
-    groups, starts, ends = map(to_numpy, parquet.read(SMALL_COLUMNS[1:], use_threads=False).columns)
-    crc = crc32([metadata[b"files"], metadata[b"location"], groups, starts, ends])
-    if metadata[b"checksum"] != scores.checksum or crc != int(metadata[b"listing_crc32"]):
+    groups, starts, ends = map(parts.to_numpy, parquet.read(parts.SMALL_COLUMNS[1:], use_threads=False).columns)
+    if parts.crc32([metadata[b"files"], metadata[b"location"], groups, starts, ends]) != summary.listing_crc32:
         return None
     lines = metadata[b"files"].split(b"\n")
 
     def vector(row: int) -> Floats:
-        _seek_row(file, parquet.metadata, row, width)
+        group, within = divmod(row, parts.ROW_GROUP_ROWS)
+        file.seek(summary.vector_places[group][0] + 4 * width * within)
         return np.frombuffer(file.read(4 * width), "<f4")
 
     def media_file(number: int) -> tuple[str, Record]:
@@ -128,13 +105,13 @@ def _open_in_place(path: Path, file: io.FileIO, scores: Scores, width: int) -> O
 
     edges = np.append(np.flatnonzero(groups == 0), len(groups))
     relocation = Relocation(json.loads(metadata[b"location"]), path.parent)
-    return OpenPart(scores.values, starts, ends, vector, edges, media_file, relocation)
+    return OpenPart(scores, starts, ends, vector, edges, media_file, relocation)
 
 
-def _decode(part: Part, location: str | None, header: IndexHeader, query: Floats) -> OpenPart:
+def _decode(part: parts.Part, location: str | None, header: IndexHeader, query: Floats) -> OpenPart:
     entries, is_whole = part.read(header.settings)
     if not is_whole:
-        raise DamagedPartError(part.path)
+        raise parts.DamagedPartError(part.path)
     starts, ends, vectors = join_rows([entry.rows for entry in entries.values()], len(query))
     edges = np.cumsum([0, *(len(entry.rows.vectors) for entry in entries.values())])
     files = [(name, entry.record) for name, entry in entries.items()]

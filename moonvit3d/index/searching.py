@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from moonvit3d._utils.files import StrPath, expand_home
+from moonvit3d._utils.files import StrPath
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index.filters import Filters, When, to_datetime
-from moonvit3d.index.header import IndexHeader, list_parts, open_part, read_consistently, require_header
+from moonvit3d.index.header import IndexHeader, list_parts, open_part, require_header, was_merged_away
 from moonvit3d.index.hits import Hit, find_hits
 from moonvit3d.index.locations import Relocation, absolute, composed
 from moonvit3d.index.model import IndexModel
@@ -136,12 +136,16 @@ class Index:
         return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
 
     def _read(self, read: Callable[[IndexHeader], T]) -> T:
-        def checked(header: IndexHeader) -> T:
+        """Call `read`, and start again if a running build takes a part away meanwhile."""
+        while True:
+            header = require_header(self.folder)
             if header.settings.model.fingerprint != self._identity.fingerprint:
                 raise ValueError(f"{self.folder}: has been built anew, by {header.settings.model}. Open it again.")
-            return read(header)
-
-        return read_consistently(self.folder, checked)
+            try:
+                return read(header)
+            except FileNotFoundError as error:
+                if not was_merged_away(path := Path(error.filename)):
+                    raise DamagedPartError(path, "is missing") from None
 
     def _example_vector(self, like: Any) -> Floats:
         """Only an image or a video needs the model."""
@@ -172,7 +176,7 @@ class Index:
         Raises:
             ValueError: The folder no longer holds an index, or holds a part of another one.
         """
-        return read_consistently(self.folder, self._info)
+        return self._read(self._info)
 
     def _info(self, header: IndexHeader) -> Info:
         store = Store(self.folder, header)
@@ -250,23 +254,6 @@ def _stored_vector(folder: Path, header: IndexHeader, path: str, seconds: float)
             vector: Floats = vectors[row].copy()
             return vector
     raise ValueError(f"{path}: is not in the index {folder}. Index it, or pass the file itself as the example.")
-
-
-def read_example(path: str, at_seconds: float | None = None) -> Like:
-    """A file named on the command line: a moment of an indexed file, an embedding, a NumPy vector, or media."""
-    if at_seconds is not None:
-        return Hit(path, at_seconds, at_seconds, score=1.0)
-    if path.lower().endswith(".safetensors"):
-        from moonvit3d.inference.embedding import Embedding
-
-        return Embedding.load(path)
-    if not path.lower().endswith(".npy"):
-        return path
-    try:
-        vector: Floats = np.load(expand_home(path))
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path}: is not an array of numbers. Write a vector with numpy.save.") from error
-    return vector
 
 
 def _is_vector(like: Any) -> bool:

@@ -34,23 +34,15 @@ class _Checked(NamedTuple):
 
 
 class Store:
-    """Opening one checks every part and changes nothing. To write, hold the folder's lock and `repair` first.
-
-    Attributes:
-        records: The committed files, by the paths that they have now. The header's paths are updated too.
-        part_of: The name of the part that holds each. Where several do, the first one counts.
-        rows: The number of rows that count, by part.
-        damaged: The names of the parts that are damaged or missing.
-        lost: The files that those parts name, and that have no rows left.
-        version: The oldest format version of any part.
-    """
+    """Opening one checks every part and changes nothing. To write, hold the folder's lock and `repair` first."""
 
     def __init__(self, folder: Path, header: IndexHeader) -> None:
         self.folder, self.header = folder, header
-        self.records: dict[str, Record] = {}
-        self.part_of: dict[str, str] = {}
-        self.rows: dict[str, int] = {}
-        self.damaged, self.version = list(header.damaged), header.version
+        self.records: dict[str, Record] = {}  # the committed files, by the paths that they have now
+        self.part_of: dict[str, str] = {}  # the name of the part that holds each; of several, the first one counts
+        self.rows: dict[str, int] = {}  # how many count, by part
+        self.damaged = list(header.damaged)  # the names of the parts that are damaged or missing
+        self.version = header.version  # the oldest of any part
         self._to_rewrite: dict[str, dict[str, str]] = {}  # by part: stored path -> present path
         self._incomplete: list[str] = []  # parts with rows that do not verify
         self._pending: dict[str | None, dict[str, Entry | None]] = defaultdict(dict)  # by part; None removes a file
@@ -67,7 +59,7 @@ class Store:
         for name, part in parts.items():
             self._add(name, part)
         named = {part.relocation.locate(path, header.roots) for part in parts.values() for path in part.lost}
-        self.lost = sorted(named - self.records.keys())
+        self.lost = sorted(named - self.records.keys())  # files whose rows were all damaged
 
     def _check(self, name: str) -> _Checked | None:
         try:
