@@ -35,7 +35,7 @@ def log_axis(axis: Axis) -> None:
     """Ticks at round numbers on a logarithmic axis, written plainly where matplotlib would write 2 x 10^0."""
     low, high = axis.get_view_interval()
     if high < 5 * low:
-        axis.set_major_locator(ticker.MaxNLocator(4, steps=(1, 2, 5, 10)))
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=(1, 2, 5, 10)))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axis.set_minor_locator(ticker.NullLocator())

@@ -66,7 +66,7 @@ def benchmark(
 
     \b
     Examples:
-      moonvit3d benchmark --model k2.5 --layers 2 --frames 1,4,16,64,256 \\
+      moonvit3d benchmark --model k2.5 --layers 1 --frames 1,4,16,64,256 \\
         --size 224x224,448x448 --attention frame,group,full -o scaling
       moonvit3d benchmark laptop.json server.json -o both --format pdf
       moonvit3d benchmark --video lecture.mp4
