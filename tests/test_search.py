@@ -123,6 +123,17 @@ def test_a_bare_date_is_the_day_on_the_cameras_clock(tmp_path, tiny, time_zone):
     assert found(after="2018-06-16", before="2018-06-17") == {"takeout.jpg"}
 
 
+def test_a_sidecar_is_read_for_a_copy_and_for_a_touched_file(tmp_path, tiny):
+    sidecar = DATA / "media-reports-3" / "takeout.jpg.supplemental-metadata.json"
+    shutil.copy(MEDIA / "grey.jpg", tmp_path / "a.jpg")
+    build_index(tmp_path, tmp_path / "index", tiny)
+    for name in ("a.jpg", "b.jpg"):
+        shutil.copy(MEDIA / "grey.jpg", tmp_path / name)
+        shutil.copy(sidecar, tmp_path / f"{name}.json")
+    assert build_index(tmp_path, tmp_path / "index").indexed == 0
+    assert len(search(tmp_path / "index", like=np.ones(144), before="2019-01-01")) == 2
+
+
 def test_missing_files_are_left_out_or_marked(library, tmp_path, tiny, capsys):
     build_index(library, folder := tmp_path / "index", tiny)
     query = Hit(str(library / "0.png"), 0, 0, 1)

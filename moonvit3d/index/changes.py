@@ -39,10 +39,9 @@ def described(record: Record, source: Source) -> Record:
 
 
 def dated(record: Record, path: str) -> Record:
-    """The record for a file with this content. Where the content has no date, a sidecar at this path may have one."""
-    if record.outdated_date or not record.captured:
-        with suppress(MediaError), open_media(path, quiet=True) as source:
-            return described(record, source)
+    """The record for a file with this content. Its date may come from a sidecar, which belongs to the path."""
+    with suppress(MediaError), open_media(path, quiet=True) as source:
+        return described(record, source)
     return record
 
 
@@ -96,10 +95,9 @@ def reuse_rows(store: Store, changes: Changes, *, progress: bool) -> tuple[set[s
         (record, rows), paths = store.get(source), takers[source]
         for path in paths:
             own = record._replace(stamp=changes.to_check[path], sha256=hashes.get(path))
-            own = dated(own, path) if own.outdated_date or path != source else own
             is_rename = source in changes.missing and path not in records and path == paths[-1]
-            if path != source or own != record:
-                store.put(path, Entry(own, rows), renamed_from=source if is_rename else None)
+            if path != source or own != record or own.outdated_date:
+                store.put(path, Entry(dated(own, path), rows), renamed_from=source if is_rename else None)
             del unknown[path]
         reused.update(path for path in paths if path != source)
     store.commit()
