@@ -2,16 +2,14 @@
 
 from pathlib import Path
 
-from moonvit3d import Sampling
 from moonvit3d.vlm import VideoLM
 
-vlm = VideoLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+# These weights never learned from groups, so joint attention has to be asked for. Kimi's have it by default.
+vlm = VideoLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", frames_apart=False)
 config = vlm.encoder.config
 print(vlm.encoder)
 
-# These weights never learned from groups, so joint attention has to be asked for. Kimi's have it by default.
-joint = Sampling(frames_apart=False)
-for group in vlm.encoder.stream(Path(__file__).with_name("sample.mp4"), joint):
+for group in vlm.encoder.stream(Path(__file__).with_name("sample.mp4")):
     frames, rows, columns = group.grid_thw[0].tolist()
     print(f"\n{group.start_seconds.item():g} to {group.end_seconds.item():g} s: {frames} frames attend to each other")
     print(f"  tower      {(frames, rows, columns, config.hidden_size)}  frames, patch rows, patch columns, width")
@@ -19,4 +17,4 @@ for group in vlm.encoder.stream(Path(__file__).with_name("sample.mp4"), joint):
     print(
         f"  projector  {tuple(group.tokens.shape)}         {config.merge_size}x{config.merge_size} patches make a token"
     )
-    print(" ", vlm.ask(group, "Describe this video in one sentence.", sampling=joint, max_new_tokens=48))
+    print(" ", vlm.ask(group, "Describe this video in one sentence.", max_new_tokens=48))

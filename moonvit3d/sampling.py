@@ -104,19 +104,20 @@ def sampling_or_default(sampling: Sampling | None) -> Sampling:
     return sampling or Sampling()
 
 
+def shows_single_frames(sampling: Sampling, config: MoonViT3DConfig) -> bool:
+    """Whether the tokens are for a language model that reads single frames, and groups were not asked for."""
+    wants_groups = sampling.frames_per_group is not None or (config.frames_apart and sampling.frames_apart is False)
+    return config.single_frames and config.projector != "none" and not wants_groups
+
+
 def resolve_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
     """Fill in from the config what the caller left unset. The result's `frames_apart` is always set.
 
-    A language model that reads single frames gets only near-identical ones pooled, unless groups are asked for.
+    A language model that reads single frames gets only near-identical ones pooled.
     """
     sampling = sampling_or_default(sampling)
-    pools_only_stills = config.single_frames and config.projector != "none" and sampling.frames_per_group is None
-    defaults = Sampling(
-        num_frames=config.num_frames,
-        frames_apart=config.frames_apart,
-        split_at_motion=pools_only_stills and sampling.frames_apart is not False,
-    )
-    return sampling.over(defaults)
+    defaults = Sampling(num_frames=config.num_frames, frames_apart=config.frames_apart)
+    return sampling.over(replace(defaults, split_at_motion=shows_single_frames(sampling, config)))
 
 
 def search_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
@@ -127,7 +128,9 @@ def search_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampl
     sampling = sampling_or_default(sampling)
     if config.num_frames:  # a recording is longer than a training clip
         sampling = sampling.over(Sampling(fps=config.fps))
-    wants_groups = sampling.frames_per_group or sampling.splits_groups or sampling.frames_apart is False
+    wants_groups = (
+        sampling.frames_per_group or sampling.splits_groups or (config.frames_apart and sampling.frames_apart is False)
+    )
     if config.single_frames and not wants_groups:
         sampling = replace(sampling, frames_per_group=1, skip_unchanged=True)
     return resolve_sampling(sampling, config)

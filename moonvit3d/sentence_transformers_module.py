@@ -98,18 +98,13 @@ class MoonViT3DModule(InputModule):
         return cls(folder, sampling=Sampling.from_stored(saved["sampling"]))
 
     def _as_media(self, item: Any) -> Any:
-        fps = self.encoder.config.fps  # at which frames without a rate are all used
         if isinstance(item, Mapping) and "video_metadata" in item:
-            item, fps = item["array"], item["video_metadata"]["fps"]
+            return Clip(item["array"], item["video_metadata"]["fps"])
         if isinstance(item, Mapping):
             raise ValueError(f"An input is one text, image or video, not a dict with {', '.join(map(str, item))}.")
         if isinstance(item, str) and is_data_url(item):
             return read_data_url(item, "An input")
-
-        dimensions = getattr(item, "ndim", 0)
-        if dimensions in (3, 4) and item.shape[-3] == 3 and item.shape[-1] not in (3, 4):  # channels first
-            item = torch.as_tensor(item).movedim(-3, -1)
-        return Clip(item, fps=fps) if dimensions == 4 else item
+        return item
 
 
 def _names_media(text: str) -> bool:

@@ -28,7 +28,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def exact_commands(monkeypatch):
     """Commands choose their precision by the instruction set, which no test's result may depend on."""
-    monkeypatch.setattr("moonvit3d.model.moonvit.fastest_cpu_precision", lambda *_: (torch.float32, None))
+    monkeypatch.setattr("moonvit3d.model.loading.fastest_cpu_precision", lambda *_: (torch.float32, None))
 
 
 @pytest.fixture(scope="session")

@@ -150,13 +150,13 @@ def single_frame_vlm(context=2048, search_model=None):
     """Like SmolVLM, which never learned from groups. A frame of 112x112 pixels or more has 16 tokens."""
     from moonvit3d import MoonViT3D
     from moonvit3d.vlm import VideoLM
-    from moonvit3d.vlm.language_files import LanguageParts
     from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 
     config = small_config(time_embedding="learned", rope_theta=None, projector="linear", max_frame_patches=64)
     config = config.with_method(frames_apart=True, single_frames=True)
-    parts = LanguageParts(*tiny_language_model(max_position_embeddings=context), "plain", knows_only_frames=True)
-    return VideoLM(MoonViT3DForConditionalGeneration(MoonViT3D(config).eval(), parts), search_model=search_model)
+    language_model, tokenizer = tiny_language_model(max_position_embeddings=context)
+    model = MoonViT3DForConditionalGeneration.join(MoonViT3D(config), language_model, tokenizer)
+    return VideoLM(model, search_model=search_model)
 
 
 def run_example(name, capsys):

@@ -164,7 +164,7 @@ class StandInEngine:
         if not self._model:
             return self.reply()
         self.prompts.append(prompt := self._embed(body["messages"]))
-        stop = self._model.generation_config.eos_token_id
+        (stop,) = self._model.generation_config.eos_token_id
         ids = self._model.generate(inputs_embeds=prompt, max_new_tokens=body["max_tokens"], pad_token_id=stop)
         text = self._tokenizer.decode(ids[0], skip_special_tokens=True).strip()
         return {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}

@@ -136,7 +136,7 @@ def test_training_checkpoints(tmp_path, capsys, file, options):
     assert run_cli(capsys, *command, "--steps", 2)[0] == 0  # no step is left, so its weights are saved as they are
 
     name = "projector.proj.fc2.weight"
-    assert torch.equal(load_file(run / "model.safetensors")[name], stored[f"weights/{name}"])
+    assert torch.equal(Encoder.from_pretrained(run).model.state_dict()[name], stored[f"weights/{name}"])
     assert run_cli(capsys, *command, "--steps", 3)[0] == 0
     assert load_file(run / "checkpoint.safetensors")[f"step/{name}"] == 3
 
@@ -151,7 +151,7 @@ def test_retrieval_checkpoints(tmp_path, capsys, version, options):
     assert run_cli(capsys, *command, "--steps", 2)[0] == 0
 
     name = "vector_head.projection.weight"
-    assert torch.equal(load_file(run / "model.safetensors")[name], stored[f"weights/{name}"])
+    assert torch.equal(Encoder.from_pretrained(run).model.state_dict()[name], stored[f"weights/{name}"])
     assert run_cli(capsys, *command, "--steps", 3)[0] == 0
     assert load_file(run / "checkpoint.safetensors")[f"step/{name}"] == 3
 

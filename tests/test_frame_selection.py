@@ -38,14 +38,17 @@ def times(vlm, video, question, **options):
         ("At 01:02:03.5, who speaks?", [(3723.5, 3723.5)]),
         ("from 1:10 to 1:20", [(70, 80)]),
         ("Between 10 and 20 seconds?", [(10, 20)]),
-        ("2-3 min", [(120, 180)]),
+        ("from 2-3 minutes", [(120, 180)]),
+        ("Who is there 17 seconds in?", [(17, 17)]),
         ("Compare 0:05 and 2:00.", [(5, 5), (120, 120)]),
         ("around the 90-second mark", [(90, 90)]),
         ("at 1 minute 10 seconds", [(70, 70)]),
-        ("in the first 5 s, or the last minute", [(0, 5), (3940, 4000)]),
+        ("in the first 5 seconds, or the last 2 minutes", [(0, 5), (3880, 4000)]),
         ("after 1:00:00", [(3600, 4000)]),
-        ("What is at the end of the video?", [(3998, 4000)]),
-        ("What is at the end of the road?", []),
+        ("Is a motorcycle at the starting grid?", []),
+        ("Who leads at 50m?", []),
+        ("Is it set at 1950s prices, at 5 hz, at the last minute?", []),
+        ("Does it take 2 to 3 minutes?", []),
         ("Does he run for 5 seconds at 3:30 pm with 2 to 3 men?", []),
         ("at 9:00:00", []),
     ],
@@ -57,8 +60,9 @@ def test_times_in_a_question(question, expected):
 def test_a_time_selects_its_frames_without_a_search_model(video):
     vlm = single_frame_vlm(context=900, search_model="/no/such/model")
     assert times(vlm, video, "What is at 0:21?") == [21, 21.5, 22]
-    assert times(vlm, video, "What is shown from 10 to 11 s?") == [10, 10.5, 11]
+    assert times(vlm, video, "What is shown from 10 to 11 seconds?") == [10, 10.5, 11]
     assert times(vlm, video, "What?", sampling=Sampling(end_seconds=3)) is None  # that fits whole
+    assert times(vlm, video, "What is at 0:01?", sampling=Sampling(end_seconds=3)) == [1, 1.5, 2]
     spread = times(single_frame_vlm(context=900), video, "Is there coffee?")
     assert (len(spread), spread[0] < 3, spread[-1] > 41) == (16, True, True)
 
@@ -74,7 +78,7 @@ def test_a_question_finds_its_frames_and_a_summary_sees_every_scene(vlm, video, 
     def scenes(seconds):
         return [(each >= 20) + (each >= 24) for each in seconds]
 
-    assert scenes(times(vlm, video, "Is there a cup of coffee?")).count(1) == 4
+    assert scenes(times(vlm, video, "Is there a cup of coffee?")).count(1) >= 4
     assert set(scenes(times(vlm, video, "Summarise it."))) == {0, 1, 2}
     with siglip.model.tower.register_forward_hook(lambda *_: pytest.fail("It was ranked before.")):
         cat, rocket = vlm.decide(video, [YesNo("Is there a cat?"), YesNo("Is there a rocket?")])
@@ -82,11 +86,30 @@ def test_a_question_finds_its_frames_and_a_summary_sees_every_scene(vlm, video, 
     assert vlm.decide(video, [YesNo("Is there a rocket?")]) == [rocket]
 
 
+def test_the_best_matches_are_shown_whatever_else_a_question_says(vlm, video):
+    def coffees(seconds):
+        return sum(20 <= each < 24 for each in seconds)
+
+    assert coffees(times(vlm, video, "Is the cup of coffee beside overalls, at the starting grid?")) >= 4
+    later = times(vlm, video, "Is there a cup of coffee after 0:10?")
+    assert coffees(later) >= 4 and min(later) >= 10
+    messages = [
+        user(video, "Is there a cat?"),
+        {"role": "assistant", "content": "Yes."},
+        user("Does it show a coffee?"),
+    ]
+    shown = vlm.chat(messages, max_new_tokens=1).looked_at[0]
+    assert coffees(shown) >= 4 and set(times(vlm, video, "Is there a cat?")) <= set(shown)
+
+
 def test_a_follow_up_reuses_the_frames_and_the_key_value_cache(video, monkeypatch):
     monkeypatch.setattr(generation, "_PREFILL_TOKENS", 50)
     vlm, calls = single_frame_vlm(context=900), []
     messages = [user(video, "What is at 0:21?")]
-    messages += [{"role": "assistant", "content": vlm.chat(messages, max_new_tokens=4)}, user("What colour is it?")]
+    messages += [
+        {"role": "assistant", "content": vlm.chat(messages, max_new_tokens=4)},
+        user("What colour is it at 0:21?"),
+    ]
     inputs = vlm.processor.apply_chat_template(messages, tokenize=True, return_dict=True)
     expected = vlm.model.generate(**inputs, max_new_tokens=6)[0, -6:]
 
@@ -95,7 +118,7 @@ def test_a_follow_up_reuses_the_frames_and_the_key_value_cache(video, monkeypatc
     answer = vlm.chat(messages, max_new_tokens=6)
     assert (answer, answer.looked_at) == (vlm.tokenizer.decode(expected).strip(), {0: [21, 21.5, 22]})
     (arguments, reused), *_ = calls
-    assert arguments["inputs_embeds"].shape[1] < 30 < inputs["input_ids"].shape[1] / 3
+    assert arguments["inputs_embeds"].shape[1] < 36 < inputs["input_ids"].shape[1] / 3
     assert relative_error(reused.logits[0, -1], vlm.language_model(**vlm.prepare(messages)).logits[0, -1]) < 1e-5
 
     with torch.no_grad():

@@ -49,8 +49,10 @@ def test_the_auto_classes_agree_with_encode(folder, name, sampling):
 def test_loading_options_work_or_are_refused(folder):
     assert AutoModel.from_pretrained(folder, dtype=torch.float64, device_map="cpu").dtype == torch.float64
     assert AutoModel.from_config(AutoConfig.from_pretrained(folder)).num_parameters() > 0
-    with pytest.raises(ValueError, match="ignore_mismatched_sizes"):
-        AutoModel.from_pretrained(folder, ignore_mismatched_sizes=True)
+    assert not AutoModel.from_pretrained(folder, frames_apart=False).network.config.frames_apart
+    for name in ("ignore_mismatched_sizes", "num_hidden_layers"):
+        with pytest.raises(ValueError, match=name):
+            AutoModel.from_pretrained(folder, **{name: 1})
 
 
 def test_trainer_trains_saves_and_resumes(folder, encoder, tmp_path):

@@ -12,7 +12,9 @@ from helpers import noise, relative_error, single_frame_vlm, small_config
 from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, pack, plan
 from moonvit3d.vlm import VideoLM, media_encoding
 
-CONFIG = small_config(time_embedding="learned", rope_theta=None, projector="linear")  # like SmolVLM's
+CONFIG = small_config(
+    time_embedding="learned", rope_theta=None, projector="linear", frames_apart=True
+)  # like SmolVLM's
 SCENES, FRAME_TOKENS = noise(100, 112, 112), 16
 AS_ASK = Sampling(split_at_motion=True)
 
@@ -78,11 +80,12 @@ def test_frames_that_can_be_read_only_once_stay_apart_too():
 
 def test_an_embedding_that_the_vlm_would_misread_is_refused():
     vlm, video, joint = single_frame_vlm(), clip(range(4)), Sampling(frames_apart=False)
-    with pytest.raises(ValueError, match=r"never learned to read.*--split-at-motion"):
-        prompt(vlm, vlm.encoder.encode(video))
-    with pytest.raises(ValueError, match="made with joint attention"):
+    with pytest.raises(ValueError, match="never learned to read"):
+        prompt(vlm, vlm.encoder.encode(video, joint))
+    with pytest.raises(ValueError, match="made with frames_apart=False"):
         prompt(vlm, vlm.encoder.encode(video, replace(joint, frames_per_group=4)))
-    assert torch.equal(prompt(vlm, vlm.encoder.encode(video, AS_ASK)), prompt(vlm, video))
+    for sampling in (None, Sampling(max_tokens=20), Sampling(frames_per_group=2)):  # what it makes itself, it takes
+        assert torch.equal(prompt(vlm, vlm.encoder.encode(video, sampling)), prompt(vlm, video, sampling=sampling))
     assert prompt(vlm, vlm.encoder.encode(video, joint), sampling=joint).shape[1] < prompt(vlm, video).shape[1]
 
 
@@ -94,17 +97,21 @@ def test_a_video_too_long_even_when_pooled_gets_a_budget():
         )
 
 
-@pytest.mark.parametrize("trained", [None, "projector.proj.weight", "tower.positions.time"])
-def test_a_trained_vlm_is_left_alone_also_after_saving(trained, tmp_path):
-    vlm = single_frame_vlm()
-    if trained:
-        packed = pack([clip(range(4))], CONFIG)
-        vlm.encoder.model(packed.pixel_values, packed.grid_thw).sum().backward()
-        torch.optim.SGD([vlm.encoder.model.get_parameter(trained)], lr=1).step()
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, AS_ASK), ({"single_frames": False}, Sampling()), ({"frames_apart": False}, Sampling())],
+)
+def test_only_the_loaders_options_change_what_a_vlm_is_shown(options, expected, tmp_path):
+    single_frame_vlm().save_pretrained(tmp_path)
+    vlm = VideoLM.from_pretrained(tmp_path, **options)
+    asked = {"role": "user", "content": [{"type": "image", "image": SCENES[0]}]}
+    vlm.model(**vlm.processor.collate([[asked, {"role": "assistant", "content": "Noise."}]])).loss.backward()
+    torch.optim.SGD(vlm.model.parameters(), lr=0.1).step()
     vlm.save_pretrained(tmp_path)
     for each in (vlm, VideoLM.from_pretrained(tmp_path, device="cpu", dtype="float16", backend="torch")):
-        assert_shown_as(each, [clip(range(4))], [Sampling() if trained else AS_ASK])
-        assert each.encoder.model.attends_jointly == bool(trained)
+        assert_shown_as(each, [clip(range(4))], [expected])
+        assert f"frames_apart={'frames_apart' not in options}" in repr(each)
+        assert f"single_frames={not options}" in repr(each)
 
 
 def test_the_wait_follows_the_dtype_of_the_tower_and_of_the_language_model(monkeypatch, capsys):

@@ -93,7 +93,7 @@ def test_the_server_answers_as_ask_does_and_encodes_a_video_once(vlm):
     with serving(vlm) as served:
         assert served.answer(FOLLOW_UP[0]) == vlm.ask(SAMPLE, "What?", max_new_tokens=8) != ""
         groups = served.metric("groups_total")
-        assert groups > vlm.encoder.encode(SAMPLE).vectors.shape[0]  # moving frames stayed apart
+        assert groups == 12  # moving frames stayed apart
         reply = served.chat(*FOLLOW_UP)
         assert (served.metric("groups_total"), served.metric("cache_hits_total")) == (groups + 1, 1)
     assert reply.choices[0].message.content == vlm.chat(FOLLOW_UP, max_new_tokens=8)

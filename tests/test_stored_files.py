@@ -89,7 +89,7 @@ def test_ctrl_c_during_the_last_save_lets_it_finish(tmp_path, capsys, monkeypatc
     assert contents(tmp_path / "run") == interrupted_run
 
 
-@pytest.mark.parametrize("absent", ["config.json", "model.safetensors", "video_lm.json", "*.json"])
+@pytest.mark.parametrize("absent", ["config.json", "model.safetensors", "processor_config.json", "*.json"])
 def test_the_same_command_finishes_half_a_save(tmp_path, capsys, absent):
     train = *training_command(tmp_path), "--steps", 1
     for command, folder in ((train, tmp_path / "run"), (("extract", K25, tmp_path / "tower"), tmp_path / "tower")):
@@ -170,7 +170,7 @@ def file_size_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize("weights", ["model.safetensors", "language_model/model.safetensors"])
+@pytest.mark.parametrize("weights", ["model.safetensors", "tokenizer.json"])
 def test_a_full_disk_in_the_last_save(tmp_path, capsys, weights):
     command, run = (*training_command(tmp_path), "--steps", 1), tmp_path / "run"
     assert run_cli(capsys, *command)[0] == 0
@@ -182,10 +182,11 @@ def test_a_full_disk_in_the_last_save(tmp_path, capsys, weights):
 
 
 def test_saving_over_a_vlm_drops_its_stale_files_only(tmp_path):
-    vlm = VideoLM.from_pretrained(VLM)
+    vlm = VideoLM.from_pretrained(shutil.copytree(VLM, tmp_path, dirs_exist_ok=True))
+    (notes := tmp_path / "language_model" / "notes.txt").touch()
     vlm.tokenizer.chat_template = "{{ messages }}"
     vlm.save_pretrained(tmp_path)
-    (notes := tmp_path / "language_model" / "notes.txt").touch()
+    assert list(notes.parent.iterdir()) == [notes] and not (tmp_path / "video_lm.json").exists()
     VideoLM.from_pretrained(VLM).save_pretrained(tmp_path)
     assert (VideoLM.from_pretrained(tmp_path).tokenizer.chat_template, notes.exists()) == (None, True)
 

@@ -1,12 +1,14 @@
 """Our tower inside transformers' Kimi."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from helpers import random_patches, relative_error, run_example, tiny_kimi
+from moonvit3d import Encoder, MoonViT3D
 from moonvit3d.model.tower import Tower
 from moonvit3d.vlm import swap_vision_tower
 
@@ -60,6 +62,29 @@ def test_a_swapped_model_trains_saves_and_loads(inputs, tmp_path):
     other = swap_vision_tower(tiny_kimi())
     other.load_state_dict(loaded.state_dict())
     assert relative_error(other(**inputs).logits, expected) < 1e-5
+
+
+@torch.no_grad()
+def test_a_tuned_encoder_goes_back_into_kimi(inputs, tmp_path):
+    (model := tiny_kimi()).save_pretrained(tmp_path / "kimi")
+    encoder, before = Encoder.from_pretrained(tmp_path / "kimi"), model(**inputs).logits
+    assert relative_error(swap_vision_tower(model, encoder)(**inputs).logits, before) < 1e-5
+
+    for parameter in encoder.model.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    swap_vision_tower(model, encoder).save_pretrained(tmp_path / "tuned")
+    stock = transformers.Kimi_K25ForConditionalGeneration.from_pretrained(tmp_path / "tuned")
+    assert (
+        relative_error(stock(**inputs).logits, model(**inputs).logits)
+        < 1e-5
+        < relative_error(stock(**inputs).logits, before)
+    )
+    assert Encoder.from_pretrained(tmp_path / "tuned").model.identity.fingerprint == encoder.model.identity.fingerprint
+
+    with pytest.raises(ValueError, match="frames_apart=True"):
+        swap_vision_tower(model, Encoder.from_pretrained(tmp_path / "kimi", frames_apart=True))
+    with pytest.warns(UserWarning, match="Kimi keeps its own"):
+        swap_vision_tower(model, MoonViT3D(replace(encoder.config, text_hidden_size=5)))
 
 
 def test_other_models_are_refused():

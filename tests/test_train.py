@@ -4,20 +4,32 @@ import json
 import shlex
 import shutil
 import signal
+from collections import defaultdict
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import K25, MEDIA, SAMPLE, relative_error, run_cli, run_python, tiny_language_model, torchrun
-from moonvit3d import Encoder
+from helpers import (
+    K25,
+    MEDIA,
+    SAMPLE,
+    relative_error,
+    run_cli,
+    run_python,
+    single_frame_vlm,
+    tiny_language_model,
+    torchrun,
+)
+from moonvit3d import Encoder, Sampling
 from moonvit3d.model.tower import Tower
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.training import answers
 from moonvit3d.training.conversations import read_conversations_file
 from moonvit3d.training.data import batch_for
 from moonvit3d.vlm import VideoLM
-from moonvit3d.vlm.prompts import PLACEHOLDER, Message
+from moonvit3d.vlm.conversations import substitute
+from moonvit3d.vlm.prompts import Message
 
 LINES = [
     {"question": "What moves?", "answer": "A block, slowly.", "media": "media/vfr.mp4"},
@@ -65,7 +77,7 @@ def scale_the_loss(monkeypatch, factors):
 def changed(output):
     before, after = (
         Encoder.from_pretrained(K25, device="cpu").model.state_dict(),
-        load_file(output / "model.safetensors"),
+        Encoder.from_pretrained(output).model.state_dict(),
     )
     return [name for name in before if name.startswith("tower.") and not torch.equal(before[name], after[name])]
 
@@ -87,13 +99,16 @@ def test_the_projector_learns_and_the_tower_runs_once_per_input(folder, tmp_path
 
 def test_the_loss_is_on_the_answer_only(folder, tiny):
     vlm, samples = VideoLM.attach(tiny, *tiny_language_model()), read_conversations_file(folder / "data.jsonl")
-    video = vlm.encoder.encode(samples[0].media[0])
-    rows = [vlm.prompts.label(samples[k].with_media(iter([MediaPlaceholder.of(video)]))) for k in (0, 4)]
+    video = vlm.encoder.encode(samples[0].files[0])
+    rows = [
+        vlm.prompts.label(substitute(samples[k].messages, defaultdict(lambda: MediaPlaceholder.of(video))))
+        for k in (0, 4)
+    ]
     labelled = [[token for token in labels if token >= 0] for _, labels in rows]
     assert vlm.tokenizer.batch_decode(labelled) == ["A block, slowly.<|im_end|>", "Five <|im_end|><|im_end|>"]
     expected = 0
     for (ids, labels), own, tokens in zip(rows, labelled, (video.tokens, None), strict=True):
-        expected += vlm.model(**vlm.prompts.pad([ids], [labels]), visual_tokens=tokens).loss * len(own)
+        expected += vlm.model(**vlm.prompts.inputs([ids], [], labels=[labels]), visual_tokens=tokens).loss * len(own)
     assert relative_error(answers.answer_loss(vlm, rows, video.tokens)[0], expected) < 1e-5
 
 
@@ -167,7 +182,8 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_checkpoint(folder, tmp_path, cap
 def test_a_file_saved_on_windows(folder):
     text = (folder / "data.jsonl").read_text(encoding="utf-8")
     (folder / "windows.jsonl").write_text(text + "\n\n  \n", encoding="utf-8-sig", newline="\r\n")
-    assert read_conversations_file(folder / "windows.jsonl") == read_conversations_file(folder / "data.jsonl")
+    windows, clean = (read_conversations_file(folder / name) for name in ("windows.jsonl", "data.jsonl"))
+    assert [(each.describe(), each.files) for each in windows] == [(each.describe(), each.files) for each in clean]
     (folder / "windows.jsonl").write_text(text, encoding="utf-16")
     with pytest.raises(ValueError, match="line 1 is not UTF-8"):
         read_conversations_file(folder / "windows.jsonl")
@@ -180,7 +196,7 @@ def test_every_bad_line_is_reported_before_anything_is_loaded(folder, tmp_path, 
         {"question": "Q"},
         good | {"answer": 4},
         good | {"media": "absent.mp4"},
-        good | {"video": "media/vfr.mp4"},
+        good | {"clip": "media/vfr.mp4"},
     ]
     lines = [json.dumps(LINES[0]), "", "{oops", *map(json.dumps, [*bad, good | {"media": "media/truncated.jpg"}, good])]
     (folder / "bad.jsonl").write_text("\n".join(lines))
@@ -191,8 +207,43 @@ def test_every_bad_line_is_reported_before_anything_is_loaded(folder, tmp_path, 
     assert [number for number in range(1, 11) if f"Line {number}:" in err] == [3, 4, 5, 6, 7, 8, 9]
 
 
-def test_a_sample_too_long_for_the_context_is_reported(folder, tmp_path, capsys):
-    assert "Line 1: is " in run_cli(capsys, *command(folder, tmp_path, "--fps", 100))[2]
+def test_a_text_too_long_for_the_context_is_reported(folder, tmp_path, capsys):
+    (folder / "long.jsonl").write_text(json.dumps(LINES[0] | {"answer": "word " * 3000}))
+    assert "Line 1: " in run_cli(capsys, "train", folder / "long.jsonl", *command(folder, tmp_path)[2:])[2]
+
+
+@pytest.mark.filterwarnings("ignore:.*so it is sampled with max_tokens")
+@pytest.mark.parametrize("mode", ["projector", "tower"])
+@pytest.mark.parametrize("single_frames", [False, True])
+def test_the_command_and_trainers_collator_see_the_same_frames(
+    folder, tmp_path, capsys, monkeypatch, single_frames, mode
+):
+    def row(content, **columns):
+        return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "A."}], **columns}
+
+    video, frames = str(SAMPLE), [str(MEDIA / name) for name in ("exif_2.jpg", "progressive.jpg", "exif_3.jpg")]
+    rows = [
+        row("<video>What is at 0:03?", videos=[video]),
+        row("What?", images=frames[:1]),
+        row([{"type": "video", "video": video, "video_start": 1, "video_end": 3}]),
+        row("What?", videos=[frames]),
+        row([{"type": "video", "video": frames, "fps": 1}]),
+        {"prompt": "What?", "completion": "B.", "video": video, **({} if single_frames else {"fps": 30})},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    vlm = single_frame_vlm(context=600)
+    vlm.sampling = Sampling(max_patches=36)
+    vlm.model.configure_vision(vlm.encoder.config.with_method(single_frames))
+    vlm.save_pretrained(tmp_path / "vlm")
+    options = "--model", tmp_path / "vlm", "-o", tmp_path / "run", "--steps", 1, "--batch-size", 6, "--train", mode
+    assert run_cli(capsys, "train", tmp_path / "rows.jsonl", *options, "--workers", 0)[0] == 0
+
+    # Training the tower asks for joint attention.
+    vlm = VideoLM.from_pretrained(tmp_path / "vlm", frames_apart=False if mode == "tower" else None)
+    assert metrics(tmp_path / "run") == [pytest.approx(vlm.model(**vlm.processor.collate(rows)).loss.item(), rel=1e-5)]
+    trained = VideoLM.from_pretrained(tmp_path / "run")
+    assert trained.sampling == vlm.sampling
+    assert torch.equal(trained.processor.collate(rows)["input_ids"], vlm.processor.collate(rows)["input_ids"])
 
 
 def test_training_never_overwrites_a_model(folder, tmp_path, capsys, tiny):
@@ -219,9 +270,10 @@ def test_a_run_that_ended_before_its_first_checkpoint_starts_again(folder, tmp_p
     assert (run_cli(capsys, *command(folder, tmp_path, "--steps", 1))[0], metrics(tmp_path, "step")) == (0, [1])
 
 
-def test_the_suggested_command_repeats_the_sampling_that_the_model_does_not_store(folder, tmp_path, capsys):
+def test_the_result_stores_its_sampling(folder, tmp_path, capsys):
     out = run_cli(capsys, *command(folder, tmp_path / "my vlm", "--steps", 1, "--fps", 0.5, "--skip-unchanged"))[1]
-    assert shlex.split(out)[-3:] == ["--model", str(tmp_path / "my vlm"), "--skip-unchanged"]
+    assert shlex.split(out)[-2:] == ["--model", str(tmp_path / "my vlm")]
+    assert Encoder.from_pretrained(tmp_path / "my vlm").sampling == Sampling(fps=0.5, skip_unchanged=True)
     assert Encoder.from_pretrained(tmp_path / "my vlm").encode(SAMPLE).grid_thw[:, 0].sum() == 3  # 6 s at 0.5 fps
 
 
@@ -244,7 +296,7 @@ def test_toggle_holds_only_solved_samples_to_the_budget(folder, tmp_path, capsys
     sizes, loss = [], answers.answer_loss
 
     def solving_the_video(vlm, rows, tokens):
-        sizes.append(sorted(ids.count(PLACEHOLDER) for ids, _ in rows))
+        sizes.append(sorted(ids.count(vlm.prompts.image_token_id) for ids, _ in rows))
         lengths = [sum(token >= 0 for token in labels) for _, labels in rows]
         return loss(vlm, rows, tokens)[0], [length == max(lengths) for length in lengths]
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from helpers import K25, MEDIA, noise, run_cli, run_python, tiny_siglip, torchrun
 from material import write_video
 from moonvit3d import Encoder, Sampling, pack, plan
+from moonvit3d.checkpoints.families.family import with_time_table
 from moonvit3d.cli.options import sampling_flags
 from moonvit3d.evaluation import evaluate
 from moonvit3d.index import build_index, search
@@ -64,7 +65,7 @@ def train(capsys, *arguments, **options):
 
 def changed(folder, output):
     before, after = (
-        Encoder.from_pretrained(folder / "siglip").model.state_dict(),
+        with_time_table(Encoder.from_pretrained(folder / "siglip").model.state_dict()),
         load_file(output / "model.safetensors"),
     )
     return {name for name in after if name not in before or not torch.equal(before[name], after[name])}

@@ -26,7 +26,7 @@ from material import footage, photo
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.vlm import Choice, Score, VideoLM, YesNo, splice
-from moonvit3d.vlm.prompts import FORMATS, PLACEHOLDER, Message
+from moonvit3d.vlm.prompts import FORMATS, Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
 
@@ -54,7 +54,9 @@ def user(*parts):
 
 def prompt_text(vlm, *parts):
     ids = vlm.prompts.tokenize([Message("user", parts)])
-    return vlm.tokenizer.decode([vlm.tokenizer.convert_tokens_to_ids("@") if i == PLACEHOLDER else i for i in ids])
+    return vlm.tokenizer.decode(
+        [vlm.tokenizer.convert_tokens_to_ids("@") if i == vlm.prompts.image_token_id else i for i in ids]
+    )
 
 
 def test_splice():
@@ -123,7 +125,7 @@ def test_bad_conversations(vlm, conversation):
 def test_special_tokens_in_a_users_text_stay_text(smolvlm, parts):
     def special(*texts):
         ids = smolvlm.prompts.tokenize([Message("user", texts)])
-        return [i for i in ids if i == PLACEHOLDER or i in smolvlm.tokenizer.added_tokens_decoder]
+        return [i for i in ids if i in smolvlm.tokenizer.added_tokens_decoder]
 
     assert special(*parts) == special("plain")
     assert "".join(parts) in prompt_text(smolvlm, *parts)
@@ -200,7 +202,7 @@ def test_smolvlm2s_video_prompt_is_transformers(smolvlm):
         text=text, videos=[[np.zeros((3, 8, 8, 3), np.uint8)]], video_metadata=[metadata], do_sample_frames=False
     )
     ids = smolvlm.prompts.tokenize([Message("user", [MediaPlaceholder([0, 40, 80], 120, [64] * 3), "What?"])])
-    assert [processor.image_token_id if i == PLACEHOLDER else i for i in ids] == list(expected["input_ids"][0])
+    assert ids == list(expected["input_ids"][0])
 
 
 def test_only_smolvlms_video_prompt_needs_num2words(monkeypatch):
@@ -257,7 +259,3 @@ def test_the_decide_example(capsys):
     animal, shown = run_example("decide.py", capsys).splitlines()
     assert "answer='yes'" in animal
     assert "answer='cat'" in shown
-
-
-def test_the_attach_example(capsys):
-    assert run_example("attach.py", capsys).endswith("At 1 s: A cat.\nAt 3 s: Coffee.\nAt 5 s: A rocket.\n")

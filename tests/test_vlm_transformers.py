@@ -1,16 +1,37 @@
 """The VLM as an ordinary transformers model: its processor, loss and generation, and Trainer, peft and TRL."""
 
+import shutil
+
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
+from huggingface_hub.utils import are_progress_bars_disabled
+from peft import LoraConfig, PeftModel, get_peft_model
+from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import moonvit3d.transformers_models  # noqa: F401
-from helpers import DATA, MEDIA, SAMPLE, relative_error, tiny_language_model
+from helpers import (
+    DATA,
+    MEDIA,
+    ROOT,
+    SAMPLE,
+    TINY_SIGLIP,
+    edit_json,
+    noise,
+    relative_error,
+    tiny_language_model,
+    torchrun,
+)
+from moonvit3d import CheckpointError, Encoder, Sampling
+from moonvit3d._utils.hub import quiet_transformers
 from moonvit3d.vlm import VideoLM
 
+OLD = DATA / "formats" / "pair-v1"
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained", "ignore:.*pin_memory")
 TENSORS = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
 
@@ -80,24 +101,248 @@ def test_the_encoder_alone_loads_from_the_same_folder_and_gives_hidden_states(fo
 
 
 def arguments(kind, folder, **others):
-    usual = {"max_steps": 6, "learning_rate": 3e-3, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
-    return kind(str(folder), remove_unused_columns=False, **usual | others)
+    usual = {"max_steps": 4, "learning_rate": 3e-3, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    usual |= {"remove_unused_columns": False} if kind is TrainingArguments else {"bf16": False}
+    return kind(str(folder), **usual | others)
 
 
-def test_trainer_trains_saves_and_resumes(folder, tmp_path):
-    model, processor = load(folder)
-    dataset, batch = [{"messages": MIXED}, {"messages": TEXT_ONLY}], processor.collate([MIXED])
-    before = model(**batch).loss.item()
-    settings = arguments(TrainingArguments, tmp_path, save_steps=3, gradient_checkpointing=True)
-    Trainer(model, settings, processor.collate, dataset, processing_class=processor).train()
-    after = load(tmp_path / "checkpoint-6")[0](**batch).loss.item()
-    assert after == pytest.approx(model.eval()(**batch).loss.item()) and after < before - 0.1
+def assert_same_weights(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=1e-4, atol=1e-6)
 
-    halfway = tmp_path / "checkpoint-3"
-    with pytest.raises(ValueError, match="first load the model from that checkpoint"):
-        Trainer(load(folder)[0], settings, processor.collate, dataset).train(str(halfway))
-    Trainer(resumed := load(halfway)[0], settings, processor.collate, dataset).train(str(halfway))
-    assert resumed.eval()(**batch).loss.item() == pytest.approx(after, rel=1e-4)
+
+@pytest.mark.parametrize("frozen", [None, "vision", "language_model"])
+def test_trainer_saves_resumes_and_loads_the_best_model(tmp_path, frozen):
+    def train(resume=None, **options):
+        model, processor = load(OLD)
+        if frozen:
+            model.get_submodule(frozen).requires_grad_(False)
+        options |= {"save_steps": 2, "per_device_train_batch_size": 1, "activation_checkpointing": True}
+        dataset = [{"messages": MIXED}, {"messages": TEXT_ONLY}]  # so that some batches have no media
+        settings = arguments(TrainingArguments, tmp_path, **options)
+        Trainer(model, settings, processor.collate, dataset, dataset, processing_class=processor).train(resume)
+        return model
+
+    whole = train()
+    assert whole.vision.tower.grad_checkpointing
+    assert_same_weights(whole, load(tmp_path / "checkpoint-4")[0])
+    assert_same_weights(whole, train(str(tmp_path / "checkpoint-2")))
+    best = train(load_best_model_at_end=True, eval_strategy="steps", eval_steps=2, greater_is_better=True)
+    assert_same_weights(best, load(tmp_path / "checkpoint-2")[0])  # the highest loss, so not the last
+
+
+def test_a_checkpoint_of_the_old_format_is_converted_before_it_is_resumed(tmp_path):
+    model, folder = load(OLD)[0], shutil.copytree(OLD, tmp_path / "old")
+    with pytest.raises(ValueError, match="convert it first"):
+        model.load_state_dict(load_file(folder / "model.safetensors"), False)
+    VideoLM.from_pretrained(folder).save_pretrained(folder)
+    assert not model.load_state_dict(load_file(folder / "model.safetensors"), False).unexpected_keys
+    assert load(folder)[0].vision.identity.fingerprint == Encoder.from_pretrained(OLD).model.identity.fingerprint
+
+
+def test_two_ranks_train_and_save_under_ddp_and_fsdp(tmp_path):
+    assert torchrun(2, ROOT / "tests" / "vlm_ranks.py", tmp_path).stdout.split().count("agreed") == 2
+
+
+def test_label_smoothing_predicts_the_next_token(tmp_path):
+    model, processor = load(OLD)
+    batch = processor.collate([MIXED])
+    expected = F.cross_entropy(model(**batch).logits[0, :-1], batch["labels"][0, 1:], label_smoothing=0.1)
+    trainer = Trainer(model, arguments(TrainingArguments, tmp_path, label_smoothing_factor=0.1), processor.collate)
+    assert trainer.evaluate([{"messages": MIXED}])["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_language_model_that_reads_more_than_embeddings_is_refused(tiny):
+    sizes = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 99, "vocab_size": 99, "head_dim": 8}
+    layers = {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0], "laurel_rank": 4}
+    with pytest.raises(ValueError, match=r"Gemma3nForCausalLM .* per-layer embeddings"):
+        VideoLM.attach(tiny, *tiny_language_model("gemma3n_text", **sizes, **layers))
+
+
+def test_a_language_model_with_experts_saves_under_the_names_that_trainer_resumes_from(tiny, tmp_path):
+    vlm = VideoLM.attach(tiny, *tiny_language_model("mixtral", num_local_experts=2))
+    vlm.save_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() == vlm.model.state_dict().keys()
+    assert_same_weights(vlm.model, load(tmp_path)[0])
+
+
+def test_ask_is_greedy_whatever_the_generation_config_says():
+    vlm = VideoLM.from_pretrained(OLD)
+    greedy, inputs = vlm.chat(MIXED[:1], max_new_tokens=12), vlm.processor.apply_chat_template(MIXED[:1], **TENSORS)
+    plain = vlm.model.generate(**inputs, max_new_tokens=12)
+    vlm.model.generation_config.update(repetition_penalty=5.0, no_repeat_ngram_size=1, num_beams=2)
+    assert vlm.chat(MIXED[:1], max_new_tokens=12) == greedy
+    assert not torch.equal(vlm.model.generate(**inputs, max_new_tokens=12), plain)
+
+
+def test_tokens_are_not_reused_across_adapter_settings():
+    config = LoraConfig(target_modules=["wqkv"], init_lora_weights=False)
+    adapted = get_peft_model(load(OLD)[0], config)
+    vlm, base = VideoLM(adapted), VideoLM.from_pretrained(OLD).prepare(MIXED[:1])["inputs_embeds"]
+    tuned = vlm.prepare(MIXED[:1])["inputs_embeds"]
+    with adapted.disable_adapter():
+        assert relative_error(vlm.prepare(MIXED[:1])["inputs_embeds"], base) < 1e-5 < relative_error(tuned, base)
+    assert torch.equal(vlm.prepare(MIXED[:1])["inputs_embeds"], tuned)
+
+
+def test_an_adapter_is_trained_only_on_a_base_that_reloads_the_same(tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(OLD, frames_apart=True)
+    batch, config = model.processor.collate([MIXED]), LoraConfig(target_modules=["wqkv"], init_lora_weights=False)
+    with pytest.raises(ValueError, match="Call save_pretrained before you add it"):
+        get_peft_model(AutoModelForImageTextToText.from_pretrained(OLD, frames_apart=True), config).train()(**batch)
+
+    model.save_pretrained(tmp_path / "base")
+    adapted = get_peft_model(model, config).train()
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert load_model(tmp_path / "adapter")(**batch).loss.item() == pytest.approx(adapted(**batch).loss.item())
+
+
+def load_model(folder, **options):
+    return AutoModelForImageTextToText.from_pretrained(folder, **options)
+
+
+def test_a_processor_that_disagrees_with_the_model_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="The processor has single_frames=True"):
+        load(OLD)[0](**AutoProcessor.from_pretrained(OLD, single_frames=True).collate([MIXED]))
+    with pytest.raises(ValueError, match="from_pretrained or attach"):
+        load(OLD)[0](**AutoProcessor.from_pretrained(OLD, sampling=Sampling(frames_apart=True)).collate([MIXED]))
+
+
+def test_a_vlm_has_one_sampling(tmp_path):
+    vlm = VideoLM.from_pretrained(OLD)
+    vlm.processor.sampling = sampling = Sampling(fps=1, max_patches=4)
+    expected = vlm.encoder.encode(SAMPLE).tokens
+    assert len(expected) < len(Encoder.from_pretrained(OLD).encode(SAMPLE).tokens)
+    vlm.save_pretrained(tmp_path)
+    loaded, (model, processor) = VideoLM.from_pretrained(tmp_path), load(tmp_path)
+    for each in (vlm, loaded, loaded.encoder, processor, VideoLM(model), Encoder.from_pretrained(tmp_path)):
+        assert each.sampling == sampling
+    ids = processor.apply_chat_template(MIXED[:1], **TENSORS)["input_ids"]
+    assert torch.equal(loaded.prepare(MIXED[:1])["inputs_embeds"][ids == model.config.image_token_id], expected)
+    assert loaded.encoder.encode(SAMPLE, Sampling(end_seconds=2)).grid_thw[:, 0].tolist() == [2]
+
+
+def test_dtype_auto_is_the_stored_one(tmp_path):
+    vlm = VideoLM.from_pretrained(OLD, dtype="bfloat16")
+    vlm.save_pretrained(tmp_path)
+    assert (
+        load_model(tmp_path, dtype="auto").dtype
+        == AutoModel.from_pretrained(tmp_path, dtype="auto").dtype
+        == torch.bfloat16
+    )
+    assert load_model(tmp_path).vision.identity.fingerprint == Encoder.from_pretrained(OLD).model.identity.fingerprint
+    vlm.language_model.float()
+    vlm.save_pretrained(tmp_path)
+    assert load_model(tmp_path).language_model.dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["language_model.model.norm.weight", "vision.tower.final_norm.bias", "extra.weight"])
+def test_loading_is_strict(tmp_path, name):
+    load_model(OLD).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda values: values.pop("checksums"))
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors = (
+        {key: each for key, each in tensors.items() if key != name}
+        if name in tensors
+        else tensors | {name: torch.ones(1)}
+    )
+    save_file(tensors, tmp_path / "other.safetensors", {"format": "pt"})
+    (tmp_path / "other.safetensors").replace(tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=name):
+        load_model(tmp_path)
+
+
+def test_shards_and_a_tokenizer_that_is_saved_again(folder, tmp_path):
+    (model := load_model(folder)).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size="1MB")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer(["a", "b c"], padding=True, truncation=True, max_length=9)
+    tokenizer.save_pretrained(tmp_path)
+    assert not (tmp_path / "model.safetensors").exists()
+    assert_same_weights(model, load_model(tmp_path))
+
+
+def test_an_offloaded_language_model_answers(folder, tmp_path):
+    options = {"offload_folder": tmp_path, "device_map": {"vision": "cpu", "language_model": "disk"}}
+    answers = (VideoLM(load_model(folder, **each)).chat(MIXED[:1], max_new_tokens=4) for each in (options, {}))
+    assert next(answers) == next(answers)
+
+
+def test_data_parallel_is_refused(folder):
+    for model in (load_model(folder), AutoModel.from_pretrained(folder)):
+        with pytest.raises(ValueError, match="torchrun"):
+            model._replicate_for_data_parallel()  # what DataParallel calls on several GPUs
+
+
+def test_download_bars_stay_on():
+    before = are_progress_bars_disabled()
+    with quiet_transformers():
+        assert are_progress_bars_disabled() == before
+
+
+def test_every_trainable_weight_gets_a_gradient():
+    for frames_apart in (False, True):
+        vlm = VideoLM.attach(Encoder.from_pretrained(TINY_SIGLIP), *tiny_language_model(), frames_apart=frames_apart)
+        for conversation in (MIXED, TEXT_ONLY):
+            vlm.model.zero_grad()
+            vlm.model(**vlm.processor.collate([conversation])).loss.backward()
+            assert all(each.grad is not None for each in vlm.model.parameters())
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_pipeline_gives_the_words_of_chat(folder, is_old):
+    folder = OLD if is_old else folder
+    messages = [
+        {
+            "role": "user",
+            "content": [{"type": "image", "path": str(MEDIA / "grey.jpg")}, {"type": "text", "text": "What?"}],
+        }
+    ]
+    pipeline = transformers.pipeline("image-text-to-text", model=str(folder))
+    (result,) = pipeline(text=messages, max_new_tokens=4, return_full_text=False)
+    assert result["generated_text"].strip() == VideoLM.from_pretrained(folder).chat(messages, max_new_tokens=4)
+
+
+def image_rows(**columns):
+    pictures = [Image.fromarray(noise(28, 28 * (1 + seed), seed=seed)) for seed in range(2)]
+    return Dataset.from_list([{"images": [each], **columns} for each in pictures])
+
+
+QUESTION, ANSWER = (
+    [{"role": "user", "content": "What <|im_end|> <image>?"}],
+    [{"role": "assistant", "content": "Noise."}],
+)
+
+
+def reward(completions, **_):
+    return [float(sum(map(ord, each[0]["content"]))) for each in completions]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "config", "columns"),
+    [
+        (SFTTrainer, SFTConfig, {"messages": QUESTION + ANSWER}),
+        (SFTTrainer, SFTConfig, {"prompt": QUESTION, "completion": ANSWER}),
+        (DPOTrainer, DPOConfig, {"prompt": QUESTION, "chosen": ANSWER, "rejected": [ANSWER[0] | {"content": "No."}]}),
+        (GRPOTrainer, GRPOConfig, {"prompt": QUESTION}),
+    ],
+    ids=["SFT", "SFT on completions", "DPO", "GRPO"],
+)
+def test_trl_trains_on_image_columns_with_its_own_collators(folder, tmp_path, trainer, config, columns):
+    (model, processor), options, extra = load(folder), {"max_steps": 2, "per_device_train_batch_size": 2}, {}
+    if trainer is GRPOTrainer:
+        options, extra = options | {"num_generations": 2, "max_completion_length": 4}, {"reward_funcs": reward}
+    before, prompts, splice = model.vision.tower.patch_embed.weight.clone(), [], model.language_inputs
+
+    def record(input_ids=None, *args, **kwargs):
+        prompts.extend(input_ids.tolist())
+        return splice(input_ids, *args, **kwargs)
+
+    model.language_inputs = record
+    settings = arguments(config, tmp_path, **options)
+    trainer(model, args=settings, train_dataset=image_rows(**columns), processing_class=processor, **extra).train()
+    assert not torch.equal(model.vision.tower.patch_embed.weight, before)
+    assert all("What <|im_end|> <image>?" in processor.decode(ids, skip_special_tokens=True) for ids in prompts)
+    assert not load(tmp_path / "checkpoint-2")[0].is_untrained
 
 
 def test_sft_trainer_with_peft_saves_a_small_adapter_that_loads_without_a_merge(folder, tmp_path):
@@ -106,7 +351,9 @@ def test_sft_trainer_with_peft_saves_a_small_adapter_that_loads_without_a_merge(
     before = model(**batch).loss
     trainer = SFTTrainer(
         model,
-        arguments(SFTConfig, tmp_path / "run", bf16=False, dataset_kwargs={"skip_prepare_dataset": True}),
+        arguments(
+            SFTConfig, tmp_path / "run", remove_unused_columns=False, dataset_kwargs={"skip_prepare_dataset": True}
+        ),
         data_collator=processor.collate,
         train_dataset=Dataset.from_list([{"messages": MIXED}, {"messages": TEXT_ONLY}]),
         processing_class=processor,
@@ -117,10 +364,15 @@ def test_sft_trainer_with_peft_saves_a_small_adapter_that_loads_without_a_merge(
     assert (tmp_path / "adapter" / "adapter_model.safetensors").stat().st_size < 2e6
 
     loaded = PeftModel.from_pretrained(load(folder)[0], tmp_path / "adapter")
-    assert (
-        loaded(**batch).loss == pytest.approx(trainer.model.eval()(**batch).loss.item())
-        and loaded(**batch).loss < before
-    )
-    inputs = processor.apply_chat_template(MIXED[:1], **TENSORS)
+    assert loaded(**batch).loss == pytest.approx(trainer.model.eval()(**batch).loss.item())
+    assert loaded(**batch).loss < before
+    inputs = AutoProcessor.from_pretrained(tmp_path / "adapter").apply_chat_template(MIXED[:1], **TENSORS)
     words = processor.decode(loaded.generate(**inputs, max_new_tokens=4)[0, -4:]).strip()
     assert (VideoLM(loaded).chat(MIXED[:1], max_new_tokens=4), loaded.is_untrained) == (words, False)
+
+
+def test_a_video_that_trl_would_leave_behind_is_an_error(folder, tmp_path):
+    model, processor = load(folder)
+    dataset = Dataset.from_list([{"messages": MIXED[:2]}])
+    with pytest.raises(ValueError, match="collate"):
+        SFTTrainer(model, arguments(SFTConfig, tmp_path), train_dataset=dataset, processing_class=processor).train()

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub.errors import FileMetadataError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from moonvit3d._utils.files import StrPath, expand_home, utf8_path
 from moonvit3d.errors import CheckpointError
@@ -13,6 +14,21 @@ if TYPE_CHECKING:
     import torch
 
 USE_A_FOLDER = "or download the model elsewhere and pass its local folder"
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
+_FROM_AUTO_CLASSES = (
+    "_from_auto",
+    "trust_remote_code",
+    "adapter_kwargs",
+    "name_or_path",
+    "use_safetensors",
+)
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """transformers' Auto classes pass their own defaults along. An option that is set and means nothing is refused."""
+    if unknown := [name for name, value in options.items() if value and name not in HUB_OPTIONS + _FROM_AUTO_CLASSES]:
+        raise ValueError(f"A moonvit3d model does not load with the option {unknown[0]}. Leave it out.")
+    return {name: options[name] for name in HUB_OPTIONS if name in options}
 
 
 def _find_response(error: BaseException | None) -> Any:
@@ -61,22 +77,29 @@ def explain_refusal(error: BaseException) -> str | None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Released configs hold unused token ids that transformers warns about, and nobody can act on."""
+    """Released configs hold unused token ids that transformers warns about. Only downloads keep their bars."""
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    had_download_bars = not are_progress_bars_disabled()
+
+    def restore_download_bars() -> None:  # transformers switches the hub's bars along with its own
+        (enable_progress_bars if had_download_bars else disable_progress_bars)()
+
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    restore_download_bars()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
+            restore_download_bars()
 
 
 @contextmanager
-def _loading(name: str, location: Any, problem: str) -> Iterator[Any]:
+def transformers_loading(name: str, location: Any, problem: str) -> Iterator[Any]:
     """Yields the location as transformers can take it. By cause it raises any class, down to a bare Exception."""
     is_folder = location is not None and expand_home(location).is_dir()
     try:
@@ -90,23 +113,47 @@ def _loading(name: str, location: Any, problem: str) -> Iterator[Any]:
         raise CheckpointError(f"{name}: {cause}") from error
 
 
-def load_strictly(
-    model_class: Any, name: str, location: Any, device: "torch.device | None" = None, **options: Any
-) -> Any:
-    """`from_pretrained`, which on its own fills missing tensors with random values and stays mapped to its files."""
-    with _loading(name, location, "cannot be loaded") as at:
-        model, report = model_class.from_pretrained(at, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise CheckpointError(f"{name}: tensors are missing, such as {missing[0]}. Download the checkpoint again.")
+def load_strictly(loader: Any, name: str, location: Any, *, exact: bool = False, **options: Any) -> tuple[Any, Any]:
+    """`from_pretrained`, which on its own fills missing tensors with random values and stays mapped to its files.
+
+    With `exact`, tensors that the model has no place for are refused too. Gives the model and transformers' report.
+    """
+    with transformers_loading(name, location, "cannot be loaded") as at:
+        model, report = loader.from_pretrained(at, output_loading_info=True, **options)
+    for problem in ("missing", "mismatched", *(["unexpected"] if exact else [])):
+        if keys := sorted(map(str, report[f"{problem}_keys"])):
+            raise CheckpointError(f"{name}: tensors are {problem}, such as {keys[0]}. Download the checkpoint again.")
 
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.to(device or tensor.device, copy=True)
-    return model.eval()
+        if tensor.is_cpu and tensor.is_floating_point():
+            tensor.data = tensor.data.clone()
+    return model, report
+
+
+def load_language_model(source: StrPath, *, device: "torch.device", dtype: "torch.dtype") -> tuple[Any, Any]:
+    """Load any causal language model strictly, without pickle or remote code.
+
+    Args:
+        source: A hub id or a folder.
+        device: Where it runs.
+        dtype: The dtype of its weights.
+
+    Returns:
+        The model, in evaluation mode, and its tokenizer.
+
+    Raises:
+        CheckpointError: Either cannot be loaded, or a tensor is missing.
+    """
+    from transformers import AutoModelForCausalLM
+
+    options: dict[str, Any] = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
+    model, _ = load_strictly(AutoModelForCausalLM, str(source), source, **options)
+    return model.to(device), load_tokenizer(str(source), source)
 
 
 def load_tokenizer(name: str, location: StrPath) -> Any:
     """From a hub id or a folder, without remote code. `name` is what an error calls it."""
     from transformers import AutoTokenizer
 
-    with _loading(name, location, "its tokenizer cannot be loaded") as at:
+    with transformers_loading(name, location, "its tokenizer cannot be loaded") as at:
         return AutoTokenizer.from_pretrained(at, trust_remote_code=False)

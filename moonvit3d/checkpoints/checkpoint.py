@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from einops import EinopsError
 
 from moonvit3d._utils.checks import check_format_version
 from moonvit3d._utils.files import StrPath
-from moonvit3d.checkpoints.families import moonshot, native
+from moonvit3d.checkpoints.families import moonshot, native, native_vlm
 from moonvit3d.checkpoints.families.family import Family, Tensors, with_time_weight
 from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM
 from moonvit3d.checkpoints.files import CheckpointFiles, Json
@@ -19,6 +20,7 @@ from moonvit3d.checkpoints.shards import find_index, read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
+from moonvit3d.sampling import Sampling
 
 _INFLATED = {"siglip": SIGLIP, "siglip_vision_model": SIGLIP_VISION, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
 _NAFLEX = ("siglip2", "siglip2_vision_model")  # SigLIP 2 at a fixed resolution has the type "siglip"
@@ -36,12 +38,29 @@ class Checkpoint:
             if self.family is native.NATIVE:
                 self.config, self.records = native.read_config(raw, files), native.fingerprinted_records(raw)
             else:
-                self.config, self.records = self.family.read_config(raw, read_preprocessor_config(files)), {}
+                preprocessor = {} if self.family is native_vlm.NATIVE_VLM else read_preprocessor_config(files)
+                self.config, self.records = self.family.read_config(raw, preprocessor), {}
             self.rounded_from: dict[str, str] = dict(raw.get("rounded_from", {}))  # see `IdentityTracker`
         self.text_encoder_files = None
         if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
             self.text_encoder_files = TextEncoderFiles(
                 files, raw.get("text_config") or {}, in_subfolder=self.family is native.NATIVE
+            )
+
+    @cached_property
+    def is_vlm(self) -> bool:
+        """Whether it has a language model that `VideoLM` can load."""
+        if self.family is native.NATIVE:
+            return self.files.find(native.VLM_DESCRIPTION, unknown_is_absent=True) is not None
+        return self.family in (SMOLVLM, native_vlm.NATIVE_VLM)
+
+    @property
+    def sampling(self) -> Sampling:
+        """The one that a VLM was saved with."""
+        has_own = self.is_vlm and self.family is not SMOLVLM
+        with self._translating_errors():
+            return Sampling.from_stored(
+                native_vlm.read_processor_settings(self.files).get("sampling", {}) if has_own else {}
             )
 
     def read(self) -> tuple[MoonViT3DConfig, Tensors]:
@@ -79,9 +98,11 @@ class Checkpoint:
     def _identify(self, raw: Json) -> Family:
         if native.recognises(raw):
             path = self.files.folder / "config.json"
-            check_format_version(raw["format_version"], native.FORMAT_VERSION, path, CheckpointError)
+            is_encoder = raw["model_type"] == native.MODEL_TYPE
+            newest = native.FORMAT_VERSION if is_encoder else native_vlm.FORMAT_VERSION
+            check_format_version(raw["format_version"], newest, path, CheckpointError)
             verify_manifest(self.files, "config.json", raw)
-            return native.NATIVE
+            return native.NATIVE if is_encoder else native_vlm.NATIVE_VLM
         if raw.get("model_type") in _INFLATED:
             return _INFLATED[raw["model_type"]]
         if raw.get("model_type") in _NAFLEX:

@@ -72,6 +72,15 @@ class CheckpointFiles:
                 raise self.checksum_error(name, manifest)
         return path
 
+    def require_weights(self) -> Path:
+        """Fetches and checks every weight file, and gives the folder, for a library that reads them itself."""
+        index = self.find("model.safetensors.index.json", unknown_is_absent=True)
+        shards = set(self.read_json(index).get("weight_map", {}).values()) if index else {"model.safetensors"}
+        for name in sorted(shards - {path.name for path in self._read}):
+            self.require(name)
+        self.find("generation_config.json", unknown_is_absent=True)
+        return self.folder
+
     def checksum_error(self, name: str, manifest: str) -> CheckpointError:
         """The error for a file that differs from its checksum in the JSON file `manifest`."""
         return CheckpointError(

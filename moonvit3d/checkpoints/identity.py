@@ -22,7 +22,7 @@ def _digest(tensor: Tensor) -> str:
 def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor], **records: object) -> str:
     """Stored files hold this value, so it must never change. Defaults are left out so that the config can grow.
 
-    `records` are the retired config fields of a model that an earlier release saved.
+    `records` are the retired config fields of a model that an earlier release saved, or the settings of adapters.
     """
     tensors = with_time_table(tensors)
     defaults = MoonViT3DConfig().to_dict() | {name: getattr(config, name) for name in UNFINGERPRINTED}
@@ -31,6 +31,13 @@ def fingerprint(config: MoonViT3DConfig, tensors: Mapping[str, Tensor], **record
     with ThreadPoolExecutor(4) as pool:
         digests = dict(zip(tensors, (map if is_serial else pool.map)(_digest, tensors.values()), strict=True))
     return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
+
+
+def adapter_settings(module: nn.Module) -> list[str]:
+    """Which of peft's adapters are on, and how strongly. That changes the result without changing a weight."""
+    names = ("active_adapter", "disable_adapters", "scaling")
+    layers = (each for each in module.modules() if hasattr(each, "adapter_layer_names"))
+    return [str([getattr(layer, name, None) for name in names]) for layer in layers]
 
 
 def change_stamp(module: nn.Module) -> tuple[object, ...]:
@@ -44,7 +51,7 @@ def change_stamp(module: nn.Module) -> tuple[object, ...]:
     for p in parameters:
         samples.setdefault(p.device, []).append(p.detach().flatten()[:: p.numel() // 61 + 1].float())
     values = (torch.cat(each).cpu().numpy().tobytes() for device, each in samples.items() if device.type != "meta")
-    return *counters, *values
+    return *counters, *values, adapter_settings(module)
 
 
 class IdentityTracker:
@@ -62,10 +69,15 @@ class IdentityTracker:
 
     def current(self, config: MoonViT3DConfig, model: nn.Module) -> ModelIdentity:
         if (stamp := change_stamp(model)) != self._stamp:  # also true of a copy, whose values are the same
-            if (as_held := fingerprint(config, model.state_dict())) != self._as_held:
+            adapters = {"adapters": settings} if (settings := adapter_settings(model)) else {}
+            if (as_held := fingerprint(config, model.state_dict(), **adapters)) != self._as_held:
                 self._identity, self._as_held = ModelIdentity(as_held, quantize=self._identity.quantize), as_held
             self._stamp = stamp
         return self._identity
+
+    @property
+    def quantize(self) -> str | None:
+        return self._identity.quantize
 
     @property
     def rounded_from(self) -> dict[str, str]:

@@ -95,7 +95,7 @@ def ask(
         print(result["answer"] if closed else "", *shares, sep="\n", flush=True)
         if times := result.get("looked_at"):
             listed = ", ".join(f"{int(seconds // 60)}:{seconds % 60:04.1f}" for seconds in times)
-            print(f"The video is too long to be shown whole. Looked at {listed}.", file=sys.stderr)
+            print(f"The question chose the frames. Looked at {listed}.", file=sys.stderr)
 
 
 def _find_media(folder: str) -> "Found":

@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -77,8 +76,10 @@ def train(
         command = ["evaluate", str(split)]
     else:
         command = ["index", "VIDEOS", "-o", "INDEX"]
-    stored = dict.fromkeys(("fps", "num_frames", "max_patches", "frames_per_group", "frames_apart"))
-    flags = ["--model", str(output), *sampling_flags(replace(sampling, **stored))]  # type: ignore[arg-type]
+    # A VLM stores its whole sampling, and an encoder stores these options.
+    stored = ["fps", "num_frames", "max_patches", "frames_per_group", "frames_apart"]
+    unstored = {name: value for name, value in sampling.to_dict().items() if name not in stored}
+    flags = ["--model", str(output), *([] if objective == "answers" else sampling_flags(Sampling(**unstored)))]
     print(f"Saved to {output}. Try: moonvit3d {shlex.join(command + flags)}")
 
 

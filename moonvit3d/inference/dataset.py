@@ -34,7 +34,7 @@ from moonvit3d.inference.pipeline import embed_each
 from moonvit3d.labels import Listing, read_listing
 from moonvit3d.media import isolated_decoding
 from moonvit3d.media.files import find_media, open_path, translating_os_errors
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling
 
 FORMAT, FORMAT_VERSION = "moonvit3d.dataset", 1
 _MANIFEST, _MATRIX, _TABLE, _EMBEDDINGS = "dataset.json", "vectors.npy", "vectors.csv", "embeddings"
@@ -118,7 +118,7 @@ def embed_dataset(
         raise ValueError(f"encoder must be an Encoder, not {encoder!r}. To load one, use Encoder.from_pretrained.")
     folder, model = expand_home(folder), encoder.model
     dtype = str(model.dtype).removeprefix("torch.")
-    settings = _Settings(model.identity, dtype, resolve_sampling(sampling, encoder.config), tokens)
+    settings = _Settings(model.identity, dtype, encoder.resolve(sampling), tokens)
     with exclusive_folder(folder), isolated_decoding():
         known = _read_manifest(folder, settings)
         files, failures = _identify([path for path, _ in listing.rows], known, progress)

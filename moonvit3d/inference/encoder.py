@@ -21,7 +21,7 @@ from moonvit3d.inference.runner import Runner
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
 from moonvit3d.model import MoonViT3D
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default
 
 MediaList = list[Any] | tuple[Any, ...]
 
@@ -33,18 +33,22 @@ class Encoder:
         model: The network.
         decoder: "pyav" or "decord".
         workers: Threads that open, decode and resize. By default as many as torch uses, up to 8.
+        sampling: The default, over which a call's is laid. A VLM's encoder has the VLM's.
 
     Raises:
         ValueError: An argument is of the wrong kind.
     """
 
-    def __init__(self, model: MoonViT3D, *, decoder: str = "pyav", workers: int | None = None) -> None:
+    def __init__(
+        self, model: MoonViT3D, *, decoder: str = "pyav", workers: int | None = None, sampling: Sampling | None = None
+    ) -> None:
         if not isinstance(model, MoonViT3D):
             raise ValueError(f"Encoder takes a MoonViT3D, not {model!r}. To load one, use Encoder.from_pretrained.")
         _check_feed(decoder, workers)
         self.model = model
         self.decoder = decoder
         self.workers = workers
+        self.sampling = sampling_or_default(sampling or model.saved_sampling)
 
     @classmethod
     def from_pretrained(
@@ -105,6 +109,10 @@ class Encoder:
     def config(self) -> MoonViT3DConfig:
         return self.model.config
 
+    def resolve(self, sampling: Sampling | None) -> Sampling:
+        """A call's sampling, filled in from the encoder's own, and then from the config."""
+        return resolve_sampling(sampling_or_default(sampling).over(self.sampling), self.config)
+
     @overload
     def encode(
         self, media: MediaList, sampling: Sampling | None = None, *,
@@ -150,7 +158,7 @@ class Encoder:
         """
         require_choice("on_error", on_error, ("raise", "return"))
         inputs = media if isinstance(media, list | tuple) else [media]
-        sampling = resolve_sampling(sampling, self.config)
+        sampling = self.resolve(sampling)
         jobs = [Job(each, sampling, keep_tokens=tokens) for each in inputs]
         outputs = []
         with progress_bar("Encoding", len(jobs), show=progress) as advance:
@@ -177,7 +185,7 @@ class Encoder:
         Raises:
             MediaError: As for `encode`, and so are the other errors.
         """
-        sampling, identity = resolve_sampling(sampling, self.config), self.model.identity
+        sampling, identity = self.resolve(sampling), self.model.identity
         batcher = pipeline.make_batcher(self.model, decoder=self.decoder, workers=self.workers, in_order=True)
         batcher.submit(Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged))
         batcher.close()

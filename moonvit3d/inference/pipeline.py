@@ -2,10 +2,10 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,6 +105,17 @@ def embed_each(
                 yield Result(None, event.error)
             else:
                 raise event.error
+
+
+def embed_all(model: MoonViT3D, jobs: Sequence[Job], **options: Any) -> list[Embedding]:
+    """As `embed_each`, but the first input that fails raises its error."""
+    embeddings = []
+    with closing(embed_each(model, jobs, **options)) as results:
+        for result in results:
+            if result.embedding is None:
+                raise result.error or AssertionError
+            embeddings.append(result.embedding)
+    return embeddings
 
 
 def _expected_groups(model: MoonViT3D, job: Job, started: Started) -> int:

@@ -56,7 +56,13 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
     sampling = sampling_or_default(sampling)
     with open_media(media) as source:
         require_length(source, "plan")
-        config = source_or_config if isinstance(source_or_config, MoonViT3DConfig) else read_config(source_or_config)
+        if isinstance(source_or_config, MoonViT3DConfig):
+            config = source_or_config
+        elif is_architecture(source_or_config):
+            config = read_config(source_or_config)
+        else:
+            checkpoint = open_checkpoint(source_or_config)
+            config, sampling = checkpoint.config, sampling.over(checkpoint.sampling)
         sampling = resolve_sampling(sampling, config)
         return _summarise(plan_input(source, config, sampling), config, sampling)
 

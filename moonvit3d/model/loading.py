@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import reduce
 from typing import TypeVar
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from moonvit3d._utils.checks import require_choice
 from moonvit3d._utils.console import printable
 from moonvit3d.checkpoints import Checkpoint
+from moonvit3d.checkpoints.families.family import TIME_WEIGHT
 from moonvit3d.checkpoints.identity import IdentityTracker, fingerprint
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
-from moonvit3d.model.backends.int8 import has_good_int8
+from moonvit3d.model.backends.int8 import check_int8, has_good_int8
 from moonvit3d.model.backends.primitives import has_bfloat16
+from moonvit3d.model.backends.selection import BACKENDS
 
 Model = TypeVar("Model", bound=nn.Module)
 logger = logging.getLogger(__name__)
@@ -38,13 +41,45 @@ def load_model(
     model, config, stored = read_strictly(checkpoint, build)
     # Copies, because the tensors are mapped from files that may be replaced while the model lives.
     model.load_state_dict({name: t.to(device, dtype, copy=True) for name, t in stored.items()}, assign=True)
+    return model.eval(), identify(checkpoint, config, stored, model)
 
+
+def identify(
+    checkpoint: Checkpoint, config: MoonViT3DConfig, stored: dict[str, Tensor], model: nn.Module
+) -> IdentityTracker:
+    """The identity of a model that was just filled with these tensors."""
+    dtype = next(model.parameters()).dtype
     as_stored = fingerprint(config, stored, **checkpoint.records)
     is_rounded = any(torch.promote_types(tensor.dtype, dtype) != dtype for tensor in stored.values())
     as_held = fingerprint(config, model.state_dict()) if is_rounded or checkpoint.records else as_stored
     files = checkpoint.files
     identity = ModelIdentity(checkpoint.rounded_from.get(as_stored, as_stored), files.source, files.revision)
-    return model.eval(), IdentityTracker(identity, as_held, model)
+    return IdentityTracker(identity, as_held, model)
+
+
+def stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
+    """The narrowest that holds them all. A time table does not count, since the loader makes it in float32."""
+    dtypes = (each.dtype for name, each in tensors.items() if each.is_floating_point() and TIME_WEIGHT not in name)
+    return reduce(torch.promote_types, dtypes)
+
+
+def resolve_running(
+    config: Callable[[], MoonViT3DConfig],
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    backend: str,
+    quantize: str | None,
+) -> tuple[torch.device, torch.dtype, str | None]:
+    """A loader's device, dtype and quantization. Bad options are refused before the config is asked for."""
+    require_choice("backend", backend, BACKENDS)
+    require_choice("quantize", quantize, (None, "int8", "auto"))
+    device = resolve_device("cpu" if device is None and (quantize == "int8" or backend == "cpu") else device)
+    wants_fastest, dtype = quantize == "auto" and dtype is None, resolve_dtype(dtype, device)
+    if quantize == "int8":
+        check_int8(device, dtype, backend)
+    if wants_fastest and device.type == "cpu" and backend != "triton":  # Triton's interpreter has no bfloat16
+        dtype, quantize = fastest_cpu_precision(config(), backend)
+    return device, dtype, quantize
 
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}

@@ -1,7 +1,8 @@
 """MoonViT-3D: the tower and its heads."""
 
 from collections.abc import Sequence
-from typing import Self
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,11 @@ from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint, save_checkpoint
 from moonvit3d.checkpoints.identity import IdentityTracker
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
-from moonvit3d.model.backends.int8 import check_int8, quantize_blocks
+from moonvit3d.model.backends.int8 import quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.batches import pack_clips
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
-from moonvit3d.model.loading import fastest_cpu_precision, load_model, resolve_device, resolve_dtype
+from moonvit3d.model.loading import load_model, resolve_running
 from moonvit3d.model.tower import Tower
 from moonvit3d.sampling import Sampling, sampling_or_default
 
@@ -39,6 +40,7 @@ class MoonViT3D(nn.Module):
         self.projector = Projector(config)
         self.vector_head = VectorHead(config)
         self.text_encoder_files: TextEncoderFiles | None = None
+        self.saved_sampling = Sampling()  # of the VLM that it was loaded from
         self.identity_tracker = IdentityTracker()
 
     def forward(
@@ -232,20 +234,13 @@ class MoonViT3D(nn.Module):
             CheckpointError: The checkpoint cannot be found, read or matched to its config.
             ValueError: The options cannot run here.
         """
-        require_choice("backend", backend, BACKENDS)
-        require_choice("quantize", quantize, (None, "int8", "auto"))
-        device = resolve_device("cpu" if device is None and (quantize == "int8" or backend == "cpu") else device)
-        wants_fastest, dtype = quantize == "auto" and dtype is None, resolve_dtype(dtype, device)
-        if quantize == "int8":
-            check_int8(device, dtype, backend)
-        checkpoint = open_checkpoint(
-            source, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
-        )
-        if wants_fastest and device.type == "cpu" and backend != "triton":  # Triton's interpreter has no bfloat16
-            dtype, quantize = fastest_cpu_precision(checkpoint.config, backend)
+        hub: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir, "token": token}
+        opened = cache(partial(open_checkpoint, source, local_files_only=local_files_only, **hub))
+        device, dtype, quantize = resolve_running(lambda: opened().config, device, dtype, backend, quantize)
+        checkpoint = opened()
         checkpoint.config = checkpoint.config.with_method(frames_apart)
         model, identity = load_model(checkpoint, lambda config: cls(config, backend=backend), device, dtype)
-        model.tower.warns_of_order = frames_apart is None
+        model.tower.warns_of_order, model.saved_sampling = frames_apart is None, checkpoint.sampling
         model.identity_tracker, model.text_encoder_files = identity, checkpoint.text_encoder_files
         if quantize == "int8":
             model.quantize_int8()

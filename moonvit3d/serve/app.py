@@ -30,7 +30,7 @@ from moonvit3d.serve.schemas import ChatRequest, EmbeddingRequest, describe, par
 from moonvit3d.serve.settings import ServerSettings
 from moonvit3d.serve.worker import Worker
 from moonvit3d.vlm import VideoLM
-from moonvit3d.vlm.language_files import is_vlm, read_prompt_format
+from moonvit3d.vlm.engine import lone_tower_format
 
 _IDLE_SECONDS = 75  # above the clients' and load balancers' own, or a request could meet a closing connection
 SHUTDOWN_SECONDS = 25  # within the 30 s that Kubernetes gives
@@ -158,9 +158,9 @@ def serve(source: str, loading: dict[str, Any], settings: ServerSettings) -> Non
     with bind(settings) as listener:
         checkpoint = open_checkpoint(source)
         may_be_kimi = checkpoint.config.time_embedding == "sinusoid" and checkpoint.config.frames_per_group > 1
-        if settings.engine and not may_be_kimi:  # whose projector may show only in its weights
-            read_prompt_format(checkpoint, checkpoint.config)  # refuses a model without one before it loads
-        kind = VideoLM if not settings.engine and is_vlm(checkpoint) else Encoder
+        if settings.engine and not (may_be_kimi or checkpoint.is_vlm):  # whose projector may show only in its weights
+            lone_tower_format(checkpoint.files.source, checkpoint.config)  # refuses a model without one before it loads
+        kind = VideoLM if not settings.engine and checkpoint.is_vlm else Encoder
         server = make_server(kind.from_pretrained(source, **loading), source, settings)
 
         warnings.simplefilter("always", UserWarning)  # to show each only once, Python would keep every text for ever

@@ -54,7 +54,7 @@ class ChatMedia:
         self._cache = EmbeddingCache(settings.cache_bytes)
         metrics.cache_bytes.set_function(lambda: self._cache.bytes)
         self._chooser = FrameChooser(settings.search_model, device=self._encoder.model.device)
-        if self.format.planner(None).knows_only_frames:
+        if self._encoder.config.single_frames:
             self._chooser.load()  # now, so that no request waits for a download
 
     async def encode(
@@ -76,7 +76,7 @@ class ChatMedia:
     def _plan(
         self, request: ChatRequest, turns: list[Message], sources: list[Source], planner: Planner
     ) -> PendingMedia:
-        model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling)
+        model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling).over(planner.sampling)
         # First, and without a token budget: to see which frames move or match, the planner may decode them all.
         check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
         planner = planner if sources else replace(planner, count_tokens=lambda _: 0)

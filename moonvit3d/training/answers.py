@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,26 +13,28 @@ from torch import Tensor
 from moonvit3d.evaluation import Accuracy
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.model.loading import resolve_dtype
-from moonvit3d.preprocess import MediaPlaceholder
-from moonvit3d.sampling import record_training
+from moonvit3d.preprocess.packing import PackInput
+from moonvit3d.sampling import Sampling, record_training, resolve_sampling, shows_single_frames
 from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
 from moonvit3d.training.conversations import Conversation
-from moonvit3d.training.data import check_lines, plan_media
+from moonvit3d.training.data import check_lines
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
 from moonvit3d.training.stages import CachedStage, Forward, LiveStage, Minibatch, autocast
 from moonvit3d.vlm import VideoLM, load_language_model
-from moonvit3d.vlm.prompts import IGNORED_LABEL, PLACEHOLDER
+from moonvit3d.vlm.conversations import Attachment, substitute
+from moonvit3d.vlm.fitting import View
+from moonvit3d.vlm.prompts import IGNORED_LABEL
 
 Labelled = tuple[list[int], list[int]]  # token ids and labels
 
 
 def answer_loss(vlm: VideoLM, rows: Sequence[Labelled], tokens: Tensor) -> tuple[Tensor, list[bool]]:
     """The cross-entropy summed over all labels, and for each row whether every labelled token is the likeliest."""
-    inputs = vlm.prompts.pad([ids[:-1] for ids, _ in rows], [labels[1:] for _, labels in rows])
+    inputs = vlm.prompts.inputs([ids[:-1] for ids, _ in rows], [tokens], labels=[labels[1:] for _, labels in rows])
     labels = inputs.pop("labels")
     positions = (labels != IGNORED_LABEL).any(0).nonzero()[:, 0]  # rows end together, so there are few
-    logits = vlm.model.logits_at(inputs | {"visual_tokens": tokens}, positions)
+    logits = vlm.model.logits_at(inputs, positions)
     labels = labels[:, positions].to(logits.device)
     is_right = ((logits.argmax(2) == labels) | (labels == IGNORED_LABEL)).all(1).tolist()
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), is_right
@@ -55,13 +57,12 @@ class AnswerObjective:
         self._vlm.language_model.requires_grad_(False)
         model = self._vlm.encoder.model
 
-        self.media: Sequence[Sequence[Path]] = [sample.media for sample in samples]
-        self.sampling = settle_sampling(options, model, resumed)
-        self.sampling = replace(self.sampling, split_at_motion=options.sampling.split_at_motion)
-        model.config = record_training(model.config, self.sampling, saw_groups=self._check_lengths() > 1)
-        self.sampling = replace(self.sampling, frames_apart=model.config.frames_apart)
+        self.media: Sequence[Sequence[Path]] = [sample.files for sample in samples]
+        sampling = settle_sampling(options, model, resumed)
+        self._vlm.model.configure_vision(model.config)
+        self._plan(sampling.over(self._vlm.sampling))
         self.stage = (
-            LiveStage(model, "tokens", self.sampling, options.workers)
+            LiveStage(model, "tokens", options.workers)
             if options.train == "tower"
             else CachedStage(model, "tokens", self._dtype, options.cache, ranks)
         )
@@ -70,22 +71,33 @@ class AnswerObjective:
         frozen = {"language_model_weights": weights_digest(self._vlm.language_model.parameters())}
         self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
 
+    def inputs(self, sample: int, is_budgeted: bool) -> list[PackInput]:
+        views = self._views[sample][-1 if is_budgeted else 0]
+        return [PackInput(each.media, view.sampling, view.samples) for each, view in views.items()]
+
     def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up.
 
         An answer is right if each of its tokens is the likeliest, so that greedy decoding would give it.
         """
-        ranks, own = self._ranks, [self._samples[index] for index in batch.own_samples]
+        ranks, prompts = self._ranks, self._vlm.prompts
         with autocast(self._device, self._dtype):
             placeholders, tokens = forward()
-        unused = iter(placeholders)
-        rows = [self._vlm.prompts.label(sample.with_media(unused)) for sample in own]
+        unused, chosen = iter(placeholders), (each.samples for each in batch.own_inputs)
+        rows = []
+        for index in batch.own_samples:
+            sample, views = self._samples[index], self._views[index][0]
+            own = {
+                each: view.placeholder if next(chosen) else made
+                for (each, view), made in zip(views.items(), unused, strict=False)
+            }
+            rows.append(prompts.label(substitute(sample.messages, own), **sample.template))
         answer_tokens = sum(ranks.all_gather(sum(len(labels) - labels.count(IGNORED_LABEL) for _, labels in rows)))
 
         total, used, is_right = 0.0, 0, list[bool]()
         size = max(1, math.ceil(len(rows) / self._options.gradient_accumulation))
         for first in range(0, len(rows), size):
-            count = sum(ids.count(PLACEHOLDER) for ids, _ in rows[first : first + size])
+            count = sum(ids.count(prompts.image_token_id) for ids, _ in rows[first : first + size])
             with autocast(self._device, self._dtype):
                 summed, results = answer_loss(self._vlm, rows[first : first + size], tokens[used : used + count])
             if count:
@@ -114,21 +126,23 @@ class AnswerObjective:
         )
         return vlm, encoder.model.identity.fingerprint
 
-    def _check_lengths(self) -> int:
-        """Also gives the most frames that any group has."""
-        frames = [1]
-        config, sampling, context = self._vlm.encoder.config, self.sampling, self._vlm.context_length
+    def _plan(self, sampling: Sampling) -> None:
+        """Chooses every sample's frames as the VLM's processor does, and makes that the way that the VLM runs."""
+        vlm, budget = self._vlm, self._options.toggle_tokens
+        samplings = [sampling, *([Sampling(max_tokens=budget).over(sampling)] if budget else [])]
 
-        @cache
-        def planned(path: Path) -> MediaPlaceholder:
-            input_plan = plan_media(path, config, sampling, self._options.toggle_tokens)
-            frames.append(max(input_plan.grids())[0])
-            return MediaPlaceholder.planned(input_plan, config, one_frame_per_group=sampling.splits_groups)
+        def fit(_line: int, sample: Conversation) -> list[dict[Attachment, View]]:
+            planner = replace(vlm.planner, count_tokens=partial(vlm.prompts.count, **sample.template))
+            fits = [planner.fit([sample.messages], each, 0).views for each in samplings]
+            placeholders = {each: view.placeholder for each, view in fits[0].items()}
+            planner.check_length([sample.messages], placeholders, 0)
+            vlm.prompts.label(substitute(sample.messages, placeholders), **sample.template)  # it must have an answer
+            return fits
 
-        def check(_line: int, sample: Conversation) -> None:
-            length = len(self._vlm.prompts.label(sample.with_media(map(planned, sample.media)))[0])
-            if context is not None and length > context:
-                raise ValueError(f"is {length:,} tokens, and the language model takes {context:,}. Set --max-tokens.")
-
-        check_lines(self._options.data, ((sample.line, sample) for sample in self._samples), check)
-        return max(frames)
+        # For each sample, its free views, and then those under Toggle's budget.
+        self._views = check_lines(self._options.data, ((sample.line, sample) for sample in self._samples), fit)
+        plans = (view.input_plan for fits in self._views for view in fits[0].values() if view.input_plan)
+        config = vlm.encoder.config
+        saw_groups = not shows_single_frames(sampling, config) and any(max(each.grids())[0] > 1 for each in plans)
+        vlm.model.configure_vision(record_training(config, resolve_sampling(sampling, config), saw_groups=saw_groups))
+        vlm.sampling = replace(sampling, frames_apart=None, start_seconds=None, end_seconds=None)

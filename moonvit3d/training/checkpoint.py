@@ -17,7 +17,7 @@ from moonvit3d.checkpoints.families.family import TIME_TABLE, TIME_WEIGHT
 from moonvit3d.config import TIME_GAIN, VIDEO_LIMITS, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.model import MoonViT3D
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
 
@@ -168,12 +168,12 @@ def identify_run(
 
 def settle_sampling(options: Options, model: MoonViT3D, resumed: RunIdentity | None) -> Sampling:
     """The run's sampling. A tower is trained on joint groups by default. A resumed run goes on as it began."""
-    given = options.sampling
+    given, model.tower.warns_of_order = options.sampling, False
     if resumed:
         model.config = replace(model.config, **resumed.video_limits | resumed.method)  # type: ignore[arg-type]
     elif options.train == "tower":
         given = given.over(Sampling(frames_apart=False))
-    return resolve_sampling(given, model.config)
+    return given
 
 
 def _json_digest(values: object) -> str:

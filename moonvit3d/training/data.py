@@ -5,7 +5,7 @@ import json
 import random
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -23,7 +23,7 @@ from moonvit3d.labels import (
     read_labels,
     warn_of_unknown_splits,
 )
-from moonvit3d.media import open_media
+from moonvit3d.media import Clip, open_media
 from moonvit3d.preprocess import InputPlan, plan_input
 from moonvit3d.sampling import Sampling
 
@@ -81,15 +81,19 @@ def require_text(values: dict[str, Any], key: str) -> str:
     return text
 
 
-def media_names(values: dict[str, Any]) -> list[str]:
-    """A line's media paths as they are written, or a ValueError."""
-    if "media" not in values and (keys := [key for key in values if key.strip().lower() in _MISTAKEN_FOR_MEDIA]):
+def media_names(values: dict[str, Any], applied: Collection[str] = ()) -> list[str]:
+    """A line's media paths as they are written, or a ValueError. The caller reads the `applied` keys."""
+    if keys := [key for key in values if key.strip().lower() in _MISTAKEN_FOR_MEDIA and key not in ("media", *applied)]:
         raise ValueError(f'has "{keys[0]}", which would be ignored. Call it "media".')
     media = values.get("media")
     names = [] if media is None else [media] if isinstance(media, str) else media
     if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
         raise ValueError('needs "media" as a path or a list of paths.')
     return names
+
+
+def media_files(media: Path | Clip) -> list[Path]:
+    return list(media.frames) if isinstance(media, Clip) else [media]
 
 
 def verify_media(path: Path) -> Path:

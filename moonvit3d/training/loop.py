@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -25,7 +24,7 @@ from moonvit3d.training.data import batch_for, read_pairs
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks, join_torchrun
 from moonvit3d.training.retrieval import RetrievalObjective
-from moonvit3d.training.stages import Forward, Input, Minibatch, make_batch
+from moonvit3d.training.stages import Forward, Minibatch, make_batch
 
 if TYPE_CHECKING:
     from moonvit3d.training.answers import AnswerObjective
@@ -148,10 +147,9 @@ class Trainer:
                 yield step, batch, forward
 
     def _batch(self, step: int) -> Minibatch:
-        options, media, free = self._options, self._objective.media, self._objective.sampling
-        budgeted = replace(free, max_tokens=options.toggle_tokens)
+        options, media = self._options, self._objective.media
         samples = batch_for(step, range(len(media)), options.batch_size, options.seed)
-        inputs = [[Input(p, budgeted if self._toggle.is_budgeted(i) else free) for p in media[i]] for i in samples]
+        inputs = [self._objective.inputs(sample, self._toggle.is_budgeted(sample)) for sample in samples]
         return make_batch(samples, inputs, self._ranks)
 
     def _step(self, step: int, batch: Minibatch, forward: Forward) -> dict[str, Any]:

@@ -15,12 +15,13 @@ from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
 from moonvit3d.model.loading import resolve_dtype
-from moonvit3d.sampling import record_training
+from moonvit3d.preprocess.packing import PackInput
+from moonvit3d.sampling import Sampling, record_training, resolve_sampling
 from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
 from moonvit3d.training.data import Pairs, check_lines, plan_media, write_split
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.training.stages import CachedStage, Forward, Input, LiveStage, Minibatch, autocast, make_batch
+from moonvit3d.training.stages import CachedStage, Forward, LiveStage, Minibatch, autocast, make_batch
 
 SPLIT_FILE = "moonvit3d-split.csv"
 _TEXTS_PER_CHUNK = 256
@@ -46,7 +47,7 @@ class RetrievalObjective:
         fingerprint, model.text_encoder_files = model.identity.fingerprint, text_files
 
         self.media: Sequence[Sequence[Path]] = [[example.path] for example in pairs.training]
-        self.sampling = settle_sampling(options, model, resumed)
+        self.sampling = resolve_sampling(settle_sampling(options, model, resumed), model.config)
         self._record_training()
 
         examples, dtype = pairs.training + pairs.held_out, resolve_dtype(options.dtype, device)
@@ -57,13 +58,17 @@ class RetrievalObjective:
         self.stage: CachedStage | LiveStage
         if options.train == "tower":
             self._drop_projector()
-            self.stage, self._dtype = LiveStage(model, "vectors", self.sampling, options.workers), dtype
+            self.stage, self._dtype = LiveStage(model, "vectors", options.workers), dtype
         else:
             self.stage, self._dtype = CachedStage(model, "vectors", dtype, options.cache, ranks), torch.float32
 
         lines = [[self._prompt(example.text), example.path.name] for example in pairs.training]
         frozen = {"text_encoder_weights": weights_digest(text_files.tensors().values())}
         self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
+
+    def inputs(self, sample: int, is_budgeted: bool) -> list[PackInput]:
+        budget = Sampling(max_tokens=self._options.toggle_tokens if is_budgeted else None)
+        return [PackInput(path, budget.over(self.sampling)) for path in self.media[sample]]
 
     def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
         """Each clip meets every different text of the global batch. It is right if one of its own ranks first."""
@@ -89,7 +94,7 @@ class RetrievalObjective:
             kind = "label"  # texts that repeat are classes, and with those a recall flatters: any one clip will do
         clips, size = list(dict.fromkeys(example.path for example in examples)), self._options.batch_size
         chunks = (list(range(len(clips))[first : first + size]) for first in range(0, len(clips), size))
-        batches = (make_batch(c, [[Input(clips[i], self.sampling)] for i in c], self._ranks) for c in chunks)
+        batches = (make_batch(c, [[PackInput(clips[i], self.sampling)] for i in c], self._ranks) for c in chunks)
         own: dict[int, Tensor] = {}
         for batch, forward in self.stage.load(batches):
             own |= zip(batch.own_samples, self._forward(forward).cpu(), strict=True)
@@ -146,7 +151,6 @@ class RetrievalObjective:
         config = record_training(model.config, sampling, saw_groups=max(frames[: len(trained)]) > 1)
         template = options.template or config.text_template or DEFAULT_TEMPLATE
         model.config = replace(config, text_template=template if self._pairs.kind == "label" else None)
-        self.sampling = replace(sampling, frames_apart=config.frames_apart)
 
     def _add_head(self, is_aligned: bool) -> None:
         """A new head ignores motion, and leaves the vectors as they are if they match the text encoder already."""

@@ -3,13 +3,13 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise, tee
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,33 +17,29 @@ from torch.utils.data import DataLoader, Dataset
 
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference.embedding import Embedding
-from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.jobs import Job
+from moonvit3d.inference.pipeline import embed_all
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import input_vectors
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.preprocess.packing import Packed, PackInput, pack_each
-from moonvit3d.sampling import Sampling
+from moonvit3d.training.data import media_files
 from moonvit3d.training.decoupled import DecoupledEncoder
 from moonvit3d.training.ranks import Ranks
 
 OutputKind = Literal["tokens", "vectors"]  # for a language model, or one for each input
 
 
-class Input(NamedTuple):
-    path: Path
-    sampling: Sampling
-
-
 class Minibatch(NamedTuple):
     """One step's samples, by index, and their media."""
 
     samples: list[int]  # of all ranks
-    inputs: list[Input]
+    inputs: list[PackInput]
     own_samples: list[int]  # of this rank
-    own_inputs: list[Input]
+    own_inputs: list[PackInput]
 
 
-def make_batch(samples: list[int], inputs: list[list[Input]], ranks: Ranks) -> Minibatch:
+def make_batch(samples: list[int], inputs: list[list[PackInput]], ranks: Ranks) -> Minibatch:
     """Deal out a global batch."""
     own = slice(ranks.rank, None, ranks.world_size)
     everything, own_inputs = ([each for media in lists for each in media] for lists in (inputs, inputs[own]))
@@ -54,9 +50,9 @@ def make_batch(samples: list[int], inputs: list[list[Input]], ranks: Ranks) -> M
 class _PackedBatches(Dataset[Packed | Exception]):
     config: MoonViT3DConfig
 
-    def __getitem__(self, inputs: list[Input]) -> Packed | Exception:
+    def __getitem__(self, inputs: list[PackInput]) -> Packed | Exception:
         try:
-            return pack_each([PackInput(*each) for each in inputs], self.config)
+            return pack_each(inputs, self.config)
         except (ValueError, OSError) as error:  # the DataLoader would put a traceback into its message
             return error
 
@@ -87,7 +83,7 @@ class FeatureCache:
 
     def __init__(self, frozen: MoonViT3D, dtype: torch.dtype, folder: Path, ranks: Ranks, *, tokens: bool) -> None:
         frozen = frozen if dtype == frozen.dtype else copy.deepcopy(frozen).to(dtype)
-        self._encoder, self._fingerprint = Encoder(frozen), frozen.identity.fingerprint
+        self._model, self._fingerprint = frozen, frozen.identity.fingerprint
         self._folder, self._ranks, self._tokens = folder, ranks, tokens
 
     def load(self, batches: Iterable[Minibatch]) -> Iterator[tuple[Minibatch, list[Embedding]]]:
@@ -98,19 +94,17 @@ class FeatureCache:
             self._ranks.barrier()
             yield batch, [known.get(each) or self.features(each) for each in batch.own_inputs]
 
-    def features(self, source: Input) -> Embedding:
+    def features(self, source: PackInput) -> Embedding:
         """One input's features. It raises what `load` raises."""
-        status = source.path.stat()
-        limits = [limit for limit in self._encoder.config.video_limits.items() if limit[1] is not None]
-        key: Sequence[object] = [
-            *(str(source.path), status.st_size, status.st_mtime_ns),
-            *(self._fingerprint, source.sampling.to_dict(), *limits),
-        ]
+        media: Any = source.media
+        files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in media_files(media)]
+        how = [source.sampling.to_dict(), source.samples, getattr(media, "fps", None), self._model.config.video_limits]
+        key = [files, self._fingerprint, *how]
         cached = self._folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.safetensors"
         with suppress(ValueError):  # absent or damaged
             return Embedding.load(cached)
 
-        features = self._encoder.encode(source.path, source.sampling, tokens=self._tokens)
+        (features,) = embed_all(self._model, [Job(*source, keep_tokens=self._tokens)])
         features.save(cached)
         return features
 
@@ -179,8 +173,8 @@ def frozen_part(model: MoonViT3D, outputs: OutputKind) -> MoonViT3D:
 class LiveStage:
     """Trains the tower too, through a `DecoupledEncoder`. It is used as `CachedStage` is."""
 
-    def __init__(self, model: MoonViT3D, outputs: OutputKind, sampling: Sampling, workers: int) -> None:
-        self._decoupled, self._sampling, self._workers = DecoupledEncoder(model), sampling, workers
+    def __init__(self, model: MoonViT3D, outputs: OutputKind, workers: int) -> None:
+        self._decoupled, self._workers = DecoupledEncoder(model), workers
         self._has_tokens = outputs == "tokens"
         unused = "vector_head." if self._has_tokens else "projector."
         self.parameters = {name: each for name, each in model.named_parameters() if not name.startswith(unused)}
@@ -196,8 +190,8 @@ class LiveStage:
         edges = accumulate(packed.groups_per_input.tolist(), initial=0)
         placeholders = [MediaPlaceholder.of(packed, slice(first, stop)) for first, stop in pairwise(edges)]
         if self._has_tokens:
-            return StageOutput(placeholders, self._decoupled.forward(packed, self._sampling))
-        return StageOutput(placeholders, self._decoupled.embed(packed, self._sampling).per_input)
+            return StageOutput(placeholders, self._decoupled.forward(packed))
+        return StageOutput(placeholders, self._decoupled.embed(packed).per_input)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from moonvit3d._utils.checks import require_int
 from moonvit3d.checkpoints import open_checkpoint
+from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.sampling import Sampling, sampling_or_default
-from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import read_loosely
+from moonvit3d.vlm.conversion import describe_vlm
 from moonvit3d.vlm.fitting import Planner
 from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
 from moonvit3d.vlm.prompts import FORMATS, Message, PromptTokenizer
@@ -33,11 +35,22 @@ _KIMI_MARKUP_START = re.compile(r"(?=<\|[^\s|]{1,40}\|>|</?think>|\[(?:BOS|EOS|E
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
+def lone_tower_format(name: str, config: MoonViT3DConfig) -> str:
+    """The key of `FORMATS` for an encoder that was saved without its language model. Its projector shows which."""
+    if config.projector == "linear":
+        return "smolvlm"
+    if config.projector == "prenorm_mlp" and config.time_embedding == "sinusoid" and config.frames_per_group > 1:
+        return "kimi"  # Kimi-VL, which has single frames, has other marks
+    raise CheckpointError(
+        f"{name}: belongs to no language model whose prompt format is known. Use Kimi K2.5, SmolVLM or a saved VLM."
+    )
+
+
 class ChatFormat:
     """How one model's prompts hold media. Given an encoder, it never loads the language model's weights."""
 
     def __init__(self, model: VideoLM | Encoder) -> None:
-        self._prompts: PromptTokenizer | None
+        self._prompts: PromptTokenizer | None = None
         if isinstance(model, VideoLM):
             self.encoder, self._prompts, self._planner = model.encoder, model.prompts, model.planner
             self._name = model.prompts.format_name
@@ -46,13 +59,13 @@ class ChatFormat:
             raise ValueError("The prompt format is that of a checkpoint. Pass a VideoLM, or an Encoder as it loaded.")
 
         self.encoder, checkpoint = model, open_checkpoint(identity.source, revision=identity.revision)
-        self._name = language_files.read_prompt_format(checkpoint, model.config)
-        self._prompts = (
-            language_files.load_prompt_tokenizer(checkpoint)[0] if language_files.is_vlm(checkpoint) else None
-        )
+        if checkpoint.is_vlm:
+            config, tokenizer, _ = describe_vlm(checkpoint)
+            self._prompts = PromptTokenizer(tokenizer, config)
+        self._name = self._prompts.format_name if self._prompts else lone_tower_format(identity.source, model.config)
         count = self._prompts.count if self._prompts else self._estimate_tokens
-        only_frames, chooser = language_files.knows_only_frames(checkpoint), FrameChooser(device=model.model.device)
-        self._planner = Planner(model.model, None, count, only_frames, chooser, model.decoder)
+        chooser = FrameChooser(device=model.model.device)
+        self._planner = Planner(model.config, model.sampling, None, count, chooser, model.decoder)
 
     def planner(self, context_length: int | None) -> Planner:
         return replace(self._planner, context_length=context_length)

@@ -11,12 +11,11 @@ from typing import NamedTuple
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.media import Source, can_reopen, open_media
-from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import InputPlan, MediaPlaceholder, group_starts, plan_input
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling, resolve_sampling, shows_single_frames
 from moonvit3d.vlm.conversations import Attachment, attachments, substitute
 from moonvit3d.vlm.prompts import Message
-from moonvit3d.vlm.selection import SUMMARY_FRAMES, FrameChooser
+from moonvit3d.vlm.selection import MOST_FRAMES, FrameChooser, named_times
 
 USUAL_ANSWER_TOKENS = 128
 _REMEMBERED_VIDEOS = 64
@@ -54,17 +53,13 @@ class Fit:
 class Planner:
     """Fits the media of prompts into one VLM."""
 
-    model: MoonViT3D | MoonViT3DConfig
+    config: MoonViT3DConfig
+    sampling: Sampling  # the VLM's own, over which a caller's is laid
     context_length: int | None
     count_tokens: Callable[[Sequence[Message]], int]  # each try is measured, since every group brings a timestamp
-    knows_only_frames: bool  # it never learned from groups, so it misreads one in which something moves
     chooser: FrameChooser
     decoder: str = "pyav"
     known_groups: dict[object, list[float]] = field(default_factory=dict)  # their starts, kept for follow-ups
-
-    @property
-    def config(self) -> MoonViT3DConfig:
-        return self.model if isinstance(self.model, MoonViT3DConfig) else self.model.config
 
     def usual_room(self, messages: Sequence[Message]) -> int:
         """The tokens to leave for an answer whose length is not known."""
@@ -75,17 +70,18 @@ class Planner:
     ) -> Fit:
         """The most detailed views that leave `answer_tokens` of the context. What it coarsens gets a warning.
 
-        A VLM that knows only frames is shown every frame that differs, or else the frames that the question is about.
+        A VLM with `single_frames` is shown every frame that differs, or else the frames that the question is about.
         Any other VLM, and any that is given a budget, gets pooled groups, and a lower budget if those are too long. All
         the conversations have the same media, and the first one's questions choose the frames.
         """
-        sampling, inputs = resolve_sampling(sampling, self.config), attachments(conversations[0])
-        sampling = replace(sampling, split_at_motion=False) if self.knows_only_frames else sampling
-        by_frames = self.knows_only_frames and sampling.frames_per_group is None
-        # What can be read only once cannot be planned, and is still not shown in groups that the VLM misreads.
-        unplanned = replace(sampling, split_at_motion=True) if by_frames and not sampling.max_tokens else sampling
-        fixed = {
-            each: View(unplanned, MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else _NOTHING)
+        sampling, inputs = sampling.over(self.sampling), attachments(conversations[0])
+        by_frames, resolved = shows_single_frames(sampling, self.config), resolve_sampling(sampling, self.config)
+        sampling = replace(resolved, split_at_motion=sampling.split_at_motion)  # for groups that have to be pooled
+        fixed = {  # what is encoded already, or can be read only once, cannot be planned
+            each: View(
+                each.sampling.over(resolved),
+                MediaPlaceholder.of(each.media) if isinstance(each.media, Embedding) else _NOTHING,
+            )
             for each in inputs
         }
         with ExitStack() as stack:
@@ -136,16 +132,17 @@ class _Prompt:
             each: self._plan(each, split) for each in views if not self.sources[each].is_image and views[each].tokens
         }
         room = max(0, min(self.limit, sampling.max_tokens or math.inf))  # for one video's visual tokens
+        may_choose = sampling.max_tokens is None and not any(each.sampling.num_frames for each in bounds.values())
+        too_long = dict(bounds)
+        timed = [each for each in bounds if may_choose and self._named_times(bounds[each])]
         fit = self._fit(views | bounds)
-        if fit.prompt_tokens <= self.limit and all(bound.tokens <= room for bound in bounds.values()):
+        if not timed and fit.prompt_tokens <= self.limit and all(bound.tokens <= room for bound in bounds.values()):
             return fit  # even if every frame moves, so nothing need be decoded
 
-        may_choose = sampling.max_tokens is None and sampling.num_frames is None
         if may_choose:  # each video is sure of its share of the room, whatever the shorter ones take
             views |= self._reserve(bounds, views)[1]
-        too_long = dict(bounds)
         for video in sorted(bounds, key=lambda each: bounds[each].tokens):
-            counted = self._count_groups(video, bounds[video], int(room))
+            counted = None if video in timed else self._count_groups(video, bounds[video], int(room))
             if counted and self._fit(views | {video: counted}).prompt_tokens <= self.limit:
                 views[video] = counted
                 del too_long[video]
@@ -189,7 +186,7 @@ class _Prompt:
         self, videos: Mapping[Attachment, View], others: Mapping[Attachment, View]
     ) -> tuple[int, dict[Attachment, View]]:
         """How many frames each video has room for, and views that stand in for its choice: its longest timestamps."""
-        for most in range(SUMMARY_FRAMES, 0, -1):
+        for most in range(MOST_FRAMES, 0, -1):
             samples = {each: range(len(bound.placeholder.start_seconds))[-most:] for each, bound in videos.items()}
             views = {each: self._frames(bound, samples[each]) for each, bound in videos.items()}
             if self._fit({**others, **views}).prompt_tokens <= self.limit:
@@ -202,14 +199,24 @@ class _Prompt:
         most, views = self._reserve(videos, others)
         if self._fit({**others, **views}).prompt_tokens > self.limit:
             return views  # not even one frame fits, so nothing need be ranked
-        turns = (message.parts for message in self.conversations[0] if message.role == "user")
-        questions = [text for parts in turns if (text := " ".join(p for p in parts if isinstance(p, str)).strip())]
         for each, bound in videos.items():
             assert bound.input_plan
-            source, schedule = self.sources[each], bound.input_plan.schedule
-            samples = self.planner.chooser.choose(source, each.key, schedule, questions, most, progress)
-            views[each] = self._frames(bound, samples)
+            video, spans = (self.sources[each], each.key, bound.input_plan.schedule), self._named_times(bound)
+            views[each] = self._frames(
+                bound, self.planner.chooser.choose(*video, self._questions, spans, most, progress)
+            )
         return views
+
+    @property
+    def _questions(self) -> list[str]:
+        turns = (message.parts for message in self.conversations[0] if message.role == "user")
+        return [text for parts in turns if (text := " ".join(p for p in parts if isinstance(p, str)).strip())]
+
+    def _named_times(self, bound: View) -> list[tuple[float, float]]:
+        """Of the last question. In a finished conversation, every answer needs its frames, so all must name one."""
+        asked = self._questions if self.conversations[0][-1].role == "assistant" else self._questions[-1:]
+        spans = [named_times(each, bound.placeholder.start_seconds[0], bound.placeholder.end_seconds) for each in asked]
+        return [span for own in spans for span in own] if all(spans) else []
 
     def _frames(self, bound: View, samples: Sequence[int]) -> View:
         whole = bound.placeholder
@@ -235,7 +242,7 @@ class _Prompt:
         return bound._replace(placeholder=counted) if len(starts) <= most else None
 
     def _plan(self, each: Attachment, sampling: Sampling) -> View:
-        config = self.planner.config
+        config, sampling = self.planner.config, each.sampling.over(sampling)
         input_plan = plan_input(self.sources[each], config, sampling)
         placeholder = MediaPlaceholder.planned(input_plan, config, one_frame_per_group=sampling.splits_groups)
         return View(sampling, placeholder, input_plan)

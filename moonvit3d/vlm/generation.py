@@ -15,6 +15,9 @@ from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 
 _PREFILL_TOKENS = 512  # between chunks of the prompt, the caller can give up
 _LOCK = threading.Lock()
+# These overrule a model's own `generation_config`, so that the likeliest token wins unless `_Sampler` adds noise.
+_GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+_GREEDY |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "return_dict_in_generate": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +55,14 @@ class Answerer:
         self._past: _Past | None = None
 
     @torch.no_grad()
-    def complete(self, inputs: dict[str, Tensor], decoding: Decoding, on_text: Callable[[str], None]) -> Completion:
+    def complete(self, inputs: dict[str, Any], decoding: Decoding, on_text: Callable[[str], None]) -> Completion:
         """Answers one prompt. `on_text` often gets the text that has become certain, if any, and may raise to stop."""
         model, ids = self._model, inputs["input_ids"]
         embeddings, length = model.language_inputs(**inputs)["inputs_embeds"], ids.shape[1]
         past = self._prefill(embeddings, lambda: on_text(""))
-        answer = _AnswerSoFar(model.parts.tokenizer, length, decoding.stop, on_text)
-        room = decoding.max_new_tokens if model.context_length is None else model.context_length - length
+        answer = _AnswerSoFar(model.processor.tokenizer, length, decoding.stop, on_text)
+        context_length, stop_ids = model.config.context_length, model.config.end_of_turn_ids or []
+        room = decoding.max_new_tokens if context_length is None else context_length - length
         (output,) = model.generate(
             ids,
             inputs["attention_mask"],
@@ -66,10 +70,13 @@ class Answerer:
             max_new_tokens=min(decoding.max_new_tokens, room),
             logits_processor=LogitsProcessorList([_Sampler(decoding)] if decoding.temperature else []),
             stopping_criteria=StoppingCriteriaList([answer]),
+            eos_token_id=stop_ids or None,
+            pad_token_id=next(iter(stop_ids), 0),
+            **_GREEDY,
             **{"cache": past.cache} if past else {},
         )
         self._past = past
-        is_stopped = answer.update(output, is_last=True) or int(output[-1]) in model.stop_ids
+        is_stopped = answer.update(output, is_last=True) or int(output[-1]) in stop_ids
         return Completion(answer.text, "stop" if is_stopped else "length", length, len(output) - length)
 
     def _prefill(self, embeddings: Tensor, check: Callable[[], None]) -> _Past | None:
@@ -82,12 +89,7 @@ class Answerer:
         with _LOCK:
             past, self._past = self._past, None
 
-        adapters = [
-            (str(each.active_adapter), each.disable_adapters)
-            for each in model.modules()
-            if hasattr(each, "adapter_layer_names")
-        ]
-        weights, cache, done = (change_stamp(language_model), adapters), fresh, 0
+        weights, cache, done = change_stamp(language_model), fresh, 0
         if past and past.weights == weights and not language_model.training:
             shared = min(len(past.prompt), len(prompt) - 1)
             if done := int((past.prompt[:shared] == prompt[:shared]).all(1).cumprod(0).sum()):

@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Hashable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -16,11 +15,11 @@ from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
-from moonvit3d.inference.pipeline import embed_each
+from moonvit3d.inference.pipeline import embed_all
 from moonvit3d.inference.planning import TYPICAL_EFFICIENCY, matmul_rate
 from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import MediaPlaceholder, cost
-from moonvit3d.sampling import Sampling, resolve_sampling
+from moonvit3d.sampling import Sampling, resolve_sampling, shows_single_frames
 from moonvit3d.vlm.conversations import Attachment, attachments
 from moonvit3d.vlm.fitting import Fit, Planner, View
 from moonvit3d.vlm.prompts import Message
@@ -61,7 +60,7 @@ class PendingMedia:
             return
         samples = view.samples and [sample for _, sample in missing if sample is not None]
         self._missing.append(list(missing))
-        self.jobs.append(Job(each.media, view.sampling, samples, keep_tokens=True))  # type: ignore[arg-type]
+        self.jobs.append(Job(each.media, view.sampling, samples, keep_tokens=True))
         if view.input_plan and samples:
             self.flops += len(samples) * cost.group_flops(model.config, (1, *view.input_plan.geometry[2:]))
         elif view.input_plan:
@@ -112,17 +111,14 @@ class MediaEncoder:
 
     def encode(self, fit: Fit, progress: bool) -> Shown:
         """With `progress`, it prints a time estimate and a progress bar on stderr."""
-        encoder, embeddings = self.encoder, []
+        encoder = self.encoder
         work = PendingMedia(fit, encoder.model, self.recent)
         if progress:
             self._print_time_estimate(fit, work.flops)
         with progress_bar("Encoding", work.flops or None, show=progress and bool(work.jobs)) as advance:
-            options: dict[str, Any] = {"decoder": encoder.decoder, "workers": encoder.workers, "advance": advance}
-            with closing(embed_each(encoder.model, work.jobs, **options)) as results:
-                for embedding, error, _ in results:
-                    if embedding is None:
-                        raise error or AssertionError
-                    embeddings.append(embedding)
+            embeddings = embed_all(
+                encoder.model, work.jobs, decoder=encoder.decoder, workers=encoder.workers, advance=advance
+            )
         return work.finish(embeddings)
 
     def check_embeddings(self, inputs: Sequence[Attachment], sampling: Sampling) -> None:
@@ -143,13 +139,13 @@ class MediaEncoder:
             raise ValueError(
                 "This Embedding has no tokens. Encode the input again, without tokens=False or --no-tokens."
             )
-        group_size = sampling.frames_per_group or embedding.sampling.frames_per_group
-        wants_groups = group_size or sampling.frames_apart is False
-        blurs_motion = embedding.grid_thw[:, 0].max() > 1 and not embedding.sampling.split_at_motion
-        if self.planner.knows_only_frames and blurs_motion and not wants_groups:
+        sampling, made = sampling.over(self.planner.sampling), embedding.sampling
+        asked_for_groups = made.frames_per_group or made.max_tokens
+        blurs_motion = embedding.grid_thw[:, 0].max() > 1 and not made.split_at_motion
+        if shows_single_frames(sampling, model.config) and blurs_motion and not asked_for_groups:
             raise ValueError(
                 f"This Embedding pools groups of frames, which {model.identity} never learned to read. Pass the video "
-                "itself, or embed it again with split_at_motion=True (--split-at-motion)."
+                "itself, or embed it again."
             )
         frames_apart = resolve_sampling(sampling, model.config).frames_apart
         if embedding.method.frames_apart != frames_apart and embedding.grid_thw[:, 0].max() > 1:
@@ -162,7 +158,7 @@ class MediaEncoder:
         tower, language_model = self.encoder.model, self.language_model
         prefill_flops = 2 * language_model.num_parameters(exclude_embeddings=True) * fit.prompt_tokens
         seconds = encoder_flops / matmul_rate(tower.device, tower.dtype)
-        seconds += prefill_flops / matmul_rate(language_model.device, language_model.dtype)
+        seconds += prefill_flops / matmul_rate(tower.device, language_model.dtype)
         wait = timedelta(seconds=max(1, round(seconds / TYPICAL_EFFICIENCY)))
         is_upper_bound = any(view.sampling.content_aware for view in fit.views.values())
         caveat = "; less if little moves" if is_upper_bound else ""

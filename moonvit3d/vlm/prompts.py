@@ -1,10 +1,12 @@
 """From messages to token ids, with placeholders for the visual tokens, in each VLM's own format."""
 
+import math
 import re
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -15,13 +17,17 @@ from moonvit3d._utils.checks import require_package
 from moonvit3d._utils.text import require_unicode
 from moonvit3d.media.schedule import clock
 from moonvit3d.preprocess import MediaPlaceholder
+from moonvit3d.vlm.configuration import MoonViT3DVlmConfig
 
 IGNORED_LABEL = -100
 _TEMPLATE_SLACK = 8  # tokens by which a template may open a turn differently once it is history
-PLACEHOLDER = -1  # in place of a token id, so that no text can produce one
+MEDIA_TAG = re.compile("<image>|<video>")  # where media stand in a prompt's text
+PADDING_OPTIONS = ("padding", "padding_side", "pad_to_multiple_of", "truncation", "max_length")
+_TEMPLATE_OPTIONS = ("chat_template", "tools", "documents", "add_generation_prompt", "continue_final_message")
 
-# Marks that pass through the chat template. The text is cut at each, and the chunks are tokenized apart.
-_TOKENS_MARK, _SPLIT_MARK = (f"\ue000{uuid.uuid4().hex}\ue001" for _ in range(2))
+# A prompt is cut at these marks, and the chunks are tokenized apart. The second is a Unicode noncharacter, which is
+# reserved for such use. It is the same in every process, since TRL passes a prompt on as text.
+_TOKENS_MARK, _SPLIT_MARK = f"\ue000{uuid.uuid4().hex}\ue001", "\ufdd0"
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token or '' if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
@@ -45,6 +51,8 @@ class Message:
 
     role: str
     parts: Sequence[Any]  # text and media; by the time it is tokenized, each of the media is a `MediaPlaceholder`
+    others: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as `tool_calls`
+    is_trained: bool = True  # if it is the assistant's
 
 
 # Each takes the text that stands for one group's tokens. Saved VLMs name these, so what they write must not change.
@@ -88,104 +96,144 @@ def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
 class PromptTokenizer:
     """Applies a chat template and one of `FORMATS`. Special tokens in a user's text stay text."""
 
-    def __init__(self, tokenizer: Any, format_name: str, stop_ids: Sequence[int]) -> None:
-        self.tokenizer, self.format_name, self._stop_ids = tokenizer, format_name, stop_ids
+    def __init__(self, tokenizer: Any, config: MoonViT3DVlmConfig) -> None:
+        self.tokenizer, self.format_name, self.image_token_id = tokenizer, config.prompt_format, config.image_token_id
+        self._stop_ids = config.end_of_turn_ids or []
         added = tokenizer.added_tokens_decoder.values()
         markup = {t.content for t in added if t.special or re.fullmatch(r"[<\[].+[>\]]", t.content)}
         markup = {token for token in markup | set(tokenizer.all_special_tokens) if len(token) > 1}
         self.markup_start = re.compile(f"(?={'|'.join(map(re.escape, markup)) or '(?!)'}).", re.DOTALL)
 
-    def tokenize(
-        self, messages: Sequence[Message], *, reply: str | None = None, open_turn: bool | None = None
-    ) -> list[int]:
-        """Token ids, with `PLACEHOLDER` for each visual token.
+    @property
+    def chat_template(self) -> str:
+        return str(self.tokenizer.get_chat_template()) if self.tokenizer.chat_template else _PLAIN_TEMPLATE
 
-        The assistant's turn is opened, by default unless it speaks last, and begins with `reply`.
-        """
-        open_turn = messages[-1].role != "assistant" if open_turn is None else open_turn
-        text = self.tokenizer.apply_chat_template(
-            [{"role": message.role, "content": self._content(message.parts)} for message in messages],
-            chat_template=None if self.tokenizer.chat_template else _PLAIN_TEMPLATE,
-            add_generation_prompt=open_turn,
-            tokenize=False,
+    def take_template_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Removes from `options` those that are for the chat template, and gives them."""
+        words = re.findall(r"\w+", options.get("chat_template") or self.chat_template)
+        return {name: options.pop(name) for name in list(options) if name in _TEMPLATE_OPTIONS or name in words}
+
+    def render(self, messages: Sequence[Message], chat_template: str | None = None, **options: Any) -> str:
+        """The prompt's text, with a tag for each of the media. The assistant's turn is opened unless it speaks last."""
+        options = self._escape({name: value for name, value in options.items() if value is not None})
+        options.setdefault(
+            "add_generation_prompt", messages[-1].role != "assistant" and not options.get("continue_final_message")
         )
-        if reply:
-            text += ("" if text[-1].isspace() else " ") + self._escape_special_tokens(reply)
+        template = chat_template or (None if self.tokenizer.chat_template else _PLAIN_TEMPLATE)
+        apply = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False)
+        # A template for several modalities loops over a message's parts, and so drops a plain string.
+        wants_parts = chat_template and "probe" not in apply([{"role": "user", "content": "probe"}])
+        turns = []
+        for message in messages:
+            text = self._content(message.parts)
+            content = [{"type": "text", "text": text}] if wants_parts else text
+            turns.append(self._escape({"role": message.role, **message.others}) | {"content": content})
+        return str(apply(turns, **options))
+
+    def encode(self, text: str, media: Sequence[MediaPlaceholder]) -> list[int]:
+        """The token ids of a prompt's text, in which each tag becomes the marks and visual tokens of one input."""
+        first, *rest = MEDIA_TAG.split(text)
+        if len(rest) != len(media):
+            raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
+        text = first + "".join(FORMATS[self.format_name](m, _TOKENS_MARK) + t for m, t in zip(media, rest, strict=True))
         if self.format_name == "smolvlm":
             text = text.replace(*_SMOLVLM_SPACING)
 
-        counts = [
-            n for m in messages for part in m.parts if isinstance(part, MediaPlaceholder) for n in part.tokens_per_group
-        ]
-        if text.count(_TOKENS_MARK) != len(counts):
-            raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
-
         chunks = re.split(f"({_TOKENS_MARK}|{_SPLIT_MARK})", text)
         encoded = self.tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
-        ids, remaining = list(encoded[0]), iter(counts)
+        ids, counts = list(encoded[0]), (count for each in media for count in each.tokens_per_group)
         for mark, following in zip(chunks[1::2], encoded[1:], strict=True):
-            ids += [PLACEHOLDER] * (next(remaining) if mark == _TOKENS_MARK else 0) + following
+            ids += [self.image_token_id] * (next(counts) if mark == _TOKENS_MARK else 0) + following
         return ids
 
-    def count(self, messages: Sequence[Message]) -> int:
-        return len(self.tokenize(messages))
+    def tokenize(self, messages: Sequence[Message], *, reply: str | None = None, **options: Any) -> list[int]:
+        """`render`, then `encode`. The assistant's turn begins with `reply`."""
+        text = self.render(messages, **options)
+        if reply:
+            text += ("" if text[-1].isspace() else " ") + self._escape(reply)
+        return self.encode(text, [part for m in messages for part in m.parts if isinstance(part, MediaPlaceholder)])
 
-    def label(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+    def count(self, messages: Sequence[Message], **options: Any) -> int:
+        return len(self.tokenize(messages, **options))
+
+    def opening_ids(self) -> list[int]:
+        """The tokens that the tokenizer puts before any text."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer.encode("")[:1] == [bos] else []
+
+    def label(self, messages: Sequence[Message], **options: Any) -> tuple[list[int], list[int]]:
         """Token ids and labels. Each of the assistant's turns is labelled, with the token that closes it."""
-        ids = self.tokenize(messages)
+        options |= {"add_generation_prompt": None, "continue_final_message": None}
+        opened: dict[str, Any] = options | {"add_generation_prompt": True}
+        ids = self.tokenize(messages, **options)
         labels, end = [IGNORED_LABEL] * len(ids), 0
-        for turn in [turn for turn, message in enumerate(messages) if message.role == "assistant" and turn]:
-            prompt = self.tokenize(messages[:turn], open_turn=True)
+        for turn in [
+            turn for turn, each in enumerate(messages) if each.role == "assistant" and each.is_trained and turn
+        ]:
+            prompt = self.tokenize(messages[:turn], **opened)
             if (start := common_prefix([ids, prompt])) < len(prompt) - _TEMPLATE_SLACK:
                 raise ValueError("The chat template rewrites earlier turns. Train on one answer at a time.")
             stops = (place + 1 for place in range(start, len(ids)) if ids[place] in self._stop_ids)
-            end = min(next(stops, len(ids)), len(self.tokenize(messages[: turn + 1])))
+            end = min(next(stops, len(ids)), self.count(messages[: turn + 1], **options))
             labels[start:end] = ids[start:end]
         if not end:
             raise ValueError("A conversation to train on needs an answer: a message whose role is 'assistant'.")
-        return ids[:end], labels[:end]  # what follows the last answer is never generated
+        end = len(ids) if self.image_token_id in ids[end:] else end  # what follows the last answer is never generated
+        return ids[:end], labels[:end]
 
     def pad(
-        self, rows: Sequence[list[int]], labels: Sequence[list[int]] | None = None, *, on_left: bool = True
-    ) -> dict[str, Tensor]:
-        """The model's arguments for these prompts, but for the media."""
-        length, filler = max(map(len, rows)), self.tokenizer.pad_token_id or 0
+        self,
+        rows: Sequence[list[int]],
+        columns: Mapping[str, Sequence[list[int]]] | None = None,
+        *,
+        padding: bool | str = True,
+        padding_side: str = "left",
+        pad_to_multiple_of: int = 1,
+        truncation: bool | str = False,
+        max_length: int | None = None,
+    ) -> dict[str, list[list[int]]]:
+        """`input_ids`, `attention_mask` and the other columns, with the options of transformers' tokenizers."""
+        limit = max_length if truncation and truncation != "do_not_truncate" else None
+        if limit and any(self.image_token_id in ids[limit:] for ids in rows):
+            raise ValueError(f"max_length={limit} would cut off visual tokens. Set it to None, or lower max_tokens.")
+        longest = max_length if padding == "max_length" and max_length else max(len(ids[:limit]) for ids in rows)
+        length = (
+            math.ceil(longest / pad_to_multiple_of) * pad_to_multiple_of if padding not in (False, "do_not_pad") else 0
+        )
 
-        def padded(rows: Sequence[list[int]], value: int) -> Tensor:
-            gaps = ([value] * (length - len(row)) for row in rows)
-            return torch.tensor([gap + row if on_left else row + gap for row, gap in zip(rows, gaps, strict=True)])
+        def padded(row: list[int], value: int) -> list[int]:
+            gap = [value] * (length - len(row))
+            return gap + row if padding_side == "left" else row + gap
 
-        ids = padded(rows, filler)
-        inputs = {"input_ids": ids.where(ids != PLACEHOLDER, filler), "visual_mask": ids == PLACEHOLDER}
-        inputs["attention_mask"] = padded([[1] * len(row) for row in rows], 0)
-        return inputs | ({"labels": padded(labels, IGNORED_LABEL)} if labels else {})
+        fillers = {"input_ids": self.tokenizer.pad_token_id or 0, "labels": IGNORED_LABEL}
+        columns = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows], **(columns or {})}
+        return {name: [padded(row[:limit], fillers.get(name, 0)) for row in each] for name, each in columns.items()}
 
-    def inputs(self, rows: Sequence[list[int]], tokens: Sequence[Tensor]) -> dict[str, Tensor]:
-        """As `pad`, with the visual tokens of media that are encoded already."""
-        return self.pad(rows) | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
-
-    def show(self, ids: Sequence[int]) -> str:
-        """The prompt as text, for reading."""
-        runs = ((is_visual, list(run)) for is_visual, run in groupby(ids, key=lambda token: token == PLACEHOLDER))
-        return "".join(f"<{len(run)} tokens>" if is_visual else self.tokenizer.decode(run) for is_visual, run in runs)
+    def inputs(self, rows: Sequence[list[int]], tokens: Sequence[Tensor], **columns: Any) -> dict[str, Any]:
+        """The model's arguments for prompts whose media are encoded already."""
+        inputs = {name: torch.tensor(each) for name, each in self.pad(rows, columns).items()}
+        return inputs | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
 
     def engine_template(self) -> str:
         """A chat template that gives `tokenize`'s prompt from messages whose media are marks and embedded parts."""
-        template = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else _PLAIN_TEMPLATE
+        template = self.chat_template
         if self.format_name == "smolvlm":
             template = f"{{% filter replace{_SMOLVLM_SPACING!r} %}}{template}{{% endfilter %}}"
         return f"{_JOIN_PARTS}{template}"
 
     def _content(self, parts: Sequence[Any]) -> str:
-        content = ""
-        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-            if is_text:
-                content += self._escape_special_tokens("".join(run))
-            else:
-                content += "".join(FORMATS[self.format_name](media, _TOKENS_MARK) for media in run)
-        return content
+        runs = groupby(parts, key=lambda part: isinstance(part, str))
+        return "".join(
+            self._escape("".join(run)) if is_text else "".join(f"<{getattr(each, 'kind', 'video')}>" for each in run)
+            for is_text, run in runs
+        )
 
-    def _escape_special_tokens(self, text: str) -> str:
-        """A split after the first character of each special token keeps the tokenizer from seeing it."""
-        require_unicode(text)
-        return self.markup_start.sub(lambda first: first[0] + _SPLIT_MARK, text)
+    def _escape(self, value: Any) -> Any:
+        """Splits each special token and tag, in any text inside, after its first character, so that it stays text."""
+        if isinstance(value, Mapping):
+            return {self._escape(key): self._escape(each) for key, each in value.items()}
+        if not isinstance(value, str):
+            return list(map(self._escape, value)) if isinstance(value, list | tuple) else value
+        require_unicode(value)
+        value = self.markup_start.sub(lambda first: first[0] + _SPLIT_MARK, value)
+        return MEDIA_TAG.sub(lambda tag: f"<{_SPLIT_MARK}{tag[0][1:]}", value)

@@ -1,11 +1,10 @@
-"""Chooses which frames of a long video a question is about: those at a time that it names, or those that match it."""
+"""Chooses the frames of a video for a question: those that match it best, inside any time that it names."""
 
 import logging
 import re
 import threading
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -20,14 +19,14 @@ from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import search_job
-from moonvit3d.inference.pipeline import embed_each
+from moonvit3d.inference.pipeline import embed_all
 from moonvit3d.media import Schedule, Source
 from moonvit3d.sampling import Sampling, resolve_sampling
 
 logger = logging.getLogger(__name__)
 RANKED_FRAMES = 4
-SCENE_FRAMES = 2  # beside the ranked ones; more distract a small model
-SUMMARY_FRAMES = 16
+SCENE_FRAMES = 16
+MOST_FRAMES = RANKED_FRAMES + SCENE_FRAMES
 _MOMENT_FRAMES, _RANGE_FRAMES = 3, 8
 _RANKING_FPS = 1.0
 _SAME_SCENE = 0.85  # cosine
@@ -36,23 +35,19 @@ _RANKINGS_BYTES = 2**28
 _LOADING = threading.Lock()
 
 _CLOCK = r"(?<![\d:])(?:\d{1,2}:)?\d{1,3}:[0-5]\d(?:\.\d+)?(?![\d:])(?!\s*[ap]\.?m\b)"
-_AMOUNT = r"\d+(?:\.\d+)?[\s-]*(?:h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)(?![a-z])"
-_SPOKEN = rf"{_AMOUNT}(?:\s*{_AMOUNT}){{0,2}}"
+_UNIT = r"(?:hours?|hrs?|min(?:ute)?s?|sec(?:ond)?s?)\b"
+_AMOUNT = rf"(?<![\d.])\d+(?:\.\d+)?[\s-]*{_UNIT}"
+_SPOKEN = rf"{_AMOUNT}(?:\s*(?:and\s+)?{_AMOUNT}){{0,2}}"
 _TIME = rf"(?:{_CLOCK}|{_SPOKEN})"
+# A number with a unit needs a word that makes it a position: "for 5 seconds" is a duration.
 _TIMES = re.compile(
-    rf"(?:between\s+(?P<a>{_TIME}|\d+)\s+and|(?P<b>{_TIME}|(?<![\d:.])\d+)\s*(?:to|until|through|[-\u2013]))"
-    rf"\s*(?P<end>{_TIME})"
-    rf"|(?P<side>first|last|final)\s+(?P<length>{_SPOKEN}|minute|second)"
-    rf"|\b(?P<word>at|around|near|after|before)\s+(?:the\s+)?(?P<time>{_TIME})|(?P<clock>{_CLOCK})"
-    r"|at\s+the\s+(?:very\s+)?(?P<edge>start|beginning|end)(?!\s+of\s+(?!(?:the|this)\s+(?:video|clip|recording)))"
+    rf"(?:between\s+(?P<a>{_CLOCK}|{_AMOUNT}(?:\s*{_AMOUNT})*|\d+)\s+and"
+    rf"|(?P<b>{_CLOCK}|(?<=from\s)(?:{_SPOKEN}|\d+))\s*(?:to|until|through|[-\u2013]))\s*(?P<end>{_TIME})"
+    rf"|(?P<side>first|last|final)\s+(?P<length>{_SPOKEN})"
+    rf"|\b(?P<word>at|around|near|after|before)\s+(?:the\s+)?(?P<time>{_TIME})"
+    rf"|(?P<moment>{_CLOCK}|{_SPOKEN}(?=\s+in(?:to\b|\s*(?:[,.?!]|$))))"
 )
-_SUMMARY = re.compile(r"summar|overview|overall|whole (video|clip|recording)|(video|clip|recording) about")
-_REFERS_BACK = re.compile(r"\b(he|she|it|they|him|her|them|his|its|their)\b")
-_GENERAL_WORDS = """
-    a about all an and are brief briefly can clip could describe detail details do does else explain footage give going
-    happen happened happening happens in is it me more of on one please recording s see sentence short show shown shows
-    tell that the there this to us video was what you
-"""
+Span = tuple[float, float]  # in seconds; for a single moment, start equals end
 
 
 class FrameChooser:
@@ -60,14 +55,24 @@ class FrameChooser:
 
     def __init__(self, search_model: Encoder | StrPath | None = DEFAULT_MODEL, **load_options: Any) -> None:
         self._model, self._load_options = search_model, load_options
+        load_options.pop("revision", None)  # that is the VLM's
         self._rankings = EmbeddingCache(_RANKINGS_BYTES)
+
+    def on_cpu(self) -> "FrameChooser":
+        """The same choice without a GPU. A search model that is loaded on one is loaded again from its source."""
+        model = self._model
+        if isinstance(model, Encoder) and model.model.device.type != "cpu":
+            model = model.model.identity.source
+        elif str(self._load_options.get("device")) == "cpu":
+            return self
+        return FrameChooser(model, **self._load_options | {"device": "cpu"})
 
     def load(self) -> Encoder | None:
         """The search model."""
         with _LOADING:
             if (name := self._model) is None or isinstance(name, Encoder):
                 return name
-            if isinstance(name, str) and not expand_home(name).is_dir() and not _is_cached(name, self._load_options):
+            if isinstance(name, str) and not expand_home(name).is_dir() and _needs_download(name, self._load_options):
                 logger.warning("Downloading the search model %s, to choose the frames of long videos.", name)
             encoder = Encoder.from_pretrained(name, quantize="auto", **self._load_options)
             encoder.encode_text("a")  # refuses a model without a text encoder before a video is ranked
@@ -75,60 +80,70 @@ class FrameChooser:
             return encoder
 
     def choose(
-        self, source: Source, key: Hashable, schedule: Schedule, questions: Sequence[str], most: int, progress: bool
+        self,
+        source: Source,
+        key: Hashable,
+        schedule: Schedule,
+        questions: Sequence[str],
+        spans: Sequence[Span],
+        limit: int,
+        progress: bool,
     ) -> list[int]:
-        """Rising numbers of at most `most` samples. `key` stands for the content, and the latest question is last."""
+        """Up to `limit` sample indices, in increasing order, from inside `spans` if there are any.
+
+        The best matches for the last question come first. Earlier questions' matches and distinct scenes fill up the
+        rest. `key` stands for the video's content.
+        """
         times = [schedule.seconds(sample) for sample in range(schedule.samples or 0)]
-        start, end = times[0], schedule.seconds(len(times))
-        question = _deciding_question(questions, start, end)
 
         def sample_at(seconds: float) -> int:
             return max(0, bisect_right(times, seconds + schedule.tolerance) - 1)
 
-        if spans := named_times(question, start, end):
-            chosen: list[int] = []
-            for first, last in ((sample_at(a), sample_at(b)) for a, b in spans):
-                moment = range(first, min(len(times), first + _MOMENT_FRAMES))
-                chosen += moment if first == last else _evenly(range(first, last + 1), _RANGE_FRAMES)
-            return _evenly(sorted(set(chosen)), most)
-        if (encoder := self.load()) is None:
-            return _evenly(range(len(times)), min(most, SUMMARY_FRAMES))
+        inside: Sequence[int] = range(len(times))
+        if spans:
+            ranges = ((sample_at(a), sample_at(b) + (_MOMENT_FRAMES if a == b else 1)) for a, b in spans)
+            inside = sorted({sample for first, end in ranges for sample in inside[first:end]})
+            limit = min(limit, _RANGE_FRAMES * len(spans))
+        if len(inside) <= limit or (encoder := self.load()) is None:
+            return _evenly(inside, min(limit, SCENE_FRAMES))
 
-        ranking = self._rank(encoder, source, key, schedule, progress)
-        if _is_general(question):
-            rows = _distinct_scenes(ranking.vectors, SUMMARY_FRAMES)
-        else:
-            scores = ranking.vectors @ encoder.encode_text(question)[0]
-            rows = scores.argsort(descending=True, stable=True)[:RANKED_FRAMES].tolist()
-            rows += _distinct_scenes(ranking.vectors, SCENE_FRAMES)
-        return sorted(list(dict.fromkeys(sample_at(ranking.start_seconds[row].item()) for row in rows))[:most])
+        ranking = self._rank(encoder, source, key, schedule, range(inside[0], inside[-1] + 1), progress)
+        rows = torch.searchsorted(ranking.start_seconds, torch.tensor([times[k] + 1e-3 for k in inside]).double()) - 1
+        first_sample = dict(zip(reversed(rows.tolist()), reversed(inside), strict=True))  # of each row that is inside
+        samples = sorted(first_sample.values())
+        vectors, chosen = ranking.vectors[sorted(first_sample)], list[int]()
+        for text in encoder.encode_text(questions[:-3:-1]) if questions else []:
+            chosen += (vectors @ text).argsort(descending=True, stable=True)[:RANKED_FRAMES].tolist()
+        scenes = _distinct_scenes(vectors, SCENE_FRAMES)
+        chosen = chosen[:RANKED_FRAMES] + scenes + chosen[RANKED_FRAMES:]
+        return sorted(samples[row] for row in list(dict.fromkeys(chosen))[:limit])
 
-    def _rank(self, encoder: Encoder, source: Source, key: Hashable, schedule: Schedule, progress: bool) -> Embedding:
-        start, end = schedule.seconds(0), schedule.seconds(schedule.samples or 0)
-        fps = min(_RANKING_FPS, (schedule.samples or 1) / (end - start))
+    def _rank(
+        self, encoder: Encoder, source: Source, key: Hashable, schedule: Schedule, samples: range, progress: bool
+    ) -> Embedding:
+        start, end = schedule.seconds(samples.start), schedule.seconds(samples.stop)
+        fps = min(_RANKING_FPS, schedule.fps or len(samples) / (end - start))
         times = Sampling(fps=fps, start_seconds=start, end_seconds=end, keyframes_only=schedule.keyframes_only)
         sampling = resolve_sampling(replace(times, frames_per_group=1, skip_unchanged=True), encoder.config)
         if ranking := self._rankings.get((key, sampling)):
             return ranking
         with progress_bar("Ranking frames", 1, show=progress) as advance:
             jobs = [search_job(source, sampling, encoder.config)]
-            with closing(embed_each(encoder.model, jobs, advance=advance, count_inputs=True)) as results:
-                ranking, error, _ = next(results)
-        if ranking is None:
-            raise error or AssertionError
+            (ranking,) = embed_all(encoder.model, jobs, advance=advance, count_inputs=True)
         self._rankings.put((key, sampling), ranking)
         return ranking
 
 
-def _is_cached(name: str, options: dict[str, Any]) -> bool:
+def _needs_download(name: str, options: dict[str, Any]) -> bool:
     try:
-        return isinstance(try_to_load_from_cache(name, "model.safetensors", options.get("cache_dir")), str)
+        cached = try_to_load_from_cache(name, "model.safetensors", options.get("cache_dir"))
     except ValueError:  # no hub id, as loading will say
-        return True
+        return False
+    return not (isinstance(cached, str) or options.get("local_files_only"))
 
 
-def named_times(question: str, start: float, end: float) -> list[tuple[float, float]]:
-    """The moments and ranges of a video that an English question names, in seconds. A moment starts where it ends."""
+def named_times(question: str, start: float, end: float) -> list[Span]:
+    """The moments and ranges of a video that an English question names, by a clock time or a number with its unit."""
     spans = []
     for match in _TIMES.finditer(question.lower()[:2000]):
         if match["end"]:
@@ -136,12 +151,10 @@ def named_times(question: str, start: float, end: float) -> list[tuple[float, fl
             first = match["a"] or match["b"]
             spans.append((_seconds(first + unit[0] if unit and first.isdigit() else first), _seconds(match["end"])))
         elif match["side"]:
-            length = _seconds(match["length"] if match["length"][0].isdigit() else f"1 {match['length']}")
+            length = _seconds(match["length"])
             spans.append((start, start + length) if match["side"] == "first" else (max(start, end - length), end))
-        elif match["edge"]:
-            spans.append((max(start, end - 2), end) if match["edge"] == "end" else (start, start))
         else:
-            seconds = _seconds(match["time"] or match["clock"])
+            seconds = _seconds(match["time"] or match["moment"])
             open_ended = {"after": (seconds, end), "before": (start, seconds)} if seconds <= end else {}
             spans.append(open_ended.get(match["word"], (seconds, seconds)))
     return [(max(start, first), min(last, end)) for first, last in spans if first <= min(last, end) and last >= start]
@@ -154,21 +167,6 @@ def _seconds(text: str) -> float:
         float(number) * {"h": 3600, "m": 60, "s": 1}[unit]
         for number, unit in re.findall(r"([\d.]+)[\s-]*([hms])", text)
     )
-
-
-def _is_general(question: str) -> bool:
-    """Whether it names nothing that a frame could match."""
-    words = set(re.findall(r"\w+", question.lower()))
-    return bool(_SUMMARY.search(question.lower())) or words <= set(_GENERAL_WORDS.split())
-
-
-def _deciding_question(questions: Sequence[str], start: float, end: float) -> str:
-    """A follow-up such as "What colour is it?" or "Tell me more" is about the frames of the question before it."""
-    for question in reversed(questions[1:]):
-        refers_back = _REFERS_BACK.search(question.lower()) or _is_general(question)
-        if named_times(question, start, end) or _SUMMARY.search(question.lower()) or not refers_back:
-            return question
-    return questions[0] if questions else ""
 
 
 def _distinct_scenes(vectors: Tensor, most: int) -> list[int]:

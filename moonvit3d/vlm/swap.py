@@ -1,5 +1,6 @@
 """Replaces the vision tower of transformers' Kimi K2.5."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,11 +10,18 @@ from torch import Tensor, nn
 from transformers import Kimi_K25VisionModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from moonvit3d._utils.checks import is_peft_model
+from moonvit3d._utils.checks import is_peft_model, require_merged
 from moonvit3d.checkpoints.families import moonshot
+from moonvit3d.inference.encoder import Encoder
+from moonvit3d.model import MoonViT3D
 from moonvit3d.model.tower import Tower
 
 Model = TypeVar("Model", bound=nn.Module)
+_TOWER_FIELDS = (
+    "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_size", "patch_size", "norm",
+    "norm_eps", "bias", "position_table_size", "position_interpolation", "time_embedding", "rope_theta", "merge_size",
+    "frames_apart",
+)  # fmt: skip
 
 
 class _AttentionProjections(nn.Module):
@@ -89,26 +97,26 @@ class KimiVisionTower(nn.Module):
             block.mlp.fc1, block.mlp.fc2 = layer.mlp.fc1, layer.mlp.fc2
 
 
-def swap_vision_tower(model: Model, *, backend: str = "auto") -> Model:
+def swap_vision_tower(model: Model, encoder: Encoder | MoonViT3D | None = None, *, backend: str = "auto") -> Model:
     """Replace Kimi's tower in place, keeping its weights, adapters, device and dtype.
 
     Args:
         model: A `Kimi_K25ForConditionalGeneration`.
+        encoder: One that was extracted from this Kimi and trained. Its tower's and projector's weights are copied in.
         backend: The back end that runs the new tower.
 
     Returns:
         The same model.
 
     Raises:
-        ValueError: It is another kind of model, or its tower is quantized, offloaded or split over devices.
+        ValueError: It is another kind of model, its tower is quantized, offloaded or split over devices, or the
+            encoder does not fit it.
     """
     given: Any = model
     base = given.get_base_model() if is_peft_model(model) else model
     owner: Any = getattr(base, "model", base)
     original = getattr(owner, "vision_tower", None)
-    if isinstance(original, KimiVisionTower):
-        return model
-    if not isinstance(original, Kimi_K25VisionModel):
+    if not isinstance(original, Kimi_K25VisionModel | KimiVisionTower):
         raise ValueError(
             f"swap_vision_tower takes transformers' Kimi K2.5, not a {type(model).__name__}. "
             "For other language models, use VideoLM.attach."
@@ -120,5 +128,31 @@ def swap_vision_tower(model: Model, *, backend: str = "auto") -> Model:
     if not all(parameter.is_floating_point() and parameter.element_size() > 1 for parameter in original.parameters()):
         raise ValueError("The vision tower is quantized. Leave it out of the quantization.")
 
-    owner.vision_tower = KimiVisionTower(original, backend)
+    tower = original if isinstance(original, KimiVisionTower) else KimiVisionTower(original, backend)
+    if encoder is not None:
+        _copy_weights(encoder.model if isinstance(encoder, Encoder) else encoder, tower, owner.mm_projector)
+    owner.vision_tower = tower
     return model
+
+
+def _copy_weights(source: MoonViT3D, tower: KimiVisionTower, projector: nn.Module) -> None:
+    """Everything is checked before anything is copied."""
+    halves, ours, kimis = (
+        nn.ModuleDict({"vision_tower": tower, "mm_projector": projector}),
+        source.config,
+        tower.tower.config,
+    )
+    require_merged(source, "The encoder")
+    require_merged(halves, "Kimi's tower or projector")
+    if differing := [name for name in _TOWER_FIELDS if getattr(ours, name) != getattr(kimis, name)]:
+        name = differing[0]
+        raise ValueError(f"The encoder has {name}={getattr(ours, name)}, and Kimi's tower {getattr(kimis, name)}.")
+    if source.identity.quantize:
+        raise ValueError("The encoder is quantized. Load it without quantize.")
+
+    tensors, targets = moonshot.to_transformers(ours, source.state_dict()), halves.state_dict()
+    shapes = ({name: each.shape for name, each in state.items()} for state in (tensors, targets))
+    if next(shapes) != next(shapes):
+        warnings.warn("The encoder has no projector for this language model, so Kimi keeps its own.", stacklevel=3)
+        tensors = {name: each for name, each in tensors.items() if name.startswith("vision_tower.")}
+    halves.load_state_dict(targets | tensors)

@@ -18,8 +18,8 @@ from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
+from moonvit3d.model.loading import resolve_running
 from moonvit3d.sampling import Sampling, sampling_or_default
-from moonvit3d.vlm import language_files
 from moonvit3d.vlm.conversations import (
     PromptMedia,
     attach_all,
@@ -34,7 +34,7 @@ from moonvit3d.vlm.generation import Answerer, Decoding
 from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
 from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 from moonvit3d.vlm.processor import MoonViT3DVlmProcessor
-from moonvit3d.vlm.prompts import Message, PromptTokenizer
+from moonvit3d.vlm.prompts import Message
 from moonvit3d.vlm.questions import Decision, Question
 from moonvit3d.vlm.selection import FrameChooser
 
@@ -49,11 +49,28 @@ class Answer(str):
     looked_at: dict[int, list[float]]
 
 
+class _VlmEncoder(Encoder):
+    """Its sampling is the processor's, so that a VLM has only one."""
+
+    def __init__(self, vlm: MoonViT3DForConditionalGeneration, decoder: str, workers: int | None) -> None:
+        self._vlm = vlm
+        super().__init__(vlm.vision, decoder=decoder, workers=workers, sampling=vlm.processor.sampling)
+
+    @property
+    def sampling(self) -> Sampling:
+        return self._vlm.processor.sampling
+
+    @sampling.setter
+    def sampling(self, sampling: Sampling) -> None:
+        self._vlm.processor.sampling = sampling_or_default(sampling)
+
+
 class VideoLM:
     """A vision-language model. `from_pretrained` and `attach` make one too.
 
     Args:
         model: From `AutoModelForImageTextToText`. It may have peft's adapters inside it.
+        processor: Instead of the one that was loaded with the model.
         search_model: Chooses the frames of long videos: a model with a text encoder, or its name. None spreads them.
         decoder: "pyav" or "decord".
         workers: Threads that open, decode and resize.
@@ -62,12 +79,14 @@ class VideoLM:
     Attributes:
         model: The transformers model, which can be trained.
         encoder: The `Encoder`, whose embeddings are accepted wherever media is.
+        processor: Makes the inputs of `model`.
         tokenizer: The language model's.
     """
 
     def __init__(
         self,
         model: MoonViT3DForConditionalGeneration,
+        processor: MoonViT3DVlmProcessor | None = None,
         *,
         search_model: Encoder | StrPath | None = DEFAULT_MODEL,
         decoder: str = "pyav",
@@ -75,12 +94,22 @@ class VideoLM:
         **hub_options: Any,
     ) -> None:
         self.model = model = model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
-        self.encoder, self.tokenizer = Encoder(model.vision, decoder=decoder, workers=workers), model.parts.tokenizer
-        self.prompts = PromptTokenizer(self.tokenizer, model.parts.prompt_format, model.stop_ids)
-        self.answerer = Answerer(model)
-        chooser = FrameChooser(search_model, device=model.vision.device, **hub_options)
-        self._planner = Planner(model.vision, model.context_length, self.prompts.count, False, chooser, decoder)
-        self._scorer, self._recent = Scorer(model, self.prompts), EmbeddingCache()
+        self.processor = model.processor = processor or model.processor
+        self.encoder: Encoder = _VlmEncoder(model, decoder, workers)
+        self.tokenizer, self.prompts = self.processor.tokenizer, self.processor.prompts
+        self.answerer, self._scorer, self._recent = Answerer(model), Scorer(model, self.prompts), EmbeddingCache()
+        self._chooser = FrameChooser(search_model, device=model.vision.device, **hub_options)
+        # The processor may run in a forked worker, where a GPU cannot be used.
+        self.processor.chooser = self._chooser.on_cpu()
+
+    @property
+    def sampling(self) -> Sampling:
+        """The VLM's own, which its encoder and processor share, and which is saved with it."""
+        return self.encoder.sampling
+
+    @sampling.setter
+    def sampling(self, sampling: Sampling) -> None:
+        self.encoder.sampling = sampling
 
     @property
     def language_model(self) -> Any:
@@ -93,13 +122,7 @@ class VideoLM:
 
     @property
     def planner(self) -> Planner:
-        """For the model as it is now, since training changes what it can be shown."""
-        return replace(self._planner, knows_only_frames=self.model.knows_only_frames)
-
-    @property
-    def processor(self) -> MoonViT3DVlmProcessor:
-        """Makes the inputs of `model`."""
-        return MoonViT3DVlmProcessor(self.planner, self.prompts)
+        return replace(self.processor.planner, chooser=self._chooser, decoder=self.encoder.decoder)
 
     @classmethod
     def from_pretrained(
@@ -110,6 +133,8 @@ class VideoLM:
         dtype: str | torch.dtype | None = None,
         backend: str = "auto",
         quantize: str | None = None,
+        frames_apart: bool | None = None,
+        single_frames: bool | None = None,
         decoder: str = "pyav",
         workers: int | None = None,
         search_model: Encoder | StrPath | None = DEFAULT_MODEL,
@@ -126,6 +151,9 @@ class VideoLM:
             dtype: By default bfloat16 on a GPU that has it, else float32.
             backend: The tower's back end.
             quantize: For the tower, as in `Encoder.from_pretrained`.
+            frames_apart: Whether each frame attends only to itself. By default as the model was saved.
+            single_frames: Whether it is shown single frames instead of pooled groups. By default as it was saved,
+                but joint attention turns it off.
             decoder: "pyav" or "decord".
             workers: Threads that open, decode and resize.
             search_model: Chooses the frames of long videos. It is loaded when one first needs it.
@@ -143,19 +171,30 @@ class VideoLM:
         """
         hub: dict[str, Any] = {"cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
         checkpoint = open_checkpoint(source, revision=revision, **hub)
-        language_files.check_is_vlm(checkpoint)
-
-        running: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend, "quantize": quantize}
-        encoder = Encoder.from_pretrained(
-            source, decoder=decoder, workers=workers, revision=checkpoint.files.revision, **running, **hub
-        )
-        parts = language_files.load_language_parts(checkpoint, encoder.model.device, encoder.model.dtype)
-        model = MoonViT3DForConditionalGeneration(encoder.model, parts)
+        device, dtype, quantize = resolve_running(lambda: checkpoint.config, device, dtype, backend, quantize)
+        model = MoonViT3DForConditionalGeneration.from_pretrained(
+            source,
+            frames_apart=frames_apart,
+            single_frames=single_frames,
+            backend=backend,
+            dtype=dtype,
+            revision=checkpoint.files.revision,
+            **hub,
+        ).to(device)
+        if quantize == "int8":
+            model.vision.quantize_int8()
         return cls(model, search_model=search_model, decoder=decoder, workers=workers, **hub)
 
     @classmethod
     def attach(
-        cls, encoder: Encoder, language_model: Any, tokenizer: Any, *, merge: int = 2, frames_apart: bool = False
+        cls,
+        encoder: Encoder,
+        language_model: Any,
+        tokenizer: Any,
+        *,
+        merge: int = 2,
+        frames_apart: bool = False,
+        single_frames: bool = False,
     ) -> Self:
         """Join a copy of the encoder's tower to a language model, through a new MLP projector.
 
@@ -164,12 +203,15 @@ class VideoLM:
             language_model: A transformers causal language model.
             tokenizer: Its tokenizer.
             merge: A token is `merge` x `merge` patches.
+            frames_apart: Each frame attends only to itself. The VLM then cannot learn the order of a group's frames.
+            single_frames: Show it single frames instead of pooled groups.
 
         Returns:
             A VLM whose projector is random. Using it warns until it has been trained.
 
         Raises:
-            ValueError: An argument is of the wrong kind, or the encoder is quantized.
+            ValueError: An argument is of the wrong kind, the encoder is quantized, or the language model cannot be
+                run on embeddings alone.
         """
         if not isinstance(encoder, Encoder) or not hasattr(language_model, "generate"):
             raise ValueError("attach takes an Encoder, a transformers causal language model, and its tokenizer.")
@@ -178,13 +220,14 @@ class VideoLM:
                 "A quantized tower cannot be trained or saved. Load the encoder without quantize= before attaching."
             )
 
-        model = MoonViT3DForConditionalGeneration.attach(encoder.model, language_model, tokenizer, merge, frames_apart)
+        config = replace(encoder.config, merge_size=merge).with_method(frames_apart, single_frames)
+        model = MoonViT3DForConditionalGeneration.attach(encoder.model, language_model, tokenizer, config)
         return cls(model, decoder=encoder.decoder, workers=encoder.workers)
 
     @property
     def context_length(self) -> int | None:
         """The most tokens of prompt and answer together, or None if the language model states no limit."""
-        return self.model.context_length
+        return self.model.config.context_length
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder, which `Encoder.from_pretrained` can load too.
@@ -214,6 +257,7 @@ class VideoLM:
             raise ValueError(f"{folder}: is not an empty folder. Choose a new one.")
         tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.chat_template = self.prompts.engine_template()
+        self.language_model.generation_config = self.model.generation_config
         with atomic_folder(folder) as staged, quiet_transformers():
             self.language_model.save_pretrained(staged)
             tokenizer.save_pretrained(staged)
@@ -240,7 +284,8 @@ class VideoLM:
             shown = media.show([messages], sampling_or_default(sampling), media.planner.usual_room(messages))
             prompts.append(self.prompts.tokenize(substitute(messages, shown.placeholders)))
             tokens += shown.tokens
-        return self.model.language_inputs(**self.prompts.inputs(prompts, tokens))
+        nothing = torch.empty(0, self.encoder.config.token_size)
+        return self.model.language_inputs(**self.prompts.inputs(prompts, tokens or [nothing]))
 
     @torch.no_grad()
     def ask(
@@ -255,7 +300,7 @@ class VideoLM:
     ) -> Answer:
         """Generate the answer to a question, greedily.
 
-        SmolVLM is shown a video frame by frame. Of one that is too long, it sees the frames that the question is about.
+        SmolVLM is shown a video frame by frame. If that is too long, or a time is named, the question chooses them.
 
         Args:
             media: An image, a video or an `Embedding` from `.encoder`; a list of them; or None.
@@ -362,7 +407,8 @@ class VideoLM:
         return self.prompts.inputs([self.prompts.tokenize(substitute(messages, shown.placeholders))], shown.tokens)
 
     def __repr__(self) -> str:
-        return f"VideoLM({self.encoder!r}, language_model={type(self.language_model).__name__})"
+        name, single_frames = type(self.language_model).__name__, self.encoder.config.single_frames
+        return f"VideoLM({self.encoder!r}, language_model={name}, single_frames={single_frames})"
 
     def _answer(
         self,

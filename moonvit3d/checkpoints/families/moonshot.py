@@ -168,6 +168,25 @@ def _reorder_for_rope(tensors: Tensors, heads: int) -> Tensors:
     }
 
 
+def to_transformers(config: MoonViT3DConfig, tensors: Tensors) -> Tensors:
+    """Our tower and projector as transformers' K2.5 holds them in memory: the inverse of `convert`."""
+    projector = ("mm_projector.in_proj", "projector.proj.fc1"), ("mm_projector.out_proj", "projector.proj.fc2")
+    names, theirs = Renaming(*_IN_TRANSFORMERS, *projector, ("mm_projector", "projector")), Tensors()
+    for name, tensor in tensors.items():
+        if ".wqkv." in name:
+            q, k, v = tensor.chunk(3)
+            pattern, heads = "(heads pairs two) ... -> (heads two pairs) ...", config.num_attention_heads
+            parts = {
+                "q": rearrange(q, pattern, heads=heads, two=2),
+                "k": rearrange(k, pattern, heads=heads, two=2),
+                "v": v,
+            }
+            theirs |= {names.to_theirs(name.replace(".wqkv.", f".wqkv.{part}.")): each for part, each in parts.items()}
+        elif not name.startswith("vector_head."):
+            theirs[names.to_theirs(name)] = tensor
+    return theirs
+
+
 def convert(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig, Tensors]:
     ours = {_NAMES.to_ours(_with_prefix(name) or name): tensor for name, tensor in tensors.items()}
     if len(ours) < len(tensors):

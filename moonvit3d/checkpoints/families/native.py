@@ -19,8 +19,8 @@ from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
 FORMAT_VERSION = 5
-MODEL_TYPE = "moonvit3d"
-VLM_DESCRIPTION = "video_lm.json"  # there if the encoder was saved with a language model
+MODEL_TYPE, VLM_MODEL_TYPE = "moonvit3d", "moonvit3d_vlm"
+VLM_DESCRIPTION = "video_lm.json"  # beside an encoder, it makes the folder a VLM of format 1
 _FINGERPRINTED_RECORDS = ("trained_on_groups", "trained_with_reuse")  # config fields up to version 4
 
 
@@ -64,13 +64,16 @@ NATIVE = Family(
 
 
 def recognises(raw: Json) -> bool:
-    return raw.get("model_type") == MODEL_TYPE and "format_version" in raw  # extracts may use the same model_type
+    """Extracts may use the same model_type."""
+    return raw.get("model_type") in (MODEL_TYPE, VLM_MODEL_TYPE) and "format_version" in raw
 
 
-def _is_our_weight_file(path: Path) -> bool:
+def _is_our_weight_file(path: Path, for_vlm: bool) -> bool:
     try:
         with open_tensors(path) as file:
-            return "tower.positions.space" in file.keys() and all(map(NATIVE.is_vision, file.keys()))  # noqa: SIM118
+            names = file.keys()
+        is_encoder = "tower.positions.space" in names and all(map(NATIVE.is_vision, names))
+        return is_encoder or (for_vlm and "vision.tower.positions.space" in names)
     except (SafetensorError, OSError):
         return False
 
@@ -81,9 +84,10 @@ def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
     if (config := folder / "config.json").exists():
-        is_free = recognises(CheckpointFiles(folder).read_json(config))
+        raw = CheckpointFiles(folder).read_json(config)
+        is_free = recognises(raw) and (for_vlm or raw["model_type"] == MODEL_TYPE)
     else:
-        is_free = all(map(_is_our_weight_file, folder.glob("model.safetensors*")))
+        is_free = all(_is_our_weight_file(path, for_vlm) for path in folder.glob("model.safetensors*"))
     if not is_free or ((folder / VLM_DESCRIPTION).exists() and not for_vlm):
         raise CheckpointError(f"{folder}: holds another model, which saving would overwrite. Choose a new folder.")
 
