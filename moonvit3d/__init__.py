@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from moonvit3d.preprocess import pack
     from moonvit3d.sampling import Sampling
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use, so that `moonvit3d --help` does not wait for torch.
 _MODULES = {

@@ -1,7 +1,10 @@
 """Which frames of an input are used, and how large."""
 
+import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 from moonvit3d._utils.checks import require_choice, require_int, require_number
@@ -116,8 +119,21 @@ def resolve_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Samp
     A language model that reads single frames gets only near-identical ones pooled.
     """
     sampling = sampling_or_default(sampling)
+    trained = math.prod(config.position_table_size)
+    is_released = config.single_frames and config.vector_head_size is None and config.max_frame_patches == trained
+    if is_released and (sampling.max_patches or trained) < trained // 2:
+        _warn_once_of_few_patches(trained)
     defaults = Sampling(num_frames=config.num_frames, frames_apart=config.frames_apart)
     return sampling.over(replace(defaults, split_at_motion=shows_single_frames(sampling, config)))
+
+
+@cache
+def _warn_once_of_few_patches(trained: int) -> None:
+    warnings.warn(
+        f"max_patches is under half of the {trained} patches that this tower was trained on, and SigLIP's features "
+        f"collapse there. Use at least {trained // 2}, and save time with fewer frames instead.",
+        stacklevel=4,
+    )
 
 
 def search_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
