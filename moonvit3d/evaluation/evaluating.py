@@ -14,7 +14,6 @@ from torch import Tensor
 from moonvit3d._utils.checks import require_choice, require_template
 from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import StrPath
-from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.evaluation.probes import PROBES
 from moonvit3d.evaluation.results import Evaluation, MethodResult
 from moonvit3d.evaluation.scores import score_matrix
@@ -85,7 +84,7 @@ def evaluate(
         template = (template or config.text_template or DEFAULT_TEMPLATE) if labels.kind == "label" else "{}"
         text_vectors = encoder.encode_text([template.replace("{}", text) for text in texts], template="{}")
 
-    methods = _methods(sampling, config, baselines)
+    methods = _methods(sampling, encoder, baselines)
     lines = {each.path: each.line for each in sorted([*splits.scored, *splits.training], reverse=True)}
     encoded, failures = _encode(encoder, sorted(lines, key=lines.__getitem__), methods, progress)
     problems = labels.problems + [f"{labels.file}, line {lines[path]}: {error}" for path, error in failures.items()]
@@ -161,16 +160,16 @@ def _index_pairs(rows: Iterable[LabelledClip], paths: Sequence[Path], texts: Seq
 
 
 def _methods(
-    sampling: Sampling | Sequence[Sampling] | None, config: MoonViT3DConfig, baselines: bool | None
+    sampling: Sampling | Sequence[Sampling] | None, encoder: Encoder, baselines: bool | None
 ) -> dict[str, Sampling]:
     """By name. Where there are several samplings, a name holds the options that tell them apart."""
     listed = sampling if isinstance(sampling, Sequence) and sampling else [sampling]
     given = list(dict.fromkeys(map(sampling_or_default, listed)))  # type: ignore[arg-type]
-    tested, compared = {}, dict[str, Sampling]()
+    config, tested, compared = encoder.config, {}, dict[str, Sampling]()
     for each in given:
         own = [item for item in each.to_dict().items() if any(getattr(other, item[0]) != item[1] for other in given)]
         suffix = "".join(f", {name}={value}" for name, value in own)
-        resolved = search_sampling(each.over(Sampling(num_frames=config.num_frames)), config)
+        resolved = search_sampling(each.over(encoder.sampling).over(Sampling(num_frames=config.num_frames)), config)
         tested[_describe(resolved) + suffix] = resolved
         if len(given) == 1 if baselines is None else baselines:
             compared |= {name + suffix: baseline for name, baseline in _baselines(resolved, config.fps).items()}
