@@ -23,6 +23,9 @@ K3 = MoonViT3DConfig(
     max_video_patches=655360,
 )
 KIMI_VL = MoonViT3DConfig(text_hidden_size=2048, max_image_patches=4096, frames_per_group=1)
+LOCATE_ANYTHING = replace(
+    KIMI_VL, projector="joined_norm_mlp", resize="round_up", max_image_patches=25600, max_frame_patches=25600
+)
 
 # Inflating keeps a 2D tower's function: no RoPE, and a time table that starts at zero.
 SIGLIP_BASE = MoonViT3DConfig(

@@ -61,7 +61,8 @@ class MoonViT3DConfig:
         single_frames: Whether a language model or a search is given single frames instead of pooled groups, because
             the model never learned to read those.
         text_template: What its training turned a label into, with `{}` for the label, or None.
-        resize: "pad" shrinks to the patch limit and pads. "stretch" scales to it and rounds each side.
+        resize: "pad" shrinks to the patch limit and pads to whole tokens. "round_up" resizes a second time instead of
+            padding. "stretch" scales to the limit and rounds each side.
         resample: Pillow's filter.
         crop_pixels: A frame is resized that much larger, then cropped at the right and bottom.
         image_mean: Subtracted from RGB values of 0 to 1.
@@ -99,7 +100,7 @@ class MoonViT3DConfig:
 
     # Outputs
     merge_size: int = 2
-    projector: Literal["prenorm_mlp", "mlp_postnorm", "linear", "none"] = "prenorm_mlp"
+    projector: Literal["prenorm_mlp", "mlp_postnorm", "joined_norm_mlp", "linear", "none"] = "prenorm_mlp"
     projector_eps: float = 1e-5
     text_hidden_size: int = 7168
     vector_pooling: Literal["mean", "attention"] = "mean"
@@ -111,7 +112,7 @@ class MoonViT3DConfig:
     single_frames: bool = False
 
     # Preprocessing
-    resize: Literal["pad", "stretch"] = "pad"
+    resize: Literal["pad", "round_up", "stretch"] = "pad"
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
     crop_pixels: int = 0
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)

@@ -136,11 +136,12 @@ def describe_preprocessing(config: MoonViT3DConfig) -> str:
         Numbered steps, one a line.
     """
     size, window = config.patch_size, config.patch_size * config.merge_size
-    if config.resize == "pad":
+    if config.resize != "stretch":
+        fill = "Pad the right and bottom with black" if config.resize == "pad" else "Resize it again, up"
         resize = (
             f"Keeping the aspect ratio, shrink a frame to at most {config.max_frame_patches:,} patches of {size}x{size}"
             f" pixels, and an image to {config.max_image_patches:,}, with Pillow's {config.resample} filter. "
-            f"Pad the right and bottom with black to multiples of {window}."
+            f"{fill} to multiples of {window}."
         )
     else:
         trained = min(math.prod(config.position_table_size), config.max_frame_patches)

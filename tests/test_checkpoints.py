@@ -3,9 +3,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from helpers import (
@@ -19,7 +22,8 @@ from helpers import (
     small_config,
     tiny_kimi,
 )
-from moonvit3d import CheckpointError, Clip, Encoder, MoonViT3D, plan
+from moonvit3d import CheckpointError, Clip, Encoder, MoonViT3D, pack, plan
+from moonvit3d.preprocess import cost
 
 TOWER_SHARD, PROJECTOR_SHARD = "model-00003-of-000003.safetensors", "model-00002-of-000003.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -83,6 +87,44 @@ def test_moonvit_so400m_layout(tmp_path):
     assert encoder.encode(Clip(noise(3, 28, 28), fps=2)).grid_thw[:, 0].tolist() == [1, 1, 1]
 
 
+def test_an_extract_whose_config_is_vision_config_json(tmp_path):
+    folder = copy_checkpoint(tmp_path, "kimi-k3-tiny")
+    expected = MoonViT3D.from_pretrained(folder).identity.fingerprint
+    (folder / "vision_config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text())["vision_config"])
+    )
+    (folder / "config.json").unlink()
+    assert MoonViT3D.from_pretrained(folder).identity.fingerprint == expected
+
+
+@pytest.mark.parametrize("whole_config", [True, False])
+@pytest.mark.parametrize(
+    ("size", "shrunk", "final"), [((100, 61),) * 2 + ((112, 84),), ((280, 150), (158, 84), (168, 84))]
+)
+def test_locate_anything(tmp_path, whole_config, size, shrunk, final):
+    source, nn = CHECKPOINTS / "kimi-vl-tiny", torch.nn
+    config = json.loads((source / "config.json").read_text()) | {"model_type": "locateanything"}
+    (tmp_path / "config.json").write_text(json.dumps(config if whole_config else config["vision_config"]))
+    shutil.copy(source / "preprocessor_config.json", tmp_path)
+    mlp1 = nn.Sequential(nn.LayerNorm(288), nn.Linear(288, 32), nn.GELU(), nn.Linear(32, 32))
+    for parameter in mlp1.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    tower = {name.replace("vision_tower", "vision_model"): t for name, t in load_file(source / TOWER_SHARD).items()}
+    others = {"language_model.lm_head.weight": torch.ones(1)}
+    save_file(tower | mlp1.state_dict(prefix="mlp1.") | others, tmp_path / "model.safetensors")
+
+    image, kimi_vl = Image.fromarray(noise(*size[::-1])), MoonViT3D.from_pretrained(source, device="cpu")
+    resized = torch.tensor(np.array(image.resize(shrunk).resize(final))).permute(2, 0, 1) / 127.5 - 1
+    patches = F.unfold(resized, 14, stride=14).T.reshape(-1, 3, 14, 14)
+    expected = mlp1(kimi_vl.tower(patches, torch.tensor([(1, final[1] // 14, final[0] // 14)])).flatten(1))
+    encoder = Encoder.from_pretrained(tmp_path, device="cpu")
+    assert relative_error(encoder.encode(image).tokens, expected) < 1e-5
+    assert relative_error(pack([Clip([np.array(image)], fps=2)], encoder.config).pixel_values, patches) < 1e-6
+    assert cost.projector_flops(encoder.config, 2, 2) == 2 * (288 * 32 + 32 * 32)
+    encoder.save_pretrained(tmp_path / "saved")
+    assert Encoder.from_pretrained(tmp_path / "saved").config == encoder.config
+
+
 @pytest.mark.parametrize("original_format", [True, False])
 def test_a_kimi_saved_by_transformers(tmp_path, original_format):
     original, inputs = tiny_kimi(), random_patches([(3, 4, 6)])
@@ -115,6 +157,31 @@ def only_pickle(folder):
     for path in folder.glob("model*"):
         path.unlink()
     (folder / "pytorch_model.bin").write_bytes(b"never opened")
+
+
+def only_gguf(*kept):
+    def damage(folder):
+        for path in folder.iterdir():
+            if path.name not in kept:
+                path.unlink()
+        (folder / "mmproj-F16.gguf").write_bytes(b"GGUF")
+
+    return damage
+
+
+def saved_by_mlx(folder):
+    save_file(load_file(K25 / TOWER_SHARD), folder / TOWER_SHARD, {"format": "mlx"})
+
+
+def channels_last(tensors):
+    name = "vision_tower.patch_embed.proj.weight"
+    tensors[name] = tensors[name].permute(0, 2, 3, 1).contiguous()
+
+
+def test_a_gguf_file_is_refused_by_name(tmp_path):
+    (tmp_path / "mmproj.gguf").write_bytes(b"GGUF")
+    with pytest.raises(CheckpointError, match=r"GGUF conversion.*moonshotai/Kimi-K2.5"):
+        Encoder.from_pretrained(tmp_path / "mmproj.gguf")
 
 
 def no_projector_in_the_index(index):
@@ -150,6 +217,11 @@ def tower_tensors(change):
         (shard_at("../outside.safetensors"), "outside its own folder"),
         (shard_at(str(K25 / TOWER_SHARD)), "outside its own folder"),
         (only_pickle, "only pickle"),
+        (only_gguf(), "GGUF conversion"),
+        (only_gguf("config.json"), "GGUF conversion"),
+        (saved_by_mlx, "MLX conversion"),
+        (tower_tensors(channels_last), "MLX conversion"),
+        (lambda f: edit_json(f / "config.json", lambda c: c.update(quantization={"group_size": 64})), "MLX conversion"),
         (lambda f: (f / "config.json").write_text('{"model_type": "bert"}'), "'bert' is unknown"),
         (lambda f: (f / "config.json").write_text("{"), "not valid JSON"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),

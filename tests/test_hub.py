@@ -25,6 +25,8 @@ REPOSITORIES = {
     "lab/whole": WHOLE,
     "lab/extract": {"config.json": WHOLE["config.json"]} | {f"part-{name}": WHOLE[name] for name in VISION_SHARDS},
     "lab/sized": WHOLE | {"preprocessor_config.json": b'{"media_proc_cfg": {"in_patch_limit": 4}}'},
+    "lab/renamed": {name.replace("config", "vision_config", name == "config.json"): WHOLE[name] for name in WHOLE},
+    "lab/gguf": {"Q4/model-00001-of-00013.gguf": b"never fetched"},
     "lab/pickle": {"config.json": WHOLE["config.json"], "pytorch_model.bin": b"never fetched"},
 }
 
@@ -228,3 +230,17 @@ def test_a_read_only_cache_serves_its_own_commit(hub, monkeypatch):
     assert Encoder.from_pretrained("lab/whole").model.identity == cached
     with pytest.raises(CheckpointError, match="Read-only file system"):
         Encoder.from_pretrained("lab/extract")
+
+
+@pytest.mark.parametrize("omitted", [(), ("X-Error-Code",)], ids=["hub", "mirror"])
+def test_an_extract_whose_config_is_vision_config_json(hub, tiny, omitted):
+    hub.omitted = omitted
+    for local_files_only in (False, True):
+        identity = Encoder.from_pretrained("lab/renamed", local_files_only=local_files_only).model.identity
+        assert (identity.fingerprint, identity.revision) == (tiny.model.identity.fingerprint, COMMIT)
+
+
+def test_a_gguf_repository_is_refused_before_any_download(hub):
+    with pytest.raises(CheckpointError, match="lab/gguf: is a GGUF conversion"):
+        Encoder.from_pretrained("lab/gguf")
+    assert not any(name.endswith(".gguf") for name in hub.asked)

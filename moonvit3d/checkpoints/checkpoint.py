@@ -14,7 +14,7 @@ from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints.families import moonshot, native, native_vlm
 from moonvit3d.checkpoints.families.family import Family, Tensors, with_time_weight
 from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM
-from moonvit3d.checkpoints.files import CheckpointFiles, Json
+from moonvit3d.checkpoints.files import CheckpointFiles, Json, conversion_error
 from moonvit3d.checkpoints.manifest import verify_manifest
 from moonvit3d.checkpoints.shards import find_index, read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
@@ -32,7 +32,7 @@ class Checkpoint:
 
     def __init__(self, files: CheckpointFiles) -> None:
         self.files = files
-        self.raw_config = raw = files.read_json(files.require("config.json"))
+        self.raw_config = raw = files.read_json(files.require_config())
         with self._translating_errors():
             self.family = self._identify(raw)
             if self.family is native.NATIVE:
@@ -82,6 +82,9 @@ class Checkpoint:
     def check(self, tensors: Tensors, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise unless the tensors are exactly those that the model has."""
         with self._translating_errors():
+            patch_weight = tensors.get("tower.patch_embed.weight")
+            if patch_weight is not None and patch_weight.shape[1:] == (*[self.config.patch_size] * 2, 3) != (3, 3, 3):
+                raise conversion_error(self.files.source, "an MLX")  # its convolutions have their channels last
             for problem, names in (("missing", shapes.keys() - tensors), ("unexpected", tensors.keys() - shapes)):
                 if names:
                     listed = ", ".join(sorted(map(self.family.their_name, names))[:3])
@@ -103,6 +106,8 @@ class Checkpoint:
             check_format_version(raw["format_version"], newest, path, CheckpointError)
             verify_manifest(self.files, "config.json", raw)
             return native.NATIVE if is_encoder else native_vlm.NATIVE_VLM
+        if "group_size" in (raw.get("quantization") or ()):  # MLX's key; transformers' is `quantization_config`
+            raise conversion_error(self.files.source, "an MLX")
         if raw.get("model_type") in _INFLATED:
             return _INFLATED[raw["model_type"]]
         if raw.get("model_type") in _NAFLEX:
@@ -114,7 +119,8 @@ class Checkpoint:
             return moonshot.MOONSHOT
         raise CheckpointError(
             f"{self.files.source}: in config.json, the model type {raw.get('model_type')!r} is unknown. Use a "
-            "checkpoint of Kimi K2.5, Kimi K3, Kimi-VL, MoonViT, SigLIP or SmolVLM, or a folder from save_pretrained."
+            "checkpoint of Kimi K2.5, Kimi K3, Kimi-VL, MoonViT, LocateAnything, SigLIP or SmolVLM, or a folder from "
+            "save_pretrained."
         )
 
     @contextmanager

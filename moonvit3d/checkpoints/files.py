@@ -15,6 +15,15 @@ from moonvit3d._utils.hub import USE_A_FOLDER, explain_refusal, is_not_found
 from moonvit3d.errors import CheckpointError
 
 Json = dict[str, Any]
+_CONFIG_NAMES = ("config.json", "vision_config.json")  # some extracts use the second
+
+
+def conversion_error(source: StrPath, kind: str) -> CheckpointError:
+    """For weights that were renamed, transposed or quantized for another runtime."""
+    return CheckpointError(
+        f"{source}: is {kind} conversion, which cannot be loaded. Use the model that it was converted from, such as "
+        "moonshotai/Kimi-K2.5. Only the files that hold its vision weights are downloaded."
+    )
 
 
 class CheckpointFiles:
@@ -36,6 +45,7 @@ class CheckpointFiles:
         self.checksums: dict[str, tuple[str, str]] = {}  # by file name: its checksum, and the JSON file that gave it
         self._read: dict[Path, os.stat_result] = {}  # the weight files, as they were when first read
         self._absent: set[str] = set()
+        self._config_name = _CONFIG_NAMES[0]
 
         path = expand_home(source)
         self.on_hub = not path.is_dir()
@@ -43,12 +53,14 @@ class CheckpointFiles:
             self.folder = path.resolve()
             self.source, self.revision = str(self.folder), None
             return
+        if path.suffix.lower() == ".gguf":
+            raise conversion_error(source, "a GGUF")
         if path.exists():
             raise CheckpointError(f"{source}: is a file. Pass the folder that holds config.json and the weights.")
         if not isinstance(source, str) or source.startswith(("/", ".", "~")):
             raise CheckpointError(f"{source}: no such folder. Check the path, or pass a hub id.")
         self.source, self.revision = source, revision
-        self.folder = self.require("config.json").parent  # the cache names a snapshot after its commit
+        self.folder = self.require_config().parent  # the cache names a snapshot after its commit
         self.revision = self.folder.name
 
     def find(self, name: str, *, unknown_is_absent: bool = False) -> Path | None:
@@ -71,6 +83,33 @@ class CheckpointFiles:
             if file_checksum(path) != checksum:
                 raise self.checksum_error(name, manifest)
         return path
+
+    def require_config(self) -> Path:
+        """The model's config file, under either of its names."""
+        for name in _CONFIG_NAMES:
+            try:
+                if path := self.find(name):
+                    self._config_name = name
+                    return path
+            except CheckpointError:  # the cache does not record that a mirror had no config.json
+                if name == _CONFIG_NAMES[1] or not self._is_cached(_CONFIG_NAMES[1]):
+                    raise
+        if not self.on_hub:
+            self.refuse_gguf(self.top_level_names())
+        elif not self._local_files_only:
+            self.refuse_gguf(self._listing or [])
+        return self.require("config.json")
+
+    def _is_cached(self, name: str) -> bool:
+        with suppress(errors.HFValidationError):
+            path = try_to_load_from_cache(self.source, name, cache_dir=self._cache_dir, revision=self.revision)
+            return isinstance(path, str)
+        return False
+
+    def refuse_gguf(self, names: list[str]) -> None:
+        """For a checkpoint that turned out to lack a config or safetensors. `names` are its files."""
+        if any(name.lower().endswith(".gguf") for name in names):
+            raise conversion_error(self.source, "a GGUF")
 
     def require_weights(self) -> Path:
         """Fetches and checks every weight file, and gives the folder, for a library that reads them itself."""
@@ -157,11 +196,11 @@ class CheckpointFiles:
 
     def _believe_not_found(self, name: str) -> None:
         """A mirror answers a plain 404 for a file that the model lacks, and for one that the mirror lacks."""
-        if name != "config.json":
+        if name not in _CONFIG_NAMES:
             if self._listing is not None:
                 is_absent = name not in self._listing
             else:  # at least it must know the commit
-                url = hf_hub_url(self.source, "config.json", revision=self.revision)
+                url = hf_hub_url(self.source, self._config_name, revision=self.revision)
                 is_absent = False
                 with suppress(errors.HfHubHTTPError):
                     is_absent = bool(get_hf_file_metadata(url, token=self._token))

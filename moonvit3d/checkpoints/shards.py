@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from moonvit3d._utils.tensor_files import open_tensors
-from moonvit3d.checkpoints.files import CheckpointFiles
+from moonvit3d.checkpoints.files import CheckpointFiles, conversion_error
 from moonvit3d.errors import CheckpointError
 
 _MAX_UNINDEXED_DOWNLOADS = 4  # an extract has one or two files; more would be a whole language model
@@ -32,6 +32,7 @@ def _shard_names(files: CheckpointFiles, wanted: Callable[[str], bool]) -> list[
             f"{files.source}: has only pickle weights, which can run code when loaded. Convert them to safetensors."
         )
     if not shards:
+        files.refuse_gguf(names)
         files.require("model.safetensors")  # says whether it is absent or out of reach
     if files.on_hub and len(shards) > _MAX_UNINDEXED_DOWNLOADS:
         raise CheckpointError(
@@ -44,6 +45,8 @@ def _shard_names(files: CheckpointFiles, wanted: Callable[[str], bool]) -> list[
 def read_shard(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     try:
         with open_tensors(path) as shard:
+            if (shard.metadata() or {}).get("format") == "mlx":
+                raise conversion_error(path, "an MLX")
             return {name: shard.get_tensor(name) for name in shard.keys() if wanted(name)}  # noqa: SIM118
     except SafetensorError as error:
         raise CheckpointError(

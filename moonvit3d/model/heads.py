@@ -47,18 +47,20 @@ class Projector(nn.Module):
         super().__init__()
         kind, merged, width, eps = config.projector, config.merged_size, config.token_size, config.projector_eps
         self.pre_norm = nn.LayerNorm(config.hidden_size, eps=eps) if kind == "prenorm_mlp" else nn.Identity()
+        self.joined_norm = nn.LayerNorm(merged, eps=eps) if kind == "joined_norm_mlp" else nn.Identity()
         self.proj: nn.Module
         if kind == "none":
             self.proj = nn.Identity()
         elif kind == "linear":
             self.proj = nn.Linear(merged, width, bias=False)
         else:  # exact GELU here, unlike the blocks
-            self.proj = Mlp(merged, merged, width, bias=kind == "prenorm_mlp", approximate="none")
+            hidden = width if kind == "joined_norm_mlp" else merged
+            self.proj = Mlp(merged, hidden, width, bias=kind != "mlp_postnorm", approximate="none")
         self.post_norm = nn.RMSNorm(width, eps=eps) if kind == "mlp_postnorm" else nn.Identity()
 
     def forward(self, pooled: Tensor) -> Tensor:
         """(tokens, merge^2, D) -> (tokens, width)."""
-        tokens: Tensor = self.post_norm(self.proj(self.pre_norm(pooled).flatten(1)))
+        tokens: Tensor = self.post_norm(self.proj(self.joined_norm(self.pre_norm(pooled).flatten(1))))
         return tokens
 
 

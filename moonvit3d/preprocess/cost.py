@@ -22,8 +22,9 @@ def _tower_matrix_weights(config: MoonViT3DConfig) -> int:
 
 
 def _projector_matrix_weights(config: MoonViT3DConfig) -> int:
-    inputs = {"none": 0, "linear": config.token_size}.get(config.projector, config.merged_size + config.token_size)
-    return config.merged_size * inputs
+    merged, width = config.merged_size, config.token_size
+    hidden = width if config.projector == "joined_norm_mlp" else merged
+    return {"none": 0, "linear": merged * width}.get(config.projector, hidden * (merged + width))
 
 
 def projector_flops(config: MoonViT3DConfig, rows: int, columns: int) -> int:

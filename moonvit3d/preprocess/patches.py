@@ -49,6 +49,8 @@ def resize_strips(strips: Iterable[Strip], geometry: Geometry, config: MoonViT3D
         narrowed.paste(strip.resize((geometry.width, strip.height), resample), (0, top))
     assert narrowed is not None
     resized = narrowed.resize((geometry.width, geometry.height), resample)
+    if config.resize == "round_up":
+        resized = resized.resize((geometry.columns * config.patch_size, geometry.rows * config.patch_size), resample)
     return np.asarray(_blend(resized.convert("RGBA") if resized.mode == "RGBa" else resized, board))
 
 
@@ -58,7 +60,7 @@ def cut_patches(frames: Sequence[Pixels], geometry: Geometry, config: MoonViT3DC
     height, width = geometry.rows * size, geometry.columns * size
     canvas = np.zeros((len(frames), height, width, 3), np.uint8)
     for target, frame in zip(canvas, frames, strict=True):
-        target[: geometry.height, : geometry.width] = frame[:height, :width]
+        target[: frame.shape[0], : frame.shape[1]] = frame[:height, :width]
     patches = rearrange(canvas, "t (h ph) (w pw) c -> (t h w) c ph pw", ph=size, pw=size)
     return torch.from_numpy(np.ascontiguousarray(patches))
 

@@ -9,14 +9,14 @@ from moonvit3d.media import Source
 
 
 class Geometry(NamedTuple):
-    width: int  # after resizing, before the right and bottom edges are padded or cropped to the grid
+    width: int  # after resizing, before the frame is padded, cropped or resized again to fill the grid
     height: int
     rows: int  # of patches
     columns: int
 
 
 def fit_frame(config: MoonViT3DConfig, width: int, height: int, max_patches: int) -> Geometry:
-    return (_shrink_and_pad if config.resize == "pad" else _stretch)(config, width, height, max_patches)
+    return (_stretch if config.resize == "stretch" else _shrink_and_pad)(config, width, height, max_patches)
 
 
 def _shrink_and_pad(config: MoonViT3DConfig, width: int, height: int, max_patches: int) -> Geometry:

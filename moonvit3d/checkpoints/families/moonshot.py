@@ -1,4 +1,4 @@
-"""Kimi K2.5, K3, Kimi-VL and MoonViT-SO-400M, whole or extracted, in Moonshot's spelling or in transformers'."""
+"""Moonshot's towers and LocateAnything's, whole or extracted, in Moonshot's spelling or in transformers'."""
 
 import re
 from dataclasses import replace
@@ -16,11 +16,12 @@ _MODEL_TYPES = {
     "kimi_k3": architectures.K3,
     "kimi_k31": architectures.K3,
     "kimi_vl": architectures.KIMI_VL,
+    "locateanything": architectures.LOCATE_ANYTHING,
 }
 _VIDEO_KEYS = {"init_pos_emb_time", "pos_emb_time", "video_attn_type", "merge_type", "vt_hidden_size"}
 _TOWER = re.compile(r"(model\.)?(vision_tower|vision_model)\.|(?=(patch_embed|encoder|layers|final_layernorm)\.)")
 _PROJECTOR = re.compile(
-    r"(model\.)?(mm_projector|multi_modal_projector)\.|(?=(pre_norm|post_norm|proj|linear_[12]|in_proj|out_proj)\.)"
+    r"(model\.)?(mm_projector|multi_modal_projector)\.|(?=(pre_norm|post_norm|(in_|out_)?proj|linear_[12]|mlp1)\.)"
 )
 
 _ON_DISK = (
@@ -37,6 +38,9 @@ _ON_DISK = (
     ("mm_projector.linear_2", "projector.proj.fc2"),
     ("mm_projector.in_proj", "projector.proj.fc1"),
     ("mm_projector.out_proj", "projector.proj.fc2"),
+    ("mm_projector.mlp1.0", "projector.joined_norm"),
+    ("mm_projector.mlp1.1", "projector.proj.fc1"),
+    ("mm_projector.mlp1.3", "projector.proj.fc2"),
     ("mm_projector", "projector"),
 )
 _IN_TRANSFORMERS = (
@@ -52,7 +56,7 @@ _IN_TRANSFORMERS = (
 _NAMES = Renaming(*_ON_DISK, *_IN_TRANSFORMERS)
 
 
-def _defaults(raw: Json) -> MoonViT3DConfig | None:
+def architecture(raw: Json) -> MoonViT3DConfig | None:
     """2D and 3D towers have the same tensors, and `vision_config.model_type` is often missing, so the keys decide."""
     if raw.get("model_type") in _MODEL_TYPES:
         return _MODEL_TYPES[raw["model_type"]]
@@ -65,7 +69,7 @@ def _defaults(raw: Json) -> MoonViT3DConfig | None:
 
 
 def recognises(raw: Json) -> bool:
-    return _defaults(raw) is not None
+    return architecture(raw) is not None
 
 
 def _first(values: Json, *keys: str) -> Any:
@@ -106,7 +110,7 @@ def _read_video_limits(preprocessor: Json) -> Json:
 
 
 def read_config(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
-    base, vision = _defaults(raw), raw.get("vision_config") or raw
+    base, vision = architecture(raw), raw.get("vision_config") or raw
     assert base is not None
     for key in ("hidden_act", "activation_func"):
         expect(vision, key, "gelu_pytorch_tanh")
@@ -152,7 +156,7 @@ def read_config(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
     return replace(base, **settings, **_read_video_limits(preprocessor))
 
 
-def _with_prefix(name: str) -> str | None:
+def with_prefix(name: str) -> str | None:
     for pattern, prefix in ((_TOWER, "vision_tower."), (_PROJECTOR, "mm_projector.")):
         if match := pattern.match(name):
             return prefix + name[match.end() :]
@@ -188,7 +192,7 @@ def to_transformers(config: MoonViT3DConfig, tensors: Tensors) -> Tensors:
 
 
 def convert(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig, Tensors]:
-    ours = {_NAMES.to_ours(_with_prefix(name) or name): tensor for name, tensor in tensors.items()}
+    ours = {_NAMES.to_ours(with_prefix(name) or name): tensor for name, tensor in tensors.items()}
     if len(ours) < len(tensors):
         raise ValueError("some vision tensors are there twice, under different names")
     ours = _reorder_for_rope(ours, config.num_attention_heads)
@@ -196,7 +200,9 @@ def convert(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig,
     if config.projector == "none" and last is not None:  # an extract whose config describes only the tower
         kind: Any = "mlp_postnorm" if "projector.post_norm.weight" in ours else "prenorm_mlp"
         config = replace(config, projector=kind, text_hidden_size=len(last))
+        if "projector.joined_norm.weight" in ours:  # LocateAnything's, whose vision config is Kimi-VL's
+            config = replace(config, projector="joined_norm_mlp", resize="round_up")
     return config, fuse_qkv(ours, _NAMES.to_theirs)
 
 
-MOONSHOT = Family(read_config, lambda name: _with_prefix(name) is not None, convert, _NAMES.to_theirs)
+MOONSHOT = Family(read_config, lambda name: with_prefix(name) is not None, convert, _NAMES.to_theirs)
