@@ -1,4 +1,6 @@
-"""Checks and times the kernels, the tower and the whole pipeline on a GPU. It starts no row after 8 minutes.
+"""Checks and times each kernel and the whole pipeline on a GPU. It starts no row after 8 minutes.
+
+The tower on each back end is checked by `moonvit3d verify k2.5`.
 
 It runs from a bare checkout, without av or a model hub. Weights are random. Errors are relative L2, against torch's
 ops in float32. `--cpu` runs each kind of row at toy sizes under Triton's interpreter, which checks the script and
@@ -33,10 +35,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
 from moonvit3d import Clip, Encoder, MoonViT3D, MoonViT3DConfig  # noqa: E402
 from moonvit3d.architectures import ARCHITECTURES  # noqa: E402
-from moonvit3d.checkpoints.families import moonshot  # noqa: E402
-from moonvit3d.config import Grid  # noqa: E402
 from moonvit3d.model.layout import offsets_of, packed_layout  # noqa: E402
-from moonvit3d.preprocess import cost  # noqa: E402
 from moonvit3d_kernels import add_norm, attention, pool_merge, reference, rope  # noqa: E402
 from moonvit3d_kernels.tiles import Tile  # noqa: E402
 from supervising import Case, Row, describe_failure, run_cases  # noqa: E402
@@ -163,53 +162,15 @@ def random_model(architecture: str) -> MoonViT3D:
     return model.eval().to(DTYPE).float()
 
 
-def waits_for_device(work: Callable[[], object]) -> bool:
+@torch.no_grad()
+def tower_waits_for_device(model: MoonViT3D) -> bool:
+    work = partial(model.tower, randn(1024, 3, *[model.config.patch_size] * 2), torch.tensor([(4, 16, 16)]))
+    work()  # "auto" times its candidates on first use
     torch.cuda.set_sync_debug_mode("error")
     try:
         return "synchroniz" in attempt(lambda: {"result": work()}).get("failure", "")
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def transformers_tower(ours: MoonViT3D) -> torch.nn.Module:
-    """transformers' K2.5 tower. `ours` is given its weights."""
-    import transformers
-
-    with DEVICE:
-        theirs = transformers.Kimi_K25VisionModel(transformers.Kimi_K25VisionConfig(**TOY_SIZES if TOY else {}))
-    ours.load_state_dict(moonshot.convert(ours.config, theirs.eval().to(DTYPE).state_dict())[1])
-    return theirs
-
-
-@torch.no_grad()
-def measure_tower(architecture: str, grids: list[Grid]) -> Row:
-    model, grid_thw = random_model(architecture), torch.tensor(grids)
-    pixels = randn(int(grid_thw.prod(1).sum()), 3, model.config.patch_size, model.config.patch_size)
-    peer = attempt(lambda: {"tower": transformers_tower(model)}) if architecture == "k2.5" else {}
-    model.tower.backend = "torch"
-    expected = model.tower(pixels, grid_thw)
-    model.to(DTYPE)
-
-    def measure(run: Callable[[], Tensor]) -> Row:
-        return {"error": error(run(), expected), "forward_ms": milliseconds(run)}
-
-    def measure_backend(backend: str) -> Row:
-        model.tower.backend, run = backend, partial(model.tower, pixels, grid_thw)
-        result = {"runs": model.tower.resolve_backend().name} | measure(run)
-        return result if TOY else result | {"waits_for_device": waits_for_device(run)}
-
-    row: Row = {"tflop": sum(cost.group_flops(model.config, grid) for grid in grids) / 1e12}
-    if "tower" in peer:
-        on_device = grid_thw.to(DEVICE)
-        row["transformers"] = attempt(partial(measure, lambda: peer["tower"](pixels, on_device).pooler_output))
-    elif peer:
-        row["transformers"] = peer
-    row |= {backend: attempt(partial(measure_backend, backend)) for backend in ("torch", "auto", "triton")}
-    for name in ("transformers", "torch"):
-        if "forward_ms" in row.get(name, {}) and "forward_ms" in row["auto"]:
-            row[f"speedup_over_{name}"] = row[name]["forward_ms"]["median"] / row["auto"]["forward_ms"]["median"]
-    tolerance = max(TOLERANCE, 2 * row["torch"].get("error", 0))  # rounding grows with depth, in torch's ops too
-    return row | {"passed": all(is_right(row[name], tolerance) for name in ("auto", "triton"))}
 
 
 def measure_pipeline(architecture: str, frames: int, width: int, height: int) -> Row:
@@ -224,7 +185,8 @@ def measure_pipeline(architecture: str, frames: int, width: int, height: int) ->
         model.tower.backend = backend
         vectors = encode().vectors
         seconds = statistics.median(wall_seconds(encode) for _ in range(1 if TOY else 3))
-        return {"error": error(vectors, expected), "frames_per_second": frames / seconds}
+        result = {"error": error(vectors, expected), "frames_per_second": frames / seconds}
+        return result if TOY else result | {"tower_waits_for_device": tower_waits_for_device(model)}
 
     row = {backend: attempt(partial(measure, backend)) for backend in ("torch", "auto")}
     tolerance = max(TOLERANCE, 2 * row["torch"].get("error", 0))
@@ -266,12 +228,6 @@ def cases() -> Iterator[Case]:
         yield {"op": name}, partial(measure_row_op, name)
     for rms in (False, True):
         yield {"op": "add_norm", "rms": rms}, partial(measure_row_op, "add_norm", rms)
-
-    towers = [("k2.5", (1, 64, 64), 2), ("k2.5", (4, 16, 16), 16), ("k2.5", (4, 50, 86), 1)]
-    towers += [("k3", (4, 32, 32), 4), ("siglip-base", (4, 14, 14), 32)]
-    for name, grid, groups in [("k2.5", (2, 4, 4), 1)] if TOY else towers:
-        label = {"op": "tower", "model": name, "grid": grid, "groups": groups}
-        yield label, partial(measure_tower, name, [grid] * groups)
 
     clips = [("siglip-base", 256, 1280, 720), ("siglip-base", 1024, 224, 224), ("k2.5", 16, 1280, 720)]
     for name, frames, width, height in [("siglip-base", 5, 64, 48)] if TOY else clips:

@@ -33,10 +33,9 @@ def test_every_kind_of_row_passes_in_cpu_mode(tmp_path):
     run_python(ROOT / "benchmarks" / "gpu.py", "--cpu", "--output", tmp_path / "gpu.json")
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert all(row["passed"] for row in rows)
-    assert {row["op"] for row in rows} == {"attention", "rope", "pool_merge", "add_norm", "tower", "pipeline", "sweep"}
+    assert {row["op"] for row in rows} == {"attention", "rope", "pool_merge", "add_norm", "pipeline", "sweep"}
     assert "failure" in rows[0]["cudnn"]  # a peer that cannot run leaves the comparison to those that can
     assert rows[0]["forward_speedup"]["over"] in ("torch", "flash")
-    assert all(row["transformers"]["error"] < 1e-2 for row in rows if row["op"] == "tower")
 
 
 def test_a_row_that_raises_crashes_or_hangs_loses_no_other():

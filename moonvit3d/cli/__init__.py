@@ -16,7 +16,7 @@ from typer.core import TyperCommand, TyperGroup
 from moonvit3d import __version__
 from moonvit3d._utils.console import printable
 from moonvit3d._utils.memory import usable_cpus
-from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, training
+from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, training, verifying
 from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
 from moonvit3d.cli.options import Loading
 from moonvit3d.sampling import Sampling
@@ -25,7 +25,7 @@ _COMMANDS = {
     "Embed": (encoding.embed, encoding.plan),
     "Search": (collection.index, collection.search, collection.info, collection.timeline),
     "Ask and serve": (language.ask, language.serve),
-    "Train and measure": (training.train, evaluating.evaluate, benchmarking.benchmark),
+    "Train and measure": (training.train, evaluating.evaluate, benchmarking.benchmark, verifying.verify),
     "Convert": (encoding.extract, encoding.export),
 }
 _OPTIONS = {
