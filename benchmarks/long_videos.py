@@ -1,7 +1,7 @@
-"""What 2,000 frames of a lecture and of a fixed camera cost against one, exactly and skipping. About 5 minutes.
+"""What 2,000 frames of a lecture and of a fixed camera cost against one, exactly and skipping. About 3 minutes.
 
 Each video of FOOTAGE/still is sampled at 2 fps, shrunk to 224x126, and looped to that length. The model is K2.5's
-architecture with random weights, cut to 2 layers, in int8. What is skipped depends on the pixels alone.
+architecture with random weights, cut to 2 layers and no projector, in int8. What is skipped depends on the pixels.
 
 Usage: python benchmarks/long_videos.py FOOTAGE
 """
@@ -27,7 +27,7 @@ def looped(path: Path) -> Clip:
 
 
 if __name__ == "__main__":
-    model = MoonViT3D(MoonViT3DConfig(num_hidden_layers=2)).eval()
+    model = MoonViT3D(MoonViT3DConfig(num_hidden_layers=2, projector="none")).eval()
     model.quantize_int8()
     encode, groups = partial(Encoder(model).encode, tokens=False), []
     lecture, camera = (looped(Path(sys.argv[1], "still", name)) for name in ("lecture.mp4", "room.mp4"))

@@ -1,8 +1,12 @@
 """What the benchmarks share: interleaved timing, and the results folder."""
 
+import argparse
+import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import version
 from itertools import starmap
@@ -14,7 +18,8 @@ import torch
 from moonvit3d.benchmark.isolation import isolated
 from moonvit3d.benchmark.results import hardware, write_json
 
-RESULTS = Path(__file__).parent / "results"
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "benchmarks/results"
 SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP2 = "google/siglip2-base-patch16-224"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -36,6 +41,24 @@ def interleave(
             time.sleep(0.05)  # until the last contender's threads have stopped spinning
             seconds[name].append(seconds_of(contenders[name], clock))
     return seconds
+
+
+def timing_options(usage: str, cases: Iterable[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=list(cases), default=list(cases))
+    parser.add_argument("--inputs", type=Path, required=True, help="a folder that keeps the inputs between runs")
+    parser.add_argument("--prepare", action="store_true", help="make the inputs, and time nothing")
+    parser.add_argument("--baseline", type=Path, help="a checkout of an earlier release, with its kernels compiled")
+    parser.add_argument("--rounds", type=int, default=3)
+    return parser
+
+
+def start_python(*arguments: object, checkout: Path = ROOT, **options: Any) -> subprocess.Popen[bytes]:
+    """On that checkout's sources, with a pipe from its output."""
+    checkout = checkout.resolve()
+    environment = os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout / 'kernels'}"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=checkout, env=environment, stdout=subprocess.PIPE, **options)
 
 
 def in_own_process(measure: Callable[[], Any], memory_limit_bytes: float = 1e10) -> Any:
