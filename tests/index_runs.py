@@ -155,9 +155,10 @@ def checked_run(library, *, prune=None, exclude=(), **options):
     Content keeps its rows and is not embedded again, unless it is pruned or excluded, or other content took its path.
     """
     before = contents(library)
+    excluded = {sha256_of(str(path)) for path in library.glob(f"{exclude}/*")} if exclude else set()
 
     def may_lose_rows(path):
-        if path.parent.name == exclude:
+        if path.parent.name == exclude or (before[path] in excluded and not path.exists()):
             return True
         return sha256_of(str(path)) != before[path] if path.exists() else bool(prune and path.is_relative_to(prune))
 

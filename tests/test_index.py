@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shlex
 import shutil
 import unicodedata
 import warnings
@@ -256,6 +257,33 @@ def test_pruning_acts_only_under_the_paths_given(library, tmp_path, tiny):
     with pytest.raises(ValueError, match="no such file or folder"):
         build_index(tmp_path / "a typing error", folder, prune=True)
     assert (build_index(drive, folder, prune=True).removed, Index(folder).info().paths) == (1, [str(library)])
+
+
+def test_the_hint_gives_a_command_for_each_root(library, tmp_path, tiny, capsys):
+    (drive := tmp_path / "drive").mkdir()
+    shutil.copy(MEDIA / "grey.jpg", drive)
+    build_index([library, drive], folder := tmp_path / "index", tiny)
+    drive.rename(tmp_path / "unplugged"), (library / "0.png").unlink(), (library / "1.png").unlink()
+    hints = [line.strip().split(": ", 1) for line in str(build_index(None, folder)).splitlines()[2:]]
+    commands = [[word.strip('"') for word in shlex.split(hint, posix=os.name != "nt")] for _, hint in hints]
+    assert [count for count, _ in hints] == ["2 file(s)", "1 file(s)"]
+    assert commands == [["moonvit3d", "index", str(root), "-o", str(folder), "--prune"] for root in (library, drive)]
+    assert "2 removed" in run_cli(capsys, *commands[0][1:])[1]
+    about = Index(folder).info()
+    assert (about.paths, about.missing) == ([str(library), str(drive)], [str(drive / "grey.jpg")])
+
+
+def test_a_run_leaves_changed_files_outside_its_paths_alone(library, tmp_path, tiny):
+    build_index([library, SAMPLE], folder := tmp_path / "index", tiny)
+    shutil.copytree(folder, tmp_path / "before")
+    shutil.copy(MEDIA / "grey.jpg", library / "0.png")  # as if another card were mounted
+    shutil.copy(library / "1.png", library / "2.png")
+    os.utime(library / "3.png", (0, 0))
+    report = build_index(SAMPLE, folder, prune=True)
+    assert (report.indexed, report.reused, report.missing) == (0, 0, [str(library / "0.png"), str(library / "2.png")])
+    assert_same_rows(folder, tmp_path / "before", atol=0)
+    report = build_index(library, folder, tiny)
+    assert (report.indexed, report.reused, report.missing) == (1, 1, [])
 
 
 def test_the_new_place_of_a_model_is_saved(library, tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -56,9 +57,9 @@ def test_old_rows_stay_until_their_replacements_are_committed(index, library, ti
         Image.fromarray(noise(20, 20, seed=number)).save(library / f"{number}.png")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(encoding, "encode_here", interrupted)
-        build_index(SAMPLE, index, tiny)
-    assert every_hit(index) == before
-    assert build_index(SAMPLE, index, tiny).indexed == 6
+        build_index([library, SAMPLE], index, tiny)
+    assert [replace(hit, missing=False) for hit in every_hit(index)] == before
+    assert build_index([library, SAMPLE], index, tiny).indexed == 6
 
 
 @pytest.mark.parametrize("writes_that_fit", range(5))
@@ -173,7 +174,8 @@ def test_vectors_are_read_in_place_and_damage_that_keeps_their_length_is_noticed
     vectors = np.random.default_rng(0).standard_normal((600, width), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     writing = store.Store(tmp_path, IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), width)))
-    writing.put(str(SAMPLE), Entry(Record(Stamp(0, 0), duration=600), Rows(np.r_[0.0:600], np.r_[1.0:601], vectors)))
+    record = Record(Stamp(SAMPLE.stat().st_size, 0), duration=600)
+    writing.put(str(SAMPLE), Entry(record, Rows(np.r_[0.0:600], np.r_[1.0:601], vectors)))
     writing.commit()
     writing.save_header()
     with monkeypatch.context() as patch:

@@ -63,6 +63,15 @@ def test_a_library_moves_alone(library, tmp_path, tiny):
     assert paths_of_hits(tmp_path / "index") == files_in(moved)
 
 
+def test_an_exclusion_erases_the_rows_that_its_files_had_before_a_move(library, tmp_path, tiny):
+    build_index(library, folder := tmp_path / "index", tiny)
+    (library / "0.png").unlink()
+    moved = library.rename(tmp_path / "moved")
+    report = build_index(moved, folder, exclude=str(moved / "отпуск 2024"), prune=True)
+    assert (report.reused, report.removed, report.missing) == (6, 1, [str(library / "0.png")])
+    assert not any("отпуск" in path for path in paths_of_hits(folder))
+
+
 def test_a_model_moves_with_the_index(library, tmp_path):
     build_index(library, library / "index", Encoder.from_pretrained(shutil.copytree(K25, library / ".model")))
     moved = library.rename(tmp_path / "moved")

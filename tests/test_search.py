@@ -133,6 +133,22 @@ def test_a_sidecar_is_read_for_a_copy_and_for_a_touched_file(tmp_path, tiny):
     assert build_index(tmp_path, tmp_path / "index").indexed == 0
     assert len(search(tmp_path / "index", like=np.ones(144), before="2019-01-01")) == 2
 
+    (tmp_path / "a.jpg.json").unlink()
+    os.utime(tmp_path / "a.jpg")
+    moved = (tmp_path / "b.jpg").rename(tmp_path / "c.jpg")  # it leaves its sidecar behind
+    build_index(tmp_path, tmp_path / "index")
+    assert [hit.path for hit in search(tmp_path / "index", like=np.ones(144), before="2019-01-01")] == [str(moved)]
+
+
+def test_a_file_of_another_size_is_missing_and_a_touched_one_is_not(library, tmp_path, tiny):
+    build_index(library, folder := tmp_path / "index", tiny)
+    query = Hit(str(shutil.copy(MEDIA / "grey.jpg", library / "0.png")), 0, 0, 1)
+    os.utime(library / "1.png", (0, 0))
+    with pytest.warns(UserWarning, match=r"Left out 1 .*0\.png"):
+        assert len(search(folder, like=query, per_file=1)) == 7
+    assert search(folder, like=query, top=1, missing=True)[0].missing
+    assert Index(folder).info().missing == [query.path]
+
 
 def test_missing_files_are_left_out_or_marked(library, tmp_path, tiny, capsys):
     build_index(library, folder := tmp_path / "index", tiny)
@@ -165,7 +181,9 @@ def test_a_shot_is_one_hit_and_the_next_shot_is_another(tmp_path):
     vectors, seconds = np.zeros((len(scores), 4), np.float32), np.arange(len(scores), dtype=float)
     vectors[:, 0], vectors[np.arange(len(scores)), [1] * 6 + [2] * 2 + [3] * 9] = scores, np.sqrt(1 - scores**2)
     writing = store.Store(tmp_path, IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 4)))
-    writing.put(str(SAMPLE), Entry(Record(Stamp(0, 0), duration=17), Rows(seconds, seconds + 1, vectors)))
+    writing.put(
+        str(SAMPLE), Entry(Record(Stamp(SAMPLE.stat().st_size, 0), duration=17), Rows(seconds, seconds + 1, vectors))
+    )
     writing.commit()
     writing.save_header()
     hits = search(tmp_path, like=[1, 0, 0, 0])

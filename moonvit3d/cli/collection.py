@@ -98,7 +98,7 @@ def search(
         str | None, Option(metavar="DATE", help="Only files captured from then on, as 2024-06-30.")
     ] = None,
     before: Annotated[str | None, Option(metavar="DATE", help="Only files captured before then.")] = None,
-    missing: Annotated[bool, Option("--missing", help="Also list files that cannot be found, marked.")] = False,
+    missing: Annotated[bool, Option("--missing", help="Also list absent and changed files, marked.")] = False,
     sheet: Annotated[Path | None, Option(metavar="PNG", help="Also draw the hits, up to 200, into this file.")] = None,
     clips: Annotated[Path | None, Option(metavar="DIR", help="Also write each hit as a clip or a picture.")] = None,
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,

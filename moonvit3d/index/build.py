@@ -19,12 +19,12 @@ from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import is_unicode
 from moonvit3d.errors import MediaError
-from moonvit3d.index.changes import dated, described, find_changes, reuse_rows, sha256_of, stamp_of
+from moonvit3d.index.changes import dated, described, find_changes, reuse_rows, sha256_of, stamp_of, with_content_of
 from moonvit3d.index.header import IndexHeader, read_header, require_header
 from moonvit3d.index.locations import Exclusions, absolute, absolute_paths, check_globs, composed, lies_under
 from moonvit3d.index.model import IndexModel
 from moonvit3d.index.records import Entry, IndexSettings, Record
-from moonvit3d.index.report import Report
+from moonvit3d.index.report import Report, prune_hints
 from moonvit3d.index.store import Store
 from moonvit3d.media import isolated_decoding, open_media
 from moonvit3d.media.files import Found, find_media
@@ -102,7 +102,7 @@ def build_index(
         if refusal:
             run.require_nothing_to_do(refusal)
         else:
-            run.update()
+            run.update(excluded)
     return run.finish()
 
 
@@ -153,8 +153,11 @@ class _Run:
         self._given_names = {composed(name) for path in self._given or () for name in (path, os.path.realpath(path))}
         self._busy_seconds: dict[str, float] = {}  # by worker
 
+    def _is_given(self, path: str) -> bool:
+        return self._given is None or lies_under(composed(path), self._given_names)
+
     def _is_pruned(self, path: str) -> bool:
-        return self._prune and (self._given is None or lies_under(composed(path), self._given_names))
+        return self._prune and self._is_given(path)
 
     def survey(self, excluded: list[str], included: list[str]) -> None:
         """Find what there is to do, and write nothing."""
@@ -178,7 +181,9 @@ class _Run:
             or (self._is_pruned(path) and (self._is_left_out(path) or lies_under(path, found.system_folders)))
         }
         records = {path: record for path, record in store.records.items() if path not in self._excluded}
-        self._changes = find_changes(records, found.files)
+        self._changes = find_changes(
+            records, found.files, lambda path: self._is_given(path) or self._is_given(os.path.realpath(path))
+        )
 
         lost = {path: f"{path}: its rows were damaged. They are made again once it can be read." for path in store.lost}
         lost = {path: cause for path, cause in lost.items() if not (os.path.lexists(path) or self._is_pruned(path))}
@@ -228,12 +233,13 @@ class _Run:
             raise refusal
         self._report.failures |= {path: failures[path] for path in new}
 
-    def update(self) -> None:
+    def update(self, excluded: list[str]) -> None:
         store, changes, report, known = self._store, self._changes, self._report, set(self._store.records)
         report.set_aside = store.repair()
         try:
             self._remove(self._excluded)
             reused, new = reuse_rows(store, changes, progress=self._progress)
+            self._remove(self._moved_into(excluded))
             old = {path: store.records[path] for path in changes.to_check if path not in new}
             if old := {path: record for path, record in old.items() if record.outdated_rows}:
                 warnings.warn(
@@ -253,7 +259,8 @@ class _Run:
 
     def finish(self) -> Report:
         report, records = self._report, self._store.records
-        report.missing, report.rows = sorted(self._changes.missing & records.keys()), sum(self._store.rows.values())
+        report.missing, report.rows = sorted(self._changes.missing), sum(self._store.rows.values())
+        report.prune_hints = prune_hints(report.missing, self._header.roots, self._store.folder)
         report.outdated = sum(record.outdated_rows for record in records.values())
         report.work_seconds = sum(self._busy_seconds.values(), 0.0)
         report.critical_path_seconds = max(self._busy_seconds.values(), default=0.0)
@@ -264,6 +271,13 @@ class _Run:
             self._store.remove(path)
         self._store.commit()
         self._report.removed += len(paths)
+        self._changes.missing -= paths
+
+    def _moved_into(self, excluded: list[str]) -> set[str]:
+        """The missing files whose content is in a file that these globs exclude."""
+        missing, roots = {path: self._store.records[path] for path in self._changes.missing}, self._header.roots
+        files = find_media(roots).files if excluded and missing else []
+        return with_content_of(filter(Exclusions(excluded, roots), files), missing)
 
     def _to_prune(self) -> set[str]:
         """The missing files, and those that failed and whose rows are known to be of other content."""
@@ -308,7 +322,8 @@ class _Run:
                 try:
                     with open_media(path, quiet=True) as source:  # its warnings come when it is embedded
                         estimates[path] = each = encoding.estimate(source, encoder.config, sampling)
-                        same[path] = described(same[path], source)._replace(middle_seconds=each.middle_seconds)
+                        record = same[path]._replace(middle_seconds=each.middle_seconds)
+                        same[path] = described(record, source, record.captured)
                 except MediaError as error:
                     self._store_result(same, encoding.FileResult(failure=str(error)))
                 advance(1)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC
@@ -30,18 +30,18 @@ def sha256_of(path: str) -> str | None:
     return None
 
 
-def described(record: Record, source: Source) -> Record:
+def described(record: Record, source: Source, fallback: str) -> Record:
     """With the file's duration and date. A date ends in Z if the file does not say what the camera's clock showed."""
     captured = source.captured.isoformat() if source.captured else ""
     if source.captured and source.captured.tzinfo is UTC:
         captured = captured.replace("+00:00", "Z")
-    return record._replace(duration=source.duration, captured=captured or record.captured, outdated_date=False)
+    return record._replace(duration=source.duration, captured=captured or fallback, outdated_date=False)
 
 
-def dated(record: Record, path: str) -> Record:
-    """The record for a file with this content. Its date may come from a sidecar, which belongs to the path."""
+def dated(record: Record, path: str, *, is_copy: bool = True) -> Record:
+    """The record for a file with this content. A move or a copy that left its sidecar behind keeps the date."""
     with suppress(MediaError), open_media(path, quiet=True) as source:
-        return described(record, source)
+        return described(record, source, record.captured if is_copy else "")
     return record
 
 
@@ -53,19 +53,23 @@ class Changes:
     failures: dict[str, str] = field(default_factory=dict)
 
 
-def find_changes(records: Mapping[str, Record], found: Iterable[str]) -> Changes:
-    changes = Changes()
+def find_changes(records: Mapping[str, Record], found: Iterable[str], is_given: Callable[[str], bool]) -> Changes:
+    """A file that has changed outside the paths given keeps its rows, since another volume may be mounted there."""
+    changes, present = Changes(), []
     for path, record in records.items():
         try:
             stamp = stamp_of(path)
         except OSError as error:  # any other error does not show that the file is absent
             changes.missing.update([path] if isinstance(error, FileNotFoundError | NotADirectoryError) else [])
             continue
-        if stamp != record.stamp or not record.sha256 or record.outdated_rows or record.outdated_date:
+        present.append(path)
+        if stamp != record.stamp and record.size is not None and not is_given(path):
+            changes.missing.update([path] if stamp.size != record.size else [])
+        elif stamp != record.stamp or not record.sha256 or record.outdated_rows or record.outdated_date:
             changes.to_check[path] = stamp
 
     new = [path for path in found if path not in records]
-    seen = {os.path.realpath(path) for path in records.keys() - changes.missing} if new else set()
+    seen = set(map(os.path.realpath, present)) if new else set()
     for path in new:
         if (real := os.path.realpath(path)) not in seen:  # a link to a file that is known by another name
             seen.add(real)
@@ -97,7 +101,8 @@ def reuse_rows(store: Store, changes: Changes, *, progress: bool) -> tuple[set[s
             own = record._replace(stamp=changes.to_check[path], sha256=hashes.get(path))
             is_rename = source in changes.missing and path not in records and path == paths[-1]
             if path != source or own != record or own.outdated_date:
-                store.put(path, Entry(dated(own, path), rows), renamed_from=source if is_rename else None)
+                entry = Entry(dated(own, path, is_copy=path != source), rows)
+                store.put(path, entry, renamed_from=source if is_rename else None)
             del unknown[path]
         reused.update(path for path in paths if path != source)
     store.commit()
@@ -108,6 +113,21 @@ def reuse_rows(store: Store, changes: Changes, *, progress: bool) -> tuple[set[s
         store.remove(path)
     store.commit()
     return reused, unknown
+
+
+def with_content_of(files: Iterable[str], records: Mapping[str, Record]) -> set[str]:
+    """The paths of those records whose content is in one of these files."""
+    sizes, contents = {record.size for record in records.values()}, set[object]()
+    for path in files:
+        with suppress(OSError):
+            if (stamp := stamp_of(path)).size in sizes:
+                contents |= {sha256_of(path), (PurePath(path).name, stamp)}
+    return {path for path, record in records.items() if _content(path, record) in contents}
+
+
+def _content(path: str, record: Record) -> object:
+    """A file without a hash is known by its name, size and time, which a move keeps."""
+    return record.sha256 or (PurePath(path).name, record.stamp)
 
 
 def _hashes(records: Mapping[str, Record], stamps: Mapping[str, Stamp], progress: bool) -> dict[str, str | None]:
@@ -128,8 +148,7 @@ def _find_sources(records: Mapping[str, Record], changes: Changes, hashes: Mappi
     usable = {path: own for path, own in records.items() if not (own.outdated_rows and own.sha256 in current)}
     by_hash, missing = {record.sha256: path for path, record in usable.items() if record.sha256}, defaultdict(list)
     for path in sorted(changes.missing & usable.keys()):
-        # One without a hash is known by the name, size and time, which a move keeps.
-        missing[usable[path].sha256 or (PurePath(path).name, usable[path].stamp)].append(path)
+        missing[_content(path, usable[path])].append(path)
 
     sources = {}
     for path, stamp in changes.to_check.items():

@@ -1,7 +1,6 @@
 """Turns the scores of rows into the best moments."""
 
 import math
-import os
 from bisect import insort
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,7 @@ class Hit:
         score: The cosine of its best row.
         best_seconds: The time of that row's frame, or of its middle frame. By default, the middle of the hit.
         probability: SigLIP's, that the text describes that row. None for a search by example.
-        missing: Whether the file cannot be found.
+        missing: Whether the file is absent, or has another size than when it was indexed.
     """
 
     path: str
@@ -96,7 +95,7 @@ def find_hits(folder: Path, header: IndexHeader, query: Floats, filters: Filters
             break
         with open_scored(part_path, header, query, scores) as part:
             for number, path, record in _best_files(part, filters, wanted):
-                is_missing = not os.path.exists(path)  # noqa: PTH110 (pathlib's can raise)
+                is_missing = record.is_missing(path)
                 rankings = [every] if is_missing else [present, every]
                 hits = _hits_in_file(part, number, path, record, median, every if is_missing else wanted, is_missing)
                 for hit in [] if path in seen else islice(hits, filters.per_file):  # a copied part has it again

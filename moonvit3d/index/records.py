@@ -1,5 +1,6 @@
 """What an index holds: its settings, and for each media file a record and some rows."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +52,18 @@ class Record(NamedTuple):
     def from_json(cls, size: int, modified_ns: int, *rest: Any) -> "Record":
         record = cls(Stamp(size, modified_ns), *rest)
         return record._replace(warnings=tuple(record.warnings))
+
+    @property
+    def size(self) -> int | None:
+        """None for rows that were rescued from a damaged part without their record."""
+        return self.stamp.size if self.stamp.size >= 0 else None
+
+    def is_missing(self, path: str) -> bool:
+        """A file of another size is other content. One with another time may only have been touched or copied."""
+        try:
+            return self.size not in (os.stat(path).st_size, None)  # noqa: PTH116 (pathlib is slow)
+        except OSError:
+            return True
 
 
 class Rows(NamedTuple):

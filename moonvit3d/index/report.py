@@ -1,10 +1,16 @@
 """What a run of `build_index` did."""
 
 import os
+import shlex
+import subprocess
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from moonvit3d._utils.console import printable
+from moonvit3d.index.locations import folders_of
+
+_LISTED_ROOTS = 10
 
 
 @dataclass(kw_only=True)
@@ -18,7 +24,8 @@ class Report:
     outdated: int = 0  # still with rows by a retired method, because they could not be read
     ignored: int = 0  # of other types
     passed_over: dict[str, int] = field(default_factory=dict)  # the same, by suffix
-    missing: list[str] = field(default_factory=list)  # they have rows, and cannot be found
+    missing: list[str] = field(default_factory=list)  # they have rows, and are absent or have another size
+    prune_hints: list[str] = field(default_factory=list)  # for each root of those, the command that erases their rows
     failures: dict[str, str] = field(default_factory=dict)  # path -> cause, for this run
     warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for files embedded in spite of a problem
     damaged_parts: list[str] = field(default_factory=list)  # those that this run has mended
@@ -41,12 +48,29 @@ class Report:
         ]
         if self.missing:
             lines.append(
-                f"{len(self.missing):,} missing file(s) at {os.path.commonpath(self.missing)} keep their rows. "
-                "To erase the rows of those that are gone for good, run again on their folder with --prune."
+                f"{len(self.missing):,} missing file(s) keep their rows. If they are gone for good, erase the rows:"
             )
+            lines += [f"  {hint}" for hint in self.prune_hints[:_LISTED_ROOTS]]
+            if more := self.prune_hints[_LISTED_ROOTS:]:
+                lines.append(f"  and those under {len(more):,} more path(s), which `moonvit3d info` lists")
         if self.outdated:
-            lines.append(f"{self.outdated:,} file(s) keep rows by an earlier release's method until they can be read.")
+            lines.append(f"{self.outdated:,} file(s) keep rows by an earlier release's method until a run reads them.")
         if self.damaged_parts:
             aside = f" What did not verify is in {self.set_aside[0].parent}." if self.set_aside else ""
             lines.append(f"Mended the damaged {', '.join(self.damaged_parts)}.{aside}")
         return "\n".join(map(printable, lines))
+
+
+def prune_hints(missing: list[str], roots: list[str], folder: Path) -> list[str]:
+    """For the innermost root of each missing file, or else the file: the command, and how many files it erases."""
+    known, named, counts = set(roots), set[str](), Counter[str]()
+    for path in missing:
+        places = [place for place in (path, *folders_of(path)) if place in known] or [path]
+        named.add(places[0])
+        counts.update(places)
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return [
+        f"{count:,} file(s): {join(['moonvit3d', 'index', root, '-o', str(folder), '--prune'])}"
+        for root, count in counts.most_common()
+        if root in named
+    ]

@@ -46,7 +46,7 @@ class Info:
     size_bytes: int
     failures: dict[str, str]  # path -> cause, from all runs
     warnings: dict[str, tuple[str, ...]]
-    missing: list[str]  # files that have rows, and cannot be found
+    missing: list[str]  # files that have rows, and are absent or have another size
     damaged_parts: list[str]
 
 
@@ -102,7 +102,8 @@ class Index:
             after: Only files from this date or time on, by their capture date or else their modification time.
                 Without a time zone, it is read on the camera's clock.
             before: Only files from before this date or time.
-            missing: Include files that cannot be found. Otherwise a warning says when they hold some of the best hits.
+            missing: Include files that are absent, or have another size than when they were indexed. Otherwise a
+                warning says when they hold some of the best hits.
 
         Returns:
             The hits, best first.
@@ -193,7 +194,7 @@ class Index:
             size_bytes=sum(path.stat().st_size for path in self.folder.glob("part-*.parquet")),
             failures=header.failures,
             warnings={path: record.warnings for path, record in store.records.items() if record.warnings},
-            missing=[path for path in store.records if not os.path.exists(path)],  # noqa: PTH110 (never raises)
+            missing=[path for path, record in store.records.items() if record.is_missing(path)],
             damaged_parts=store.damaged,
         )
 
