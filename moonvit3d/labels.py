@@ -35,10 +35,16 @@ class Labels:
     problems: list[str]  # one for each row that was left out, naming its line
 
     def of_split(self, split: str | None) -> tuple[str | None, list[LabelledClip]]:
-        """The split to score, or None for "all", and its rows. By default "test", or else validation, or else all."""
+        """The split to score, or None for "all", and its rows. By default "test", or else validation.
+
+        Without either, all rows are scored, unless the file sets some apart under another name.
+        """
         present = {example.split for example in self.examples}
-        default = next((name for name in ("test", *VALIDATION_SPLITS) if name in present), "all")
-        split = (split or default).strip().lower()
+        split = split or next((name for name in ("test", *VALIDATION_SPLITS) if name in present), None)
+        if not split and len(present) > 1 and (unknown := sorted(present - {*TRAINING_SPLITS})):
+            choices = " or ".join(f"--split {name}" for name in (*unknown[:5], "all"))
+            raise ValueError(f"{self.file}: has no split 'test' or 'val'. Say which rows to score, with {choices}.")
+        split = (split or "all").strip().lower()
         if split in present:
             return split, [example for example in self.examples if example.split == split]
         if split != "all":
@@ -54,6 +60,7 @@ class Listing(NamedTuple):
     columns: list[str]  # other than the path
     rows: list[tuple[str, tuple[str, ...]]]  # an absolute path, and a cell for each of those columns
     problems: list[str]  # one for each input that was left out
+    passed_over: dict[str, int]  # files of other types in the folders, by suffix
 
 
 def read_labels(file: StrPath) -> Labels:
@@ -82,7 +89,7 @@ def read_listing(file: StrPath) -> Listing:
     def parse(_line: int, path: Path, cells: list[str]) -> tuple[str, tuple[str, ...]]:
         return str(path.parent.resolve() / path.name), tuple(cells[index] for index in others)
 
-    return Listing([header[index] for index in others], *_parse_rows(file, columns, rows, parse))
+    return Listing([header[index] for index in others], *_parse_rows(file, columns, rows, parse), {})
 
 
 def warn_of_unknown_splits(labels: Labels, scored: Iterable[LabelledClip]) -> None:
@@ -127,6 +134,11 @@ def _after_header(file: Path, *, needs_text: bool) -> tuple[list[str], _Numbered
             if "path" in columns and (texts or not needs_text):
                 if columns.count("path") > 1 or (needs_text and max(texts, columns.count("split")) > 1):
                     raise ValueError(f"{file}, line {line}: keep one path column, and one label or caption column.")
+                if times := " and ".join(name for name in ("start_seconds", "end_seconds") if name in columns):
+                    raise ValueError(
+                        f"{file}, line {line}: {times} cannot be set for each row. Cut the segments into files of "
+                        "their own, or rename these columns to use the whole files."
+                    )
                 return cells, rows
     first = text.strip().partition("\n")[0][:60]
     wanted = "'path,label' or 'path,caption'" if needs_text else "with a column 'path'"

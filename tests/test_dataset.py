@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from helpers import DATA, K25, MEDIA, SAMPLE, TINY_SIGLIP, edit_json, noise, run_cli
-from moonvit3d import Embedding, Encoder, Sampling, embed_dataset
+from moonvit3d import Clip, Embedding, Encoder, Sampling, embed_dataset
 from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d.inference import dataset
 
@@ -153,6 +153,9 @@ def test_other_settings_are_refused_and_change_nothing(tmp_path, tiny):
         (["gone", "gone too", "-o", "out"], "no such file"),
         ([SAMPLE, SAMPLE, "-o", "out.npy"], "Give a folder's name"),
         ([SAMPLE, SAMPLE, "-o", "mine/vectors.csv"], "is not a folder"),
+        ([SAMPLE, SAMPLE, "-o", "out.csv"], "Give a folder's name"),
+        ([SAMPLE, "-o", "out.NPZ"], "writes no .NPZ files"),
+        ([SAMPLE, "-o", "out.csv"], "writes no .csv files"),
         ([SAMPLE, SAMPLE, "-o", "mine"], "holds vectors.csv"),
         ([SAMPLE, "mine/vectors.csv", "-o", "out"], "the only input"),
         (["mine/vectors.csv", "-o", "out"], "no header with a column 'path'"),
@@ -179,3 +182,28 @@ def test_format_version_1(tmp_path):
     assert counts(embed_dataset(paths, out, encoder, tokens=False)) == (0, 2, 0, 2)
     assert np.array_equal(np.load(out / "vectors.npy"), stored)
     assert_is_right(out, encoder, paths)
+
+
+def test_an_empty_folder_fails_and_other_types_are_counted(tmp_path, capsys):
+    clips, empty = picture(tmp_path / "clips/inner/a.png").parents[1], tmp_path / "mount point"
+    empty.mkdir(), (clips / "b.braw").touch(), (clips / "c").touch()
+    for _ in range(2):  # the output is not counted
+        status, printed, errors = run_cli(
+            capsys, "embed", clips, clips / "inner", empty, "-o", clips / "out", "--model", K25
+        )
+        assert (status, f"{empty}: holds no image" in errors, "1 failed; 1 rows" in printed) == (3, True, True)
+        assert printed.endswith("Passed over 2 of other types: 1 .braw, 1 without a suffix\n")
+
+
+def test_what_is_no_whole_file_is_refused_by_name(tmp_path, tiny):
+    frames, table = torch.rand(4, 3, 28, 28), pd.DataFrame({"path": [SAMPLE], "End_Seconds": [1]})
+    table.to_csv(listed := tmp_path / "list.csv")
+    for inputs, message in [
+        ([frames], "not a Tensor"),
+        ([Clip(frames)], "not a Clip"),
+        (Clip(frames), "not a Clip"),
+        (table, "not a table"),
+        (listed, "end_seconds cannot be set for each row"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            embed_dataset(inputs, tmp_path / "out", tiny)

@@ -95,7 +95,7 @@ def test_a_label_that_train_lacks_is_named(tiny, write):
 def test_lists_give_a_table_a_csv_and_a_figure(write, tmp_path, capsys, monkeypatch):
     drawn, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: drawn.append(self) or save(self, *a, **k))
-    lists = "--num-frames", "4,1", "--max-patches", "4,16", "--frames-per-group", "1,4"
+    lists = "--num-frames", "4,1", "--max-patches", 4, "--max-patches", 16, "--frames-per-group", "1,4"
     status, out, _ = run_cli(
         capsys, "evaluate", write(*TRAIN, *TEST), "--model", K25, *lists, "-o", tmp_path / "s", "--json"
     )
@@ -117,6 +117,7 @@ def test_lists_give_a_table_a_csv_and_a_figure(write, tmp_path, capsys, monkeypa
     ("header", "options", "message"),
     [
         ("path,label", ["--probe", "linear"], "Add a split column"),
+        ("path,label,start_seconds,end_seconds", [], "start_seconds and end_seconds cannot be set"),
         ("path,caption", ["--probe", "knn"], "needs classes"),
         ("path,label", ["--probe", "svm"], "probe must be one of"),
         ("path,label", ["--probe", "knn", "--template", "a {}"], "template does not apply"),
@@ -131,3 +132,16 @@ def test_what_is_refused_before_the_model_loads(write, capsys, monkeypatch, head
     monkeypatch.chdir(write("0,red", "4,blue", header=header).parent)
     status, _, errors = run_cli(capsys, "evaluate", "labels.csv", "--model", ".", *options)
     assert (status, message in errors) == (1, True), errors
+
+
+def test_a_held_out_split_of_another_name_must_be_named(tiny, write):
+    file = write(*TRAIN, "2,red,testing", "6,blue,testing")
+    with pytest.raises(ValueError, match="--split testing or --split all"):
+        evaluate(file, tiny)
+    result = evaluate(file, tiny, split="testing", baselines=False)
+    assert (result.clips, result.training_clips) == (2, 4)
+
+
+def test_a_clip_with_several_labels_is_named(tiny, write):
+    with pytest.warns(UserWarning, match=r"1 clip\(s\) have several labels, such as on lines 6 and 7"):
+        assert evaluate(write(*TRAIN, "2,red,test", "2,blue,test"), tiny, baselines=False).clips == 1

@@ -68,8 +68,11 @@ def _embed_file(media: str, output: Path, loading: Loading, sampling: Sampling, 
     check_output_file(output, inputs=[media, loading.model])
     import numpy as np
 
+    from moonvit3d.inference.dataset import OTHER_FORMATS
     from moonvit3d.media import open_media
 
+    if output.suffix.lower() in OTHER_FORMATS:
+        raise ValueError(f"{output}: embed writes no {output.suffix} files. Name it NAME.safetensors or NAME.npy.")
     as_vector = output.suffix.lower() == ".npy"
     tokens = tokens and not as_vector
     with open_media(media, loading.decoder) as source:

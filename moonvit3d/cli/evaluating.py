@@ -29,9 +29,18 @@ def evaluate(
         str | None,
         Option(help="knn or linear, fitted on the train split. Default: zero-shot; knn without a text encoder."),
     ] = None,
-    num_frames: Annotated[str | None, Option(help="Instead of --fps, this many frames, evenly spaced; a list.")] = None,
-    max_patches: Annotated[str | None, Option(help="Soft ceiling on patches per frame or image; a list.")] = None,
-    frames_per_group: Annotated[str | None, Option(help="Frames that are pooled together, 1 to 4; a list.")] = None,
+    num_frames: Annotated[
+        list[str] | None, Option(metavar="N,N", help="Instead of --fps, this many frames, evenly spaced.")
+    ] = None,
+    max_patches: Annotated[
+        list[str] | None, Option(metavar="N,N", help="Soft ceiling on patches per frame or image.")
+    ] = None,
+    frames_per_group: Annotated[
+        list[str] | None,
+        Option(
+            metavar="N,N", help="Frames that are pooled together, 1 to 4. With 1, unchanged frames are not skipped."
+        ),
+    ] = None,
     baselines: Annotated[
         bool | None, Option(help="Also encode every frame, and half of them. Default: only without lists.")
     ] = None,
@@ -44,7 +53,8 @@ def evaluate(
 ) -> None:
     """Measure a model on your labelled clips.
 
-    Each combination of the lists is scored on the same clips.
+    An option marked N,N takes a list: separate the values with commas, or repeat the option. Each combination is
+    scored on the same clips.
 
     \b
     Examples:
@@ -80,9 +90,9 @@ def evaluate(
         raise Exit(SOME_FILES_FAILED)
 
 
-def _combine(sampling: Sampling, **lists: str | None) -> list[Sampling]:
+def _combine(sampling: Sampling, **lists: list[str] | None) -> list[Sampling]:
     given: dict[str, Any] = {
-        name: parse_counts(f"--{name.replace('_', '-')}", items) for name, items in lists.items() if items is not None
+        name: parse_counts(f"--{name.replace('_', '-')}", ",".join(items)) for name, items in lists.items() if items
     }
     return [replace(sampling, **dict(zip(given, values, strict=True))) for values in product(*given.values())]
 

@@ -59,7 +59,8 @@ def evaluate(
         encoder: The model. Zero-shot accuracy and recall need its text encoder.
         sampling: What is under test, or a list to compare. What it leaves unset is as for a new index, or as the
             model was trained.
-        split: Which rows to score, or "all". By default "test", or else a validation split, or else all.
+        split: Which rows to score, or "all". By default "test", or else a validation split. A file that holds nothing
+            out is scored whole, and one that holds rows out under another name is refused.
         template: Turns a label into a text, at `{}`: by default the model's own, or else "a video of {}". Captions
             are used as they are.
         probe: "knn" or "linear" classifies by the clips of the train split, instead of by the labels' texts. Without
@@ -144,11 +145,19 @@ def _warn_of_splits(labels: Labels, splits: Splits, *, is_default: bool, probe: 
             f"{labels.file}: has no test split. If this model was trained on these clips, its scores are too high.",
             stacklevel=3,
         )
+    rows = [*splits.scored, *splits.training] if labels.kind == "label" else []
+    first = {each.path: each for each in reversed(rows)}
+    if others := [each for each in rows if each.text != first[each.path].text]:
+        warnings.warn(
+            f"{labels.file}: {len({each.path for each in others}):,} clip(s) have several labels, such as on lines "
+            f"{first[others[0].path].line} and {others[0].line}. Any one of a clip's labels counts as right.",
+            stacklevel=3,
+        )
     known = {each.text for each in splits.training}
     if known and (unseen := [each for each in splits.scored if each.text not in known]):
         warnings.warn(
             f"{labels.file}: the train split has no other clip with the label of {len(unseen):,} scored row(s), such "
-            f"as {unseen[0].text!r} on line {unseen[0].line}. They count as wrong.",
+            f"as {unseen[0].text!r} on line {unseen[0].line}. The probe cannot predict such a label.",
             stacklevel=3,
         )
 

@@ -33,13 +33,17 @@ from moonvit3d.inference.jobs import Job
 from moonvit3d.inference.pipeline import embed_each
 from moonvit3d.labels import Listing, read_listing
 from moonvit3d.media import isolated_decoding
-from moonvit3d.media.files import find_media, open_path, translating_os_errors
+from moonvit3d.media.files import READABLE_SUFFIXES, find_media, open_path, translating_os_errors
 from moonvit3d.sampling import Sampling
 
 FORMAT, FORMAT_VERSION = "moonvit3d.dataset", 1
 _MANIFEST, _MATRIX, _TABLE, _EMBEDDINGS = "dataset.json", "vectors.npy", "vectors.csv", "embeddings"
 _OWN_COLUMNS = "row", "path", "embedding"
 _LIST_SUFFIXES = ".csv", ".tsv", ".txt"
+OTHER_FORMATS = frozenset(  # an output with one of these suffixes would not be what its name says
+    {*READABLE_SUFFIXES, *_LIST_SUFFIXES, ".json", ".jsonl", ".xlsx", ".parquet", ".arrow", ".feather", ".zip"}
+    | {".npz", ".pt", ".pth", ".pkl", ".pickle", ".h5", ".hdf5", ".mat", ".onnx"}
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class DatasetReport:
         embedded: Files that this run embedded.
         unchanged: Files whose embedding was there already.
         failures: The cause for each input that has no row.
+        passed_over: How many files in the folders are of other types, by suffix.
     """
 
     matrix: Path
@@ -59,10 +64,14 @@ class DatasetReport:
     embedded: int
     unchanged: int
     failures: list[str]
+    passed_over: dict[str, int]
 
     def __str__(self) -> str:
         counts = f"{self.embedded:,} embedded, {self.unchanged:,} unchanged, {len(self.failures):,} failed"
-        return printable(f"{counts}; {self.rows:,} rows in {self.matrix}")
+        lines = [f"{counts}; {self.rows:,} rows in {self.matrix}"]
+        if others := [f"{count:,} {suffix or 'without a suffix'}" for suffix, count in self.passed_over.items()]:
+            lines.append(f"Passed over {sum(self.passed_over.values()):,} of other types: {', '.join(others[:10])}")
+        return "\n".join(map(printable, lines))
 
 
 class _Input(NamedTuple):
@@ -107,7 +116,7 @@ def embed_dataset(
         progress: Show progress bars on stderr.
 
     Returns:
-        What was done. An input that cannot be read has no row, and is named in `failures`.
+        What was done. An input that cannot be read, or a folder without images or videos, is named in `failures`.
 
     Raises:
         ValueError: There is no input, the folder was made with other settings, or another run is writing to it.
@@ -132,7 +141,8 @@ def embed_dataset(
         names = {path: each.name for path, each in files.items() if path not in failed}
         rows = _write_vectors(folder, listing, names, encoder.config.vector_size)
     causes = [*listing.problems, *failures, *failed.values()]
-    return DatasetReport(folder / _MATRIX, rows, len(pending) - len(failed), len(files) - len(pending), causes)
+    embedded, unchanged = len(pending) - len(failed), len(files) - len(pending)
+    return DatasetReport(folder / _MATRIX, rows, embedded, unchanged, causes, listing.passed_over)
 
 
 def is_dataset(inputs: Sequence[str], output: str) -> bool:
@@ -143,9 +153,9 @@ def is_dataset(inputs: Sequence[str], output: str) -> bool:
 
 def list_inputs(inputs: StrPath | Iterable[StrPath], folder: StrPath) -> Listing:
     """The files to embed into `folder`, in order. Raises a ValueError if there are none, or it cannot take them."""
-    given = [expand_home(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    given = _paths(inputs)
     lists, folder = list(filter(_is_list, given)), expand_home(folder)
-    if folder.suffix.lower() in (".npy", ".safetensors"):
+    if folder.suffix.lower() in {".npy", ".safetensors", *OTHER_FORMATS} and not folder.exists():
         raise ValueError(f"{folder}: a data set is written as a folder, with {_MATRIX} in it. Give a folder's name.")
     for name in (_MATRIX, _TABLE, _EMBEDDINGS):
         if (folder / name).exists() and not (folder / _MANIFEST).exists():
@@ -153,16 +163,32 @@ def list_inputs(inputs: StrPath | Iterable[StrPath], folder: StrPath) -> Listing
     check_output_file(folder / _TABLE, inputs=lists)
     if lists and len(given) > 1:
         raise ValueError(f"{lists[0]}: a list of files must be the only input. Add the others to it.")
-    if lists:
-        return read_listing(lists[0])
+    return read_listing(lists[0]) if lists else _find_files(given, folder)
 
-    found = find_media([str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name) for path in given])
+
+def _paths(inputs: Any) -> list[Path]:
+    if hasattr(inputs, "columns"):  # iterating over a data frame would give its columns' names
+        raise ValueError("embed_dataset takes paths, not a table. Pass its column of paths, or save it as a CSV file.")
+    items = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+    if others := [type(each).__name__ for each in items if not isinstance(each, str | os.PathLike)]:
+        raise ValueError(f"embed_dataset takes paths, not a {others[0]}. For frames in memory, use Encoder.encode.")
+    return list(map(expand_home, items))
+
+
+def _find_files(given: list[Path], folder: Path) -> Listing:
+    roots = [str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name) for path in given]
+    own = {str(folder.resolve() / name) for name in (_MANIFEST, _MATRIX, _TABLE, _EMBEDDINGS)}
+    found = find_media(roots, lambda _path, real: real in own)
     if not found.files:
         cause = f"Found no image or video in {', '.join(map(str, given)) or 'an empty list'}. Check the path."
         raise ValueError(next(iter(found.failures.values()), cause))
     if not any(map(os.path.lexists, found.files)):
         raise ValueError(f"{found.files[0]}: no such file or folder. Check the path.")
-    return Listing([], [(path, ()) for path in found.files], list(found.failures.values()))
+    for root in roots if len(roots) > 1 else ():
+        if not find_media([root]).files:  # alone, since a file that is reached twice counts once
+            found.failures.setdefault(root, f"{root}: holds no image or video. If it is a drive, is it mounted?")
+    rows: list[tuple[str, tuple[str, ...]]] = [(path, ()) for path in found.files]
+    return Listing([], rows, list(found.failures.values()), dict(found.passed_over.most_common()))
 
 
 def _is_list(path: StrPath) -> bool:
