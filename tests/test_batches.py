@@ -1,10 +1,11 @@
 """`model(videos)` and `model.embed(videos)` on a normalised (B, T, C, H, W) batch."""
 
+import pandas as pd
 import pytest
 import torch
 
-from helpers import CHECKPOINTS, K25, TINY_SIGLIP, noise, relative_error
-from moonvit3d import Clip, Encoder, Sampling
+from helpers import CHECKPOINTS, K25, SAMPLE, TINY_SIGLIP, noise, relative_error
+from moonvit3d import Clip, Encoder, Sampling, pack
 
 
 @pytest.mark.parametrize(
@@ -48,3 +49,13 @@ def test_batches_that_are_refused(tiny, videos, sampling, message):
     for call in (tiny.model, tiny.model.embed):
         with pytest.raises(ValueError, match=message):
             call(videos, sampling=sampling)
+
+
+def test_a_sampling_in_the_place_of_the_grids_and_a_batch_for_pack_get_their_remedies(tiny):
+    videos = torch.zeros(2, 4, 3, 28, 28)
+    with pytest.raises(ValueError, match=r"model\(videos, sampling="):
+        tiny.model(videos, Sampling(frames_per_group=2))
+    for inputs in (videos, pd.Series([SAMPLE, SAMPLE])):
+        with pytest.raises(ValueError, match=r"Pass list\(inputs\)"):
+            pack(inputs, tiny.config)
+        assert len(pack(list(inputs), tiny.config, Sampling(num_frames=1, max_patches=4)).groups_per_input) == 2

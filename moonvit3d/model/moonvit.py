@@ -60,6 +60,8 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The input has another shape, or the override differs while gradients are on.
         """
+        if isinstance(grid_thw, Sampling):
+            raise ValueError("The second argument is grid_thw. Pass a Sampling by name: model(videos, sampling=...).")
         packed = pack_clips(pixel_values, self.config, sampling) if grid_thw is None else (pixel_values, grid_thw)
         tokens = self._project(self.tower(*packed, frames_apart=_override(sampling)))
         return tokens.unflatten(0, (len(pixel_values), -1)) if grid_thw is None else tokens

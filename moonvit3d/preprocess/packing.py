@@ -67,7 +67,10 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
         MediaError: An input cannot be read, or is over a limit.
     """
     if not isinstance(media_list, list | tuple):
-        raise ValueError(f"pack takes a list of inputs, not a {type(media_list).__name__}. Wrap one input as [media].")
+        raise ValueError(
+            f"pack takes a list of inputs, not a {type(media_list).__name__}. Pass list(inputs) for a batch of clips "
+            "or a column of paths, and [media] for one image or video."
+        )
     packed = pack_each([PackInput(media, resolve_sampling(sampling, config)) for media in media_list], config)
     return replace(packed, frames_apart=sampling_or_default(sampling).frames_apart)
 
