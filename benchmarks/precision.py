@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 
 from material import CLIPS, footage, photo
 from measuring import publish
@@ -20,13 +19,9 @@ PRECISIONS = {"int8": {"quantize": "int8"}} | ({"bfloat16": {"dtype": "bfloat16"
 
 
 def so400m() -> dict[str, Any]:
-    """Released weights: float32 against transformers, and bfloat16 and int8 against float32."""
-    exact, square = Encoder.from_pretrained(SO400M, device="cpu"), photo("chelsea.png").resize((384, 384))
-    pixels = transformers.AutoImageProcessor.from_pretrained(SO400M)(square, return_tensors="pt").pixel_values
-    expected = F.normalize(transformers.SiglipVisionModel.from_pretrained(SO400M)(pixels).pooler_output)
-    results: dict[str, Any] = {
-        "relative_error_to_transformers": (exact.encode(square).vectors - expected).norm().item()
-    }
+    """Released weights, against float32. `moonvit3d verify` compares float32 with transformers."""
+    exact = Encoder.from_pretrained(SO400M, device="cpu")
+    results: dict[str, Any] = {}
 
     def encode_all(encoder: Encoder) -> list[Embedding]:
         photos = [photo(name) for name in ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png")]
