@@ -9,7 +9,7 @@ from PIL import Image
 
 from helpers import K25, MEDIA, SAMPLE, assert_same_rows, noise
 from moonvit3d import Encoder
-from moonvit3d.index import Index, build_index, search, store
+from moonvit3d.index import Hit, Index, build_index, search, store
 from moonvit3d.index.parts import Part
 
 QUERY = np.ones(144)
@@ -53,6 +53,32 @@ def test_an_index_moves_alone(library, tmp_path, tiny):
     report = build_index(None, moved)
     assert (report.indexed, report.removed, Index(moved).info().paths) == (0, 0, [str(library)])
     assert paths_of_hits(moved) == expected
+
+
+@pytest.mark.parametrize("how", ["alone, to another card", "with its library, which is then edited"])
+def test_a_file_of_another_size_beside_a_moved_index_does_not_take_the_rows(library, tmp_path, tiny, how):
+    shutil.copytree(library, (old := tmp_path / "old") / "DCIM")
+    build_index(old / "DCIM", old / "index", tiny)
+    new, own = old.rename(tmp_path / "new"), str(old / "DCIM/0.png")
+    if how.startswith("alone"):
+        (new / "DCIM").rename(tmp_path / "unplugged"), (new / "DCIM").mkdir()
+    shutil.copy(MEDIA / "grey.jpg", new / "DCIM/0.png")
+    for _ in range(2):
+        (hit,) = search(new / "index", like=Hit(own, 0, 0, 1), top=1, missing=True)
+        assert (hit.path, hit.missing) == (own, True)
+        assert own in build_index(None, new / "index", tiny).missing
+    assert str(old / "DCIM") in Index(new / "index").info().paths
+
+
+def test_a_folder_that_was_away_during_a_move_is_found_once_it_is_named(library, tmp_path, tiny):
+    roots = [shutil.move(library / "отпуск 2024", tmp_path / "old/B"), library.rename(tmp_path / "old/A")]
+    build_index(roots, tmp_path / "old/index", tiny)
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    (new / "B").rename(tmp_path / "away")
+    assert len(build_index(None, new / "index").missing) == 1
+    (tmp_path / "away").rename(new / "B")
+    report = build_index(new / "B", new / "index")
+    assert (report.indexed, report.reused, report.missing) == (0, 1, [])
 
 
 def test_a_library_moves_alone(library, tmp_path, tiny):

@@ -115,7 +115,8 @@ def _best_files(part: OpenPart, filters: Filters, ranking: _Ranking) -> Iterator
         if best[number] < ranking.floor:
             return
         stored_path, record = part.file(number)
-        if filters.allow_date(record) and filters.allow_path(path := part.relocation.locate(stored_path)):
+        path = part.relocation.locate(stored_path, size=record.size)
+        if filters.allow_date(record) and filters.allow_path(path):
             yield number, path, record
 
 

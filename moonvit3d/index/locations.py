@@ -72,15 +72,18 @@ class Relocation:
         self._old, self._new = old or str(new), str(new)
         self._has_moved = self._old != self._new and os.path.realpath(self._old) != os.path.realpath(new)
 
-    def locate(self, path: str, roots: Container[str] = ()) -> str:
-        """A file in both places was copied with the index, and a file in neither goes with its root."""
+    def locate(self, path: str, roots: Container[str] = (), size: int | None = None) -> str:
+        """A file in both places was copied with the index, and a file in neither goes with its root.
+
+        One beside the index must have the `size` that was recorded, or without that, the size of any at `path`.
+        """
         if not self._has_moved:
             return path
         beside = self._beside_index(path)
-        size, size_beside = _size(path), _size(beside)
+        size_here, size_beside = _size(path), _size(beside)
         if size_beside is not None:
-            return beside if size in (None, size_beside) else path
-        return beside if size is None and lies_under(beside, roots) and not lies_under(path, roots) else path
+            return beside if (size_here if size is None else size) in (None, size_beside) else path
+        return beside if size_here is None and lies_under(beside, roots) and not lies_under(path, roots) else path
 
     def locate_root(self, root: str, moved_places: Container[str]) -> str:
         """A folder moved if its files did. That one exists beside the index proves nothing: its parent always does."""

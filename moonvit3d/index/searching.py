@@ -235,7 +235,9 @@ def _indexed_files(folder: Path, header: IndexHeader) -> Iterator[tuple[Part, st
     for name in list_parts(folder, header.parts):
         part, location = open_part(folder / name, header)
         relocation = Relocation(location, folder)
-        yield from ((part, stored, relocation.locate(stored)) for stored in part.named_files())
+        files = part.records() if part.is_intact else part.read(header.settings)[0]
+        sizes = dict.fromkeys(part.named_files()) | {stored: record.size for stored, (record, _) in files.items()}
+        yield from ((part, stored, relocation.locate(stored, size=size)) for stored, size in sizes.items())
 
 
 def _require_files_under(folder: Path, header: IndexHeader, filters: Filters) -> None:

@@ -4,6 +4,7 @@ That holds because renaming a part into place is the only commit, and a file's n
 """
 
 import math
+import os
 import re
 import time
 from collections import defaultdict
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d.index.header import HEADERS, IndexHeader, list_parts, open_part, was_merged_away
-from moonvit3d.index.locations import Relocation
+from moonvit3d.index.locations import Relocation, lies_under
 from moonvit3d.index.parts import FORMAT_VERSION, DamagedPartError, crc32, write_part
 from moonvit3d.index.records import Entry, Record
 from moonvit3d.index.versions import load_part
@@ -54,10 +55,18 @@ class Store:
         names = list_parts(folder, header.parts)
         header.last_part = max([header.last_part, *map(int, re.findall(r"part-(\d+)\.", " ".join(names)))])
         parts = {name: part for name in names if (part := self._check(name))}
-        moved = [now for part in parts.values() for path in part.files if (now := part.relocation.locate(path)) != path]
+        moved = [
+            now
+            for part in parts.values()
+            for path, (record, _) in part.files.items()
+            if (now := part.relocation.locate(path, size=record.size)) != path
+        ]
+        old_roots = header.roots
         header.relocate(folder, moved)
         for name, part in parts.items():
             self._add(name, part)
+        left = [root for root in old_roots if root not in header.roots and not os.path.lexists(root)]
+        header.roots += [root for root in left if any(lies_under(path, {root}) for path in self.records)]  # to prune
         named = {part.relocation.locate(path, header.roots) for part in parts.values() for path in part.lost}
         self.lost = sorted(named - self.records.keys())  # files whose rows were all damaged
 
@@ -83,7 +92,7 @@ class Store:
     def _add(self, name: str, part: _Checked) -> None:
         kept, self.rows[name] = {}, 0
         for stored_path, (record, rows) in part.files.items():
-            if (path := part.relocation.locate(stored_path, self.header.roots)) not in self.records:
+            if (path := part.relocation.locate(stored_path, self.header.roots, record.size)) not in self.records:
                 kept[stored_path], self.records[path], self.part_of[path] = path, record, name
                 self.rows[name] += rows
         if not (part.is_current and kept and len(kept) == len(part.files)):
