@@ -1,6 +1,6 @@
 """An opener for child processes, whose files really crash, spin and fill memory. It imports no torch."""
 
-import ctypes
+import faulthandler
 import os
 import re
 import sys
@@ -15,7 +15,7 @@ _open_content = opening._open_content
 def misbehave(fault, file):
     match fault:
         case "crash":
-            ctypes.string_at(0)
+            faulthandler._sigsegv()
         case "exit":
             os._exit(7)
         case "raise":

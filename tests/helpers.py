@@ -27,6 +27,7 @@ SIGLIP = "google/siglip-base-patch16-224"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs what Windows lacks, such as signals or free links")
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton has no wheel for this platform")
 
 

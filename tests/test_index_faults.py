@@ -288,7 +288,7 @@ CRASHING_DECODER = """
 import os, signal, sys
 
 def crash_on_open(event, arguments):
-    if event == "open" and str(arguments[0]).startswith("/dev/fd/") and os.readlink(arguments[0]).endswith("crash.mp4"):
+    if event == "open" and sys.argv[0] == "-c" and str(arguments[0]).endswith("crash.mp4"):
         os.kill(os.getpid(), signal.SIGSEGV)
 
 sys.addaudithook(crash_on_open)

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import faulty_decoder
-from helpers import DATA, MEDIA, ROOT
+from helpers import DATA, MEDIA, ROOT, posix_only
 from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
 from moonvit3d.inference import pipeline
 from moonvit3d.inference.jobs import Finished, Job
@@ -68,6 +68,17 @@ def test_files_keep_their_position_and_an_archive_gives_its_member(tmp_path):
         assert file.tell() == 0
 
 
+@posix_only
+def test_a_file_is_read_as_it_was_opened_or_not_at_all(tmp_path):
+    expected, path = pixels_of(GOOD), shutil.copy(GOOD, tmp_path / "a.mp4")
+    with isolated_decoding(), path.open("rb") as file, open_media(path) as source:
+        shutil.move(shutil.copy(MEDIA / "one_fps.mp4", tmp_path), path)
+        assert pixels_of(file) == expected
+        pool.pool.end()  # so that another child must open it
+        with pytest.raises(MediaError, match="was replaced"):
+            source.frame_times()
+
+
 def test_warnings_errors_and_the_pixel_limit_cross_over():
     with isolated_decoding():
         with pytest.warns(MediaWarning) as caught, open_media(DATA / "media-reports" / "damaged_packet.mp4") as source:
@@ -85,7 +96,7 @@ def test_warnings_errors_and_the_pixel_limit_cross_over():
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("crash", r"crashed the decoder \(Segmentation fault"),
+        ("crash", r"crashed the decoder \(" + ("exit status" if os.name == "nt" else "Segmentation fault")),
         ("late-crash", "crashed the decoder"),
         ("exit", "exit status 7"),
         ("raise", "ZeroDivisionError"),
@@ -109,11 +120,11 @@ def impatient_with(monkeypatch, fault):
     """Lowers the limit for that file alone, so that a busy machine does not fail the others."""
     call, impatient = pool.Child.call, set()
 
-    def noting_the_file(child, method, key, *arguments, **options):
-        if method == "open" and fault in arguments[0]:
+    def noting_the_file(child, method, key=None, *arguments):
+        if method == "open" and f"{fault}.mp4" in arguments[0]:
             impatient.add(key.file)
-        child.stall_seconds = 0.5 if method != "close" and key.file in impatient else 60
-        return call(child, method, key, *arguments, **options)
+        child.stall_seconds = 0.5 if getattr(key, "file", None) in impatient else 60
+        return call(child, method, *([] if key is None else [key]), *arguments)
 
     monkeypatch.setattr(pool.Child, "call", noting_the_file)
 
@@ -220,7 +231,7 @@ def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty, is_sl
         assert not any(child.is_running() for child in children)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("ending", ["kill", pytest.param("Ctrl-C", marks=posix_only)])
 def test_no_child_outlives_a_script_without_a_main_guard(tmp_path, faulty, ending):
     (script := tmp_path / "script.py").write_text(f"""
 import signal, sys, threading
@@ -248,7 +259,7 @@ except KeyboardInterrupt:
         assert [parent.stdout.readline() for _ in range(2)] == ["0.0\n"] * 2
         children = psutil.Process(parent.pid).children()
         used = sum(child.cpu_times().user for child in children)
-        wait_until(lambda: sum(child.cpu_times().user for child in children) > used + 0.2)
-        os.killpg(parent.pid, ending)
+        wait_until(lambda: sum(child.cpu_times().user for child in children) > used + 0.5)
+        parent.kill() if ending == "kill" else os.killpg(parent.pid, signal.SIGINT)
         assert parent.communicate(timeout=30) == ("", "")  # the children hold its stderr for as long as they live
-    assert len(children) == 1
+    assert len(children) == 2  # one decoder, and the guardian

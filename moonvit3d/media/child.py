@@ -1,12 +1,7 @@
 """What runs in a child of `pool.py`: it keeps files open, and answers one call about one of them at a time."""
 
-import fcntl
 import io
 import os
-import pickle
-import signal
-import socket
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +10,13 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from moonvit3d._utils.processes import Connection, send
 from moonvit3d.errors import MediaError
 from moonvit3d.media.files import translating_os_errors
 from moonvit3d.media.source import Source, pixel_limit
 
 TICK_SECONDS = 0.1
+SAME_AGAIN = ...  # stands for a frame that is shown again, so that it is sent only once
 _MAX_PASSES = 16  # over the file in one call; reading beyond that is going in circles
 _ATTRIBUTES = ("width", "height", "is_image", "duration", "holds", "recorded", "edited", "own_fps", "tolerance")
 
@@ -33,71 +30,65 @@ class Key(NamedTuple):
     stream: int = 0
 
 
+class FileOnDisk(NamedTuple):
+    """Where a child finds the file that its parent has open, and how it knows that it is the same one."""
+
+    path: str
+    status: os.stat_result
+
+    def open(self, name: str) -> io.FileIO:
+        if os.path.samestat(os.fstat((file := io.FileIO(self.path)).fileno()), self.status):
+            return file
+        file.close()
+        raise MediaError(f"{name}: was replaced while it was being read. Try again.")
+
+
 class _OpenFile(NamedTuple):
     file: BinaryIO
     source: Source
     pixel_limit: int
 
 
-def serve(descriptor: int) -> None:
-    """A child's whole life."""
-    _end_with_parent()
-    connection = socket.socket(fileno=descriptor)
-    requests, session = connection.makefile("rb"), _Session(connection.makefile("wb"))
-    issued: list[Warning] = []
+def serve(connection: Connection) -> None:
+    """A child's whole life. It answers each request with the result or the error, and the warnings."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # where Linux runs out of memory, it kills this first
+    session, issued = _Session(connection), list[Warning]()
     warnings.simplefilter("always", append=True)
     warnings.showwarning = lambda message, *_: issued.append(message)
 
-    with suppress(ConnectionError):
-        while (received := socket.recv_fds(connection, 1, 1))[0]:
-            method, *arguments = pickle.load(requests)
+    with suppress(EOFError, OSError):  # the parent has ended
+        while True:
+            method, *arguments = connection.recv()
             session.bytes_read, session.last_report = 0, time.monotonic()
             try:
-                result = getattr(session, method)(*arguments, *received[1])
+                result = getattr(session, method)(*arguments)
             except MediaError as error:
                 result = error
             except Exception as error:  # a crash like any other
                 result = MediaError(f"{session.name}: the decoder failed ({error!r}). Re-encode it, or leave it out.")
-            session.send((result, issued))
+            send(connection, (result, issued))
             issued.clear()
-
-
-def _end_with_parent() -> None:
-    """The kernel kills this process once its input is closed. PDEATHSIG would follow the thread that started it."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all, and that is no file's fault
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # where memory runs out, this goes before the parent
 
 
 class _Session:
     """What a child has open. The parent calls its methods."""
 
-    def __init__(self, replies: BinaryIO) -> None:
-        self._replies, self.name = replies, ""
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.name = connection, ""
         self.bytes_read, self.last_report = 0, 0.0
         self._files: dict[int, _OpenFile] = {}
         self._streams: dict[Key, Iterator[Any]] = {}
 
-    def send(self, reply: object) -> None:
-        pickle.dump(reply, self._replies, pickle.HIGHEST_PROTOCOL)
-        self._replies.flush()
+    def process_id(self) -> int:
+        """In a virtual environment on Windows, the process that the parent started is only a launcher."""
+        return os.getpid()
 
-    def open(
-        self, key: Key, name: str, content: bytes | None, opener: Opener, limit: int, descriptor: int = -1
-    ) -> None:
+    def open(self, key: Key, name: str, content: FileOnDisk | bytes, opener: Opener, limit: int) -> None:
         self.name = name
         pixel_limit.set(limit)
         with translating_os_errors(name), ExitStack() as on_failure:
-            if content is None:
-                with io.FileIO(descriptor):  # opened again, since it shares its position with the parent's
-                    raw: Any = io.FileIO(f"/dev/fd/{descriptor}")
-            else:
-                raw = io.BytesIO(content)
+            raw = io.BytesIO(content) if isinstance(content, bytes) else content.open(name)
             file = on_failure.enter_context(_WatchedFile(raw, self))
             self._files[key.file] = _OpenFile(file, opener(name, file), limit)
             on_failure.pop_all()
@@ -110,12 +101,18 @@ class _Session:
     def ask(self, key: Key, method: str) -> Any:
         return getattr(self._select(key), method)()
 
-    def begin(self, key: Key, method: str, arguments: tuple[Any, ...], skipped: int) -> None:
-        items = islice(getattr(self._select(key), method)(*arguments), skipped, None)
-        self._streams[key] = (... if item is last else item for last, item in pairwise(chain([None], items)))
+    def begin(self, key: Key, method: str, arguments: tuple[Any, ...], done: int) -> None:
+        """Starts a stream of frames or strips, without the first `done` items, which another child has given."""
+        source = self._select(key)
+        if method == "frames_at":
+            times, *options = arguments
+            items: Iterator[Any] = source.frames_at(times[done:], *options)
+        else:
+            items = islice(source.strips(*arguments), done, None)
+        self._streams[key] = (SAME_AGAIN if item is last else item for last, item in pairwise(chain([None], items)))
 
     def advance(self, key: Key) -> Any:
-        """None at the end, and an ellipsis for a frame that is shown again."""
+        """The next item of a stream, or None at its end."""
         self._select(key)
         return next(self._streams[key], None)
 
@@ -145,5 +142,5 @@ class _WatchedFile(io.BufferedReader):
         session.bytes_read += len(data)
         if data and session.bytes_read < self._most_bytes and time.monotonic() > session.last_report + TICK_SECONDS:
             session.last_report = time.monotonic()
-            session.send(None)
+            send(session.connection, None)
         return data

@@ -5,25 +5,20 @@ long over a call leaves the pool with that file, and a new one takes its place, 
 """
 
 import atexit
-import io
 import math
-import os
-import pickle
-import select
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
 
 from moonvit3d._utils.memory import available_bytes, usable_cpus
+from moonvit3d._utils.processes import after_fork, guardian, receive, start_child
 from moonvit3d.media.child import TICK_SECONDS, Key, serve
 
 MAX_CHILD_BYTES = 8 * 2**30  # twice what the largest image that is allowed takes
@@ -31,10 +26,6 @@ _LARGE_CHILD_BYTES = 2**29  # such a child is ended when memory runs short, or o
 _MIN_SIZE, _MAX_SIZE = 2, 8
 _SLOW_CALL_SECONDS = 1.0
 _MAX_MOVES = 2  # a call that has been behind so many slow ones gets a child of its own
-# Not through multiprocessing, which would run the caller's script again, and with it import torch.
-_CHILD_PROGRAM = (
-    f"import sys; sys.path[:] = sys.argv[2:]; from {serve.__module__} import serve; serve(int(sys.argv[1]))"
-)
 
 
 class ChildLostError(Exception):
@@ -45,8 +36,8 @@ class ChildLostError(Exception):
         self.is_certain = is_certain  # that the file in the call is at fault, and not another in the same child
 
 
-class Child(io.RawIOBase):
-    """The parent's end of a child. Reading its replies watches over it."""
+class Child:
+    """The parent's end of a child. While it waits for an answer, it watches the child's time and memory."""
 
     stall_seconds = 60  # the limit on time without an answer, and without reading on in the file
 
@@ -57,20 +48,7 @@ class Child(io.RawIOBase):
         self.check_cancelled: Callable[[], None] = _never_cancelled
         self.call_began = math.inf
         self.is_in_call = self.is_ready = self.is_ended = False  # the first stays set if a call is cut short
-
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(self.stall_seconds)
-        self._poller, self._replies = select.poll(), io.BufferedReader(self)
-        self._poller.register(self._socket, select.POLLIN)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _CHILD_PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,  # never written to: see `_end_with_parent`
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the parent to handle
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            )
+        self._process, self.connection = start_child(serve)
         self._usage = psutil.Process(self._process.pid)
 
     @property
@@ -80,23 +58,23 @@ class Child(io.RawIOBase):
     def wait_until_ready(self) -> None:
         """Its start is no file's fault, and does not count as a slow call."""
         try:
-            self.call("close", [])
-        except ChildLostError as error:
+            pid, _ = self.call("process_id")
+            self._usage = psutil.Process(pid)
+        except (ChildLostError, psutil.NoSuchProcess) as error:
             raise RuntimeError(f"A process for decoding could not be started with {sys.executable}.") from error
+        guardian.watch(pid)
         self.is_ready = True
 
-    def call(self, *request: Any, descriptors: Sequence[int] = ()) -> tuple[Any, list[Warning]]:
+    def call(self, *request: Any) -> tuple[Any, list[Warning]]:
         """Call a method of the session in `child.py`. Gives its result or its `MediaError`, and its warnings."""
         self.is_in_call, self.call_began = True, time.monotonic() if self.is_ready else math.inf
         self._check()
         try:
-            socket.send_fds(self._socket, [b"."], descriptors)
-            with self._socket.makefile("wb") as requests:
-                pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
-            while (reply := pickle.load(self._replies)) is None:  # it tells of progress
+            self.connection.send(request)
+            while (reply := self._receive()) is None:  # it tells of progress
                 self.check_cancelled()
                 self._check()
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except (OSError, EOFError):
             status = self.end()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             message = f"crashed the decoder ({cause}). Re-encode it, or leave it out."
@@ -107,21 +85,13 @@ class Child(io.RawIOBase):
     def end(self) -> int:
         self.is_ended = True
         self._process.kill()
-        self.disconnect()
+        self.connection.close()
         return self._process.wait()
 
-    def disconnect(self) -> None:
-        assert self._process.stdin
-        self._socket.close()
-        self._process.stdin.close()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
+    def _receive(self) -> Any:
         for _ in range(round(self.stall_seconds / TICK_SECONDS)):  # not by the clock, which runs on during Ctrl-Z
-            if self._poller.poll(1000 * TICK_SECONDS):
-                return self._socket.recv_into(buffer)
+            if self.connection.poll(TICK_SECONDS):
+                return receive(self.connection)
             self.check_cancelled()
             self._check()
         raise ChildLostError(f"the decoder made no progress for {self.stall_seconds} s. Re-encode it.")
@@ -237,10 +207,10 @@ class Pool:
         """After a fork: the children are the other process's."""
         for child in self.children:
             child.is_ended = True
-            child.disconnect()
+            child.connection.close()
         self.children, self._shared, self._changed = set(), [], threading.Condition()
 
 
 pool = Pool()
 atexit.register(pool.end)
-os.register_at_fork(after_in_child=pool.forget)
+after_fork(pool.forget)

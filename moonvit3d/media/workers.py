@@ -4,16 +4,16 @@ Child processes keep a decoder's fault from ending the run. They are not a secur
 """
 
 import io
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from itertools import count
 from typing import Any, BinaryIO
 
 from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.media.child import Key, Opener
+from moonvit3d.media.child import SAME_AGAIN, FileOnDisk, Key, Opener
 from moonvit3d.media.pool import Child, ChildLostError, pool
 from moonvit3d.media.source import Pixels, Shortcuts, Source, Strip, pixel_limit
 
@@ -49,32 +49,40 @@ def isolated_decoding() -> Iterator[Cancellation]:
         _cancellations.set(outer)
 
 
+def _content_for_child(file: BinaryIO) -> FileOnDisk | bytes:
+    """A child opens a file on disk by its path. Of anything else, such as an archive's member, it is sent the bytes."""
+    if isinstance(getattr(file, "raw", file), io.FileIO):
+        file.flush()
+        with suppress(OSError, TypeError):  # it has been deleted, or never had a name
+            path = os.path.realpath(getattr(file, "path", file.name))  # the server gives its files another `name`
+            if os.path.samestat(status := os.fstat(file.fileno()), os.stat(path)):  # noqa: PTH116
+                return FileOnDisk(path, status)
+    file.seek(0)
+    return file.read()
+
+
 class IsolatedSource(Source):
-    """Stands for the source that `opener`, which must be picklable, makes of the file in a child."""
+    """Stands for the source that `opener`, which must be picklable, makes of the file in a child.
+
+    Any call may get another child than the last one did. The file is then opened there, and its streams go on from
+    where they were.
+    """
 
     def __init__(self, name: str, file: BinaryIO, opener: Opener) -> None:
-        self.name, self._opener, self._pixel_limit = name, opener, pixel_limit.get()
+        self.name, self._key = name, Key(next(_numbers))
+        self._how_to_open = name, _content_for_child(file), opener, pixel_limit.get()
         self._cancellations = _cancellations.get()
-        self._key, self._descriptors, self._content = Key(next(_numbers)), [], None
         self._child: Child | None = None
         self._was_retried = False
-        if isinstance(getattr(file, "raw", file), io.FileIO):  # an archive's member may have the archive's descriptor
-            file.flush()
-            self._descriptors = [file.fileno()]
-        else:
-            file.seek(0)
-            self._content = file.read()
-
-        vars(self).update(self._in_child(lambda child: self._call(child, "describe", self._key)))
+        vars(self).update(self._in_child(self._call, "describe", self._key))  # the size, duration and dates
 
     def frames_at(
         self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
     ) -> Iterator[Pixels]:
-        wanted = list(times)
-        return self._stream(lambda done: ("frames_at", (wanted[done:], tolerance, shortcuts), 0))
+        return self._stream("frames_at", list(times), tolerance, shortcuts)
 
     def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
-        return self._stream(lambda done: ("strips", (size,), done))
+        return self._stream("strips", size)
 
     def frame_times(self) -> Sequence[float]:
         return list(self._ask("frame_times"))
@@ -89,52 +97,54 @@ class IsolatedSource(Source):
         pool.close(lambda key: key.file == self._key.file)
 
     def _ask(self, method: str) -> Any:
-        return self._in_child(lambda child: self._call(child, "ask", self._key, method))
+        return self._in_child(self._call, "ask", self._key, method)
 
-    def _stream(self, resume: Callable[[int], tuple[str, tuple[Any, ...], int]]) -> Iterator[Any]:
-        """`resume` gives the arguments of the child's `begin` for a stream of which so many items are done."""
-        key, shown = Key(self._key.file, next(_numbers)), None
+    def _stream(self, method: str, *arguments: Any) -> Iterator[Any]:
+        """The items that this method of the child's source yields, fetched one at a time."""
+        key, done, previous = Key(self._key.file, next(_numbers)), 0, None
 
-        def advance(done: int, child: Child) -> Any:
-            if child.open.get(key) != done:
-                self._call(child, "begin", key, *resume(done))
+        def fetch_next(child: Child) -> Any:
+            if child.open.get(key) != done:  # this child has not begun the stream, or is at another place in it
+                self._call(child, "begin", key, method, arguments, done)
             child.open[key] = done + 1
             return self._call(child, "advance", key)
 
         try:
-            for done in count():
-                if (item := self._in_child(partial(advance, done))) is None:
-                    return
-                shown = shown if item is ... else item
-                yield shown
+            while (item := self._in_child(fetch_next)) is not None:
+                previous, done = previous if item is SAME_AGAIN else item, done + 1
+                yield previous
         finally:
             pool.close(lambda each: each == key)
 
-    def _in_child(self, work: Callable[[Child], Any], *, alone: bool = False) -> Any:
-        """Runs it with a child that has this file open. If that child was lost to an unclear cause, it retries once."""
+    def _in_child(self, work: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
+        """Calls `work(child, *arguments)` with a child that has this file open.
+
+        If the child is lost and another of its files may be to blame, this file gets one more try in a new child.
+        """
         try:
             with pool.turn(self._child, self._check_cancelled, alone=alone) as child:
                 self._child = child
                 if self._key not in child.open:
                     child.open[self._key] = 0
-                    arguments = self._key, self.name, self._content, self._opener, self._pixel_limit
-                    self._call(child, "open", *arguments, descriptors=self._descriptors)
-                return work(child)
-        except BaseException as error:
+                    self._call(child, "open", self._key, *self._how_to_open)
+                return work(child, *arguments)
+        except ChildLostError as error:
             self.close()
-            if not isinstance(error, ChildLostError):
-                raise
             if error.is_certain or self._was_retried:
                 raise MediaError(f"{self.name}: {error}") from None
+        except BaseException:
+            self.close()
+            raise
         self._was_retried = True
-        return self._in_child(work, alone=True)
+        return self._in_child(work, *arguments, alone=True)
 
     def _check_cancelled(self) -> None:
         if any(each.is_cancelled for each in (*self._cancellations, *_cancellations.get())):
             raise ChildLostError("its decoding was cancelled.")
 
-    def _call(self, child: Child, *request: Any, descriptors: Sequence[int] = ()) -> Any:
-        result, issued = child.call(*request, descriptors=descriptors)
+    def _call(self, child: Child, *request: Any) -> Any:
+        """Calls a method of the child's session. Its warnings are issued here, and its error is raised here."""
+        result, issued = child.call(*request)
         for warning in issued:
             if isinstance(warning, MediaWarning):
                 self.add_warnings([str(warning)])
