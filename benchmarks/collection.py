@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from measuring import in_own_process, interleave, publish, ratio, seconds_of, spread
 from moonvit3d import Sampling
-from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory
+from moonvit3d.benchmark.isolation import PeakMemory
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index
 from moonvit3d.index.header import IndexHeader
@@ -37,8 +37,9 @@ def _search_in_this_process(folder: Path) -> dict[str, Any]:
                 chunk.flatten().to_numpy().reshape(-1, WIDTH) @ query
 
     before = psutil.Process().memory_info().rss
-    reset_peak_memory()
-    first, extra = seconds_of(ours), peak_memory_bytes() - before
+    with PeakMemory() as peak:
+        first = seconds_of(ours)
+    extra = peak.bytes - before
     seconds = interleave({"search": ours, "filtered": partial(ours, under="/media/0"), "pyarrow": plain_pyarrow}, 3)
     return {
         "first_seconds": first,

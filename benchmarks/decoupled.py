@@ -21,7 +21,7 @@ from torch import nn
 
 from measuring import in_own_process, interleave, publish, ratio, spread
 from moonvit3d import Clip, MoonViT3D, MoonViT3DConfig, pack
-from moonvit3d.benchmark.isolation import peak_memory_bytes, reset_peak_memory
+from moonvit3d.benchmark.isolation import PeakMemory
 from moonvit3d.preprocess import cost
 from moonvit3d.training import DecoupledEncoder
 from moonvit3d.training.ranks import assign_ranks
@@ -96,11 +96,12 @@ def step_memory(frames: int, decouple: bool) -> int:
     decoupled, packed, small = DecoupledEncoder(model), clips(frames), clips(1)
     model(small.pixel_values, small.grid_thw).sum().backward()
     before = psutil.Process().memory_info().rss
-    reset_peak_memory()
-    (decoupled.forward(packed) if decouple else model(packed.pixel_values, packed.grid_thw)).square().mean().backward()
-    if decouple:
-        decoupled.backward()
-    return peak_memory_bytes() - before
+    with PeakMemory() as peak:
+        tokens = decoupled.forward(packed) if decouple else model(packed.pixel_values, packed.grid_thw)
+        tokens.square().mean().backward()
+        if decouple:
+            decoupled.backward()
+    return peak.bytes - before
 
 
 if __name__ == "__main__":

@@ -1,31 +1,38 @@
 """Runs measurements in a fresh process, which has its own peak memory and may run out of memory safely."""
 
 import multiprocessing
-import re
-import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import psutil
 
+from moonvit3d._utils.processes import Connection, guardian
 from moonvit3d.inference.runner import is_out_of_memory
 
 T = TypeVar("T")
-_WATCH_SECONDS = 0.05
+_WATCH_SECONDS, _SAMPLE_SECONDS = 0.05, 0.005
+_KILLED = -9  # the exit code after SIGKILL, which Linux and macOS send when memory runs out
 
 
-def reset_peak_memory() -> None:
-    """Start a new measurement of this process's peak resident memory."""
-    Path("/proc/self/clear_refs").write_text("5")
+class PeakMemory:
+    """The most resident memory that this process has in a `with` block. A thread samples it every 5 ms."""
 
+    def __enter__(self) -> Self:
+        self.bytes, self._ended, self._sampler = 0, threading.Event(), threading.Thread(target=self._sample)
+        self._sampler.start()
+        return self
 
-def peak_memory_bytes() -> int:
-    """The most resident memory since the last reset."""
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._sampler.join()
+
+    def _sample(self) -> None:
+        process, has_ended = psutil.Process(), False
+        while not has_ended:
+            has_ended = self._ended.wait(_SAMPLE_SECONDS)
+            self.bytes = max(self.bytes, process.memory_info().rss)
 
 
 def _child(measure: Callable[[], Iterable[object]], connection: Connection) -> None:
@@ -45,6 +52,8 @@ def isolated(measure: Callable[[], Iterable[T]], memory_limit_bytes: float) -> I
     child.start()
     sender.close()
     try:
+        assert child.pid
+        guardian.watch(child.pid)
         while True:
             # Watched rather than capped by rlimit, which counts address space: torch reserves far more than it uses.
             while not receiver.poll(_WATCH_SECONDS):
@@ -56,9 +65,9 @@ def isolated(measure: Callable[[], Iterable[T]], memory_limit_bytes: float) -> I
             if isinstance(result, Exception):
                 raise result
             yield result
-    except EOFError:
+    except (EOFError, BrokenPipeError):  # Windows raises the second
         child.join()
-        if child.exitcode == -signal.SIGKILL:  # the kernel's out-of-memory killer
+        if child.exitcode == _KILLED:
             raise MemoryError from None
         raise ChildProcessError(f"A measurement's process ended with status {child.exitcode}.") from None
     finally:

@@ -38,8 +38,9 @@ TABLE_HEADER = f"{'frames':>8}" + "".join(f"{title:>11}" for title, _, _ in _COL
 
 def hardware(device: torch.device) -> dict[str, Any]:
     """The device's name, the CPU's threads and instruction set, and the versions of Python and torch."""
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpu_name = cpu[1] if cpu else platform.machine()
+    cpu_name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):  # Linux on x86-64 has a better name
+        cpu_name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name,
         "cpu_threads": torch.get_num_threads(),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from moonvit3d.benchmark.isolation import isolated, peak_memory_bytes, reset_peak_memory
+from moonvit3d.benchmark.isolation import PeakMemory, isolated
 from moonvit3d.benchmark.results import Row
 from moonvit3d.benchmark.workload import Workload
 from moonvit3d.inference.planning import TYPICAL_EFFICIENCY, matmul_rate
@@ -34,13 +34,15 @@ def _needs_repeat(seconds: list[float]) -> bool:
 def time_repeatedly(work: Callable[[], object], device: torch.device) -> Timing:
     """`work` must end by reading its result back, so that the device has finished."""
     on_gpu = device.type == "cuda"
-    torch.cuda.reset_peak_memory_stats(device) if on_gpu else reset_peak_memory()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
     seconds: list[float] = []
-    while _needs_repeat(seconds):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return Timing(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else peak_memory_bytes())
+    with PeakMemory() as resident:
+        while _needs_repeat(seconds):
+            start = time.perf_counter()
+            work()
+            seconds.append(time.perf_counter() - start)
+    return Timing(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else resident.bytes)
 
 
 def expected_seconds(workload: Workload, flops: int, limit_seconds: float = float("inf")) -> float:
