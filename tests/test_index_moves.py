@@ -147,4 +147,4 @@ def test_a_move_reads_and_writes_each_part_about_once(tmp_path, tiny, monkeypatc
 def test_a_copy_of_a_bad_file_fails_under_its_own_name(tmp_path, tiny):
     paths = [str(shutil.copy(MEDIA / "text.mp4", tmp_path / name)) for name in ("a.mp4", "b.mp4")]
     failures = build_index(paths, tmp_path / "index", tiny).failures
-    assert [failures[path].split(":")[0] for path in paths] == paths
+    assert [failures[path].split(": ")[0] for path in paths] == paths

@@ -2,6 +2,7 @@
 
 import os
 
+from helpers import posix_only
 from moonvit3d.media.files import find_media
 
 
@@ -28,6 +29,7 @@ def test_a_proxy_is_passed_over_where_its_original_is_beside_it(tmp_path):
     assert proxies[0] in find_media([str(tmp_path), proxies[0]]).files
 
 
+@posix_only
 def test_dead_links_and_folders_that_cannot_be_listed(tmp_path, monkeypatch):
     touch(tmp_path, "locked/a.jpg")
     for name, target in {"nas": "gone", "a.jpg": "gone.jpg", "b.jpg": "gone.jpg", "loop": "loop"}.items():

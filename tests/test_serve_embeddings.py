@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import faulty_decoder
-from helpers import K25, MEDIA, SAMPLE, listening_hosts, relative_error, run_cli, tiny_siglip
+from helpers import K25, MEDIA, SAMPLE, listening_hosts, posix_only, relative_error, run_cli, tiny_siglip
 from moonvit3d import Encoder, Sampling
 from moonvit3d.index import build_index
 from moonvit3d.inference.jobs import search_job
@@ -169,6 +169,7 @@ def test_a_full_queue_gives_429(tiny):
         assert len(first.result().data) == 1
 
 
+@posix_only
 def test_the_command_binds_loopback_and_finishes_its_work_on_sigterm(tiny):
     options = "--model", K25, "--port", "0", "--device", "cpu", "--dtype", "float32", "--fps", "30", "--workers", "2"
     command = [sys.executable, "-m", "moonvit3d", "serve", *options]

@@ -8,11 +8,13 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import filelock
+import psutil
 
-from moonvit3d._utils.files import StrPath, expand_home, utf8_path
+from moonvit3d._utils.files import StrPath, expand_home, utf8_path, when_free
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)  # some network file systems have none
@@ -27,6 +29,7 @@ def naming_write_errors(path: Path) -> Iterator[None]:
     except Exception as error:
         from_rust = re.search(r"\(os error (\d+)\)", str(error))  # safetensors and tokenizers raise no OSError
         code = int(from_rust[1]) if from_rust else getattr(error, "errno", None)
+        code = OSError(code, "", None, code).errno if from_rust else code  # on Windows, this translates its own codes
         if code is None or not (from_rust or code in _NO_ROOM):
             raise
         raise OSError(
@@ -97,17 +100,22 @@ def exclusive_folder(folder: Path) -> Iterator[None]:
         yield
 
 
+@cache
+def _user() -> str:
+    return psutil.Process().username()
+
+
 @contextmanager
 def _staging_path(target: Path, parent: Path) -> Iterator[Path]:
     """Yields an unused path in a hidden folder named after the target, where the next write finds what a kill left."""
-    key = zlib.crc32(os.fsencode(f"{os.getuid()}/{target.name}"))
+    key = zlib.crc32(os.fsencode(f"{_user()}/{target.name}"))
     folder = parent / f".{key:08x}{_STAGING}"
     with naming_write_errors(target), _staging_folder(folder, wait=True), utf8_path(folder) as alias:
-        yield alias / uuid.uuid4().hex
+        yield alias / uuid.uuid4().hex[:8]  # short, since Windows limits a path to 260 characters
 
 
 def _flush(path: Path) -> None:
-    with path.open("rb") as file:
+    with path.open("r+b") as file:  # Windows flushes only what is open for writing
         os.fsync(file.fileno())
 
 
@@ -122,7 +130,7 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
 
         staged.chmod(usual_mode)  # safetensors makes its files private
         _flush(staged)
-        staged.replace(path)
+        when_free(staged.replace, path)
 
 
 @contextmanager
@@ -142,9 +150,11 @@ def atomic_folder(folder: StrPath) -> Iterator[Path]:
             file.chmod(staged.stat().st_mode & 0o666)
             _flush(file)
         if not folder.exists():
-            staged.rename(folder)
+            when_free(staged.rename, folder)
             return
 
+        for old in filter(Path.exists, (folder / file.relative_to(staged) for file in files)):
+            when_free(os.rename, old, old)  # on Windows, fails for a file in use while the earlier save is still whole
         files.sort(key=lambda file: (file.parent != staged, file.suffix != ".json", file))
         try:
             _move(files, staged, folder)
@@ -157,4 +167,4 @@ def _move(files: list[Path], source: Path, destination: Path) -> None:
     for file in files:
         target = destination / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
-        file.replace(target)
+        when_free(file.replace, target)

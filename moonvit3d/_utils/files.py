@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import sys
+import time
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from moonvit3d._utils.text import is_unicode
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
+IN_USE_SECONDS = 10.0 if sys.platform == "win32" else 0.0  # how long to wait for a file that is in use
 _BLOCK_BYTES = 2**22
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
@@ -30,6 +34,20 @@ def expand_home(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
+def when_free(operation: Callable[..., T], *arguments: Any) -> T:
+    """Calls an operation on a file, and repeats it for a while if the file may only be in use.
+
+    Windows refuses to replace or delete a file that is open, be it in a search or a virus scanner, and to open one that
+    is being replaced. It gives the same error as for a missing permission.
+    """
+    give_up = time.monotonic() + IN_USE_SECONDS
+    while time.monotonic() < give_up:
+        with suppress(PermissionError):
+            return operation(*arguments)
+        time.sleep(0.01)
+    return operation(*arguments)
+
+
 def listed_path(name: str, folder: Path) -> Path:
     """A path from a data file in `folder`. A list from Windows or macOS may spell the same name another way."""
     spellings = name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
@@ -40,7 +58,7 @@ def listed_path(name: str, folder: Path) -> Path:
 @contextmanager
 def utf8_path(path: Path) -> Iterator[Path]:
     """Yields a name for an existing file or folder that safetensors and tokenizers accept: they take only UTF-8."""
-    if is_unicode(str(path)):
+    if is_unicode(str(path)) or sys.platform != "linux":  # only there can a name be any bytes
         yield path
         return
     descriptor = os.open(path, os.O_RDONLY)

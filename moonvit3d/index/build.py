@@ -215,7 +215,7 @@ class _Run:
             warnings.warn(f"{root}: is excluded. To index it, lift the exclusion with --include.", stacklevel=4)
 
         def is_left_out(path: str, real: str) -> bool:
-            is_part = real.endswith(".parquet") and real.startswith((f"{own}/part-", f"{own}.damaged/"))
+            is_part = real.endswith(".parquet") and real.startswith((f"{own}{os.sep}part-", f"{own}.damaged{os.sep}"))
             return is_part or self._is_left_out(path, real)
 
         found = find_media(roots, is_left_out)

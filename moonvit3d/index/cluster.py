@@ -3,9 +3,7 @@
 Wall time is the slowest worker's, so tasks are of bounded cost and go longest first.
 """
 
-import fcntl
 import math
-import os
 import tempfile
 import threading
 import time
@@ -20,6 +18,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import filelock
+import psutil
 import torch
 from distributed import Client, KilledWorker, get_worker, wait
 
@@ -185,22 +185,21 @@ class Recipe:
 
 
 @cache
-def _rank_on_host() -> int:
-    """The lowest number that no living worker on this host has. Its lock is held until the process ends."""
+def _rank_on_host() -> tuple[int, filelock.BaseFileLock]:
+    """The lowest number that no living worker on this host has, and its lock, which the cache keeps until the end."""
+    user = psutil.Process().username().replace("\\", "-")  # Windows puts the domain before it
     for rank in count():
-        path = Path(tempfile.gettempdir()) / f"moonvit3d-worker-{os.getuid()}-{rank}.lock"
-        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path = Path(tempfile.gettempdir(), f"moonvit3d-worker-{user}-{rank}.lock")
+        lock = filelock.FileLock(path, thread_local=False)
+        with suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
             break
-        except BlockingIOError:
-            os.close(descriptor)
-    return rank
+    return rank, lock
 
 
 def choose_device() -> str:
     gpus = torch.cuda.device_count()
-    return f"cuda:{_rank_on_host() % gpus}" if gpus else "cpu"
+    return f"cuda:{_rank_on_host()[0] % gpus}" if gpus else "cpu"
 
 
 @lru_cache(maxsize=1)

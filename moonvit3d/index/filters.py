@@ -35,16 +35,16 @@ class Filters:
             require_int("per_file", self.per_file)
         if self.min_score is not None and not (isinstance(self.min_score, Real) and -1 <= self.min_score <= 1):
             raise ValueError(f"min_score is a cosine, from -1 to 1, not {self.min_score!r}.")
-        if self.after and self.before and self.after.timestamp() >= self.before.timestamp():
+        if self.after and self.before and _seconds(self.after) >= _seconds(self.before):
             raise ValueError("after must be earlier than before.")
 
     @cached_property
     def _folders(self) -> tuple[str, ...]:
         names = (self.under, os.path.realpath(self.under)) if self.under else ()
-        return tuple(composed(name).rstrip("/") + "/" for name in names)
+        return tuple(os.path.normcase(composed(name)).rstrip(os.sep) + os.sep for name in names)
 
     def allow_path(self, path: str) -> bool:
-        return not self.under or f"{composed(path)}/".startswith(self._folders)
+        return not self.under or os.path.normcase(composed(path) + os.sep).startswith(self._folders)
 
     def allow_date(self, record: Record) -> bool:
         is_too_early = self.after is not None and _is_from_before(record, self.after)
@@ -58,10 +58,18 @@ def to_datetime(name: str, when: When | None) -> datetime | None:
     try:
         parsed = datetime.fromisoformat(when) if isinstance(when, str) else when
         moment = parsed if isinstance(parsed, datetime) else datetime.combine(parsed, time())
-        moment.timestamp()  # refuses a year that the system cannot count in seconds
+        _seconds(moment)  # refuses a year that the system cannot count in seconds
     except (ValueError, TypeError, OverflowError):
         raise ValueError(f"{name} must be a date, such as 2024-06-30 or 2024-06-30T18:00, not {when!r}.") from None
     return moment
+
+
+def _seconds(moment: datetime) -> float:
+    """Windows knows no local time before 1970, so that of 1971 stands in."""
+    try:
+        return moment.timestamp()
+    except OSError:
+        return moment.replace(tzinfo=datetime(1971, 1, 1).astimezone().tzinfo).timestamp()
 
 
 def _is_from_before(record: Record, limit: datetime) -> bool:
@@ -70,5 +78,5 @@ def _is_from_before(record: Record, limit: datetime) -> bool:
         captured = datetime.fromisoformat(record.captured)
         if limit.tzinfo is None and not record.captured.endswith("Z"):
             return captured.replace(tzinfo=None) < limit
-        return captured.timestamp() < limit.timestamp()
-    return record.stamp.modified_ns / 1e9 < limit.timestamp()
+        return _seconds(captured) < _seconds(limit)
+    return record.stamp.modified_ns / 1e9 < _seconds(limit)

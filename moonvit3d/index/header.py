@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from moonvit3d.index.locations import Relocation, composed, folders_of
+from moonvit3d.index.locations import Relocation, as_glob, folders_of, is_absolute
 from moonvit3d.index.parts import FORMAT_VERSION, Part, write_part
 from moonvit3d.index.records import IndexSettings
 from moonvit3d.index.versions import load_part
@@ -39,7 +39,7 @@ class IndexHeader:
         relocation = Relocation(self.location, folder)
         places = {*moved_files, *(parent for path in moved_files for parent in folders_of(path))}
         roots = {root: relocation.locate_root(root, places) for root in self.roots}
-        for old, new in ((composed(old.lower()), composed(new.lower())) for old, new in roots.items()):
+        for old, new in ((as_glob(old), as_glob(new)) for old, new in roots.items()):
             inside = {glob: removes for glob, removes in self.exclusions.items() if glob.startswith(f"{old}/")}
             self.exclusions |= {new + glob.removeprefix(old): removes for glob, removes in inside.items()}
         self.roots, self.location = list(dict.fromkeys(roots.values())), str(folder)
@@ -88,7 +88,7 @@ def _to_header(part: Part) -> IndexHeader | None:
     if (settings := part.settings) is None:
         return None
     location, source = part.values.get("location"), settings.model.source
-    if source and Path(source).is_absolute() and not Path(source).exists():
+    if source and is_absolute(source) and not (Path(source).is_absolute() and Path(source).exists()):
         model = replace(settings.model, source=Relocation(location, part.path.parent).locate(source))
         settings = replace(settings, model=model)
     stored = {name: part.values[name] for name in _STORED if name in part.values}

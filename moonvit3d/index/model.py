@@ -12,6 +12,7 @@ from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import fill_template
 from moonvit3d.config import DEFAULT_MODEL, ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
+from moonvit3d.index.locations import is_absolute
 from moonvit3d.index.records import Floats
 from moonvit3d.sampling import Sampling
 
@@ -108,7 +109,7 @@ class IndexModel:
     def _source_and_revision(self) -> tuple[str, str | None]:
         stored = self._stored
         if stored and stored.source and self._name in (None, stored.source):
-            if Path(stored.source).is_absolute() and not Path(stored.source).is_dir():
+            if is_absolute(stored.source) and not Path(stored.source).is_dir():
                 raise CheckpointError(
                     f"{self._folder}: its model is no longer at {stored.source}. Say where it is (--model, encoder=)."
                 )

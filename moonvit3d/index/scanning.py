@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from moonvit3d._utils.files import when_free
 from moonvit3d.index import parts
 from moonvit3d.index.header import IndexHeader, open_part
 from moonvit3d.index.locations import Relocation
@@ -44,7 +45,7 @@ class OpenPart:
 
 
 def score_part(path: Path, header: IndexHeader, query: Floats) -> Scores:
-    with path.open("rb", buffering=0) as file, suppress(*parts.DECODING_ERRORS), np.errstate(all="ignore"):
+    with when_free(io.FileIO, path) as file, suppress(*parts.DECODING_ERRORS), np.errstate(all="ignore"):
         summary = parts.read_summary(file)
         scores = _score_in_place(file, summary.vector_places, query)
         expected = np.frombuffer(bytes.fromhex(summary.vector_sum), "<f4") @ query.astype(float)
@@ -60,7 +61,7 @@ def score_part(path: Path, header: IndexHeader, query: Floats) -> Scores:
 @contextmanager
 def open_scored(path: Path, header: IndexHeader, query: Floats, scores: Scores) -> Iterator[OpenPart]:
     """The files and times that go with these scores. A part that a build has replaced since is scored again."""
-    with path.open("rb", buffering=0) as file:
+    with when_free(io.FileIO, path) as file:
         opened = None
         with suppress(*parts.DECODING_ERRORS):
             if (summary := parts.read_summary(file)) == scores.summary:

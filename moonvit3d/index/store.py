@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moonvit3d._utils.atomic import atomic_file
+from moonvit3d._utils.files import when_free
 from moonvit3d.index.header import HEADERS, IndexHeader, list_parts, open_part, was_merged_away
 from moonvit3d.index.locations import Relocation, lies_under
 from moonvit3d.index.parts import FORMAT_VERSION, DamagedPartError, crc32, write_part
@@ -189,4 +190,4 @@ class Store:
             del self.rows[name]
         self.save_header()
         for name in names:
-            (self.folder / name).unlink()
+            when_free((self.folder / name).unlink)

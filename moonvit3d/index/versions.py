@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moonvit3d._utils.checks import check_format_version
+from moonvit3d._utils.files import when_free
 from moonvit3d.index.locations import check_globs
 from moonvit3d.index.parts import (
     DECODING_ERRORS,
@@ -29,7 +30,7 @@ _UNVERIFIED = Record(Stamp(-1, -1), outdated_rows=True)  # its stamp equals no f
 
 
 def load_part(path: Path) -> Part:
-    content, parquet, metadata = path.read_bytes(), None, dict[bytes, bytes]()
+    content, parquet, metadata = when_free(path.read_bytes), None, dict[bytes, bytes]()
     for ignored in (b"", b"ARROW:schema"):  # a second copy of the metadata, which pyarrow insists on parsing
         with suppress(*DECODING_ERRORS):
             parquet = pq.ParquetFile(pa.BufferReader(content.replace(ignored, ignored.lower()) if ignored else content))

@@ -94,7 +94,10 @@ def find_media(roots: Collection[str], is_left_out: Callable[[str, str], bool] =
             seen.add(real)
             entries = _list_folder(path, found)
             proxies |= _proxies(entries)
-            waiting.extendleft((e.path, f"{real}/{e.name}") for e in reversed(entries) if not e.is_symlink())
+            for entry in (each for each in reversed(entries) if not each.is_symlink()):
+                inside = f"{real.rstrip(os.sep)}{os.sep}{entry.name}"
+                # A junction on Windows is a link that passes for a folder.
+                waiting.appendleft((entry.path, os.path.realpath(entry) if entry.is_dir() else inside))
             waiting.extend((e.path, os.path.realpath(e)) for e in entries if e.is_symlink())
         elif path in proxies and path not in named:
             found.passed_over[".lrv"] += 1

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from moonvit3d.media.headers.dates import xmp_date
@@ -28,7 +28,7 @@ def sidecar_date(path: Path) -> datetime | None:
         if content := _read(path.parent / name):
             with suppress(ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError):
                 if seconds := int(json.loads(content)["photoTakenTime"]["timestamp"]):
-                    return datetime.fromtimestamp(seconds, UTC)
+                    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)  # it may be negative
     return None
 
 

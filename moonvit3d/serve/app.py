@@ -142,7 +142,8 @@ def make_server(model: Encoder | VideoLM, name: str, settings: ServerSettings) -
 def bind(settings: ServerSettings) -> socket.socket:
     """Connections are refused until it listens."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform != "win32":  # there, this option would let two servers share a port
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((settings.host, settings.port))
     except OSError as error:

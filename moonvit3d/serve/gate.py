@@ -3,8 +3,9 @@
 import asyncio
 import hashlib
 import hmac
+import os
 import re
-import resource
+import sys
 import time
 from typing import Any
 
@@ -137,7 +138,8 @@ class Connection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._await_request(HEADER_SECONDS)
-        if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:  # files and decoders need some
+        descriptors = 1024 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+        if 0 < descriptors // 2 < len(self.connections):  # files and decoders need some too; -1 means no limit
             idle = [each for each in self.connections if isinstance(each, Connection) and each.is_idle()]
             oldest = min(idle, key=lambda each: each.header_timer.when() if each.header_timer else 0, default=self)
             oldest.transport.abort()

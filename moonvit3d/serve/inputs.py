@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import io
 import os
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -24,6 +25,7 @@ from moonvit3d.serve.responses import ApiError
 from moonvit3d.serve.settings import ServerSettings
 
 T = TypeVar("T")
+_NO_LINK_OR_PIPE = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # Windows has neither
 _LEAST_GROUP_PATCHES = 16384
 _MAX_URL_CHARACTERS = 2**14  # of a file: URL; no path is that long
 
@@ -60,7 +62,7 @@ async def open_inputs(
 
     def open_one(name: str, url: str) -> None:
         file: Any = stack.enter_context(_open_url(name, url, settings.media_root))
-        file.name = name
+        file.path, file.name = getattr(file, "name", None), name  # messages use the name, and the decoder the path
         inputs.sources.append(source := stack.enter_context(open_media(file, decoder)))
         check_pixels(inputs.sources, settings)
         if digests:
@@ -86,7 +88,8 @@ def _open_url(name: str, url: str, root: Path | None) -> _Upload | io.FileIO:
     refusal = ApiError(403, f"{name}: is no readable file under the media root. Give its absolute path, as file:///...")
     try:
         parts, real_root = urlsplit(url[:_MAX_URL_CHARACTERS], allow_fragments=False), root.resolve()
-        named = root / unquote(parts.path, errors="surrogateescape")
+        name_in_url = unquote(parts.path, errors="surrogateescape")
+        named = root / (name_in_url[1:] if Path(name_in_url[1:]).drive else name_in_url)  # as in file:///C:/media
         # Before the file system is asked anything, since a way out and back in would tell what lies on it.
         inside = next((named.relative_to(each) for each in (root, real_root) if named.is_relative_to(each)), None)
         if parts.netloc not in ("", "localhost") or inside is None or ".." in inside.parts:
@@ -94,13 +97,16 @@ def _open_url(name: str, url: str, root: Path | None) -> _Upload | io.FileIO:
         path = (real_root / inside).resolve(strict=True)
         if not path.is_relative_to(real_root) or not path.is_file():
             raise refusal
-        file = io.FileIO(path, opener=lambda at, flags: os.open(at, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+        file = io.FileIO(path, opener=lambda at, flags: os.open(at, flags | _NO_LINK_OR_PIPE))
     except (OSError, ValueError, RuntimeError) as error:  # a loop of links is a RuntimeError
         raise refusal from error
-    if Path(f"/proc/self/fd/{file.fileno()}").resolve() != path:  # a folder became a link since the check
-        file.close()
-        raise refusal
-    return file
+    # A folder may have become a link since the check. Linux says what was opened; elsewhere we can only look again.
+    opened = Path(f"/proc/self/fd/{file.fileno()}") if sys.platform == "linux" else path
+    with suppress(OSError, RuntimeError):
+        if opened.resolve() == path and os.path.samestat(opened.stat(), os.fstat(file.fileno())):
+            return file
+    file.close()
+    raise refusal
 
 
 def check_pixels(sources: Sequence[Source], settings: ServerSettings) -> None:
