@@ -5,7 +5,7 @@ import json
 import os
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -57,7 +57,7 @@ class CheckpointFiles:
             raise conversion_error(source, "a GGUF")
         if path.exists():
             raise CheckpointError(f"{source}: is a file. Pass the folder that holds config.json and the weights.")
-        if not isinstance(source, str) or source.startswith(("/", ".", "~")):
+        if not isinstance(source, str) or source.startswith((".", "~")) or PureWindowsPath(source).anchor:
             raise CheckpointError(f"{source}: no such folder. Check the path, or pass a hub id.")
         self.source, self.revision = source, revision
         self.folder = self.require_config().parent  # the cache names a snapshot after its commit
@@ -69,7 +69,7 @@ class CheckpointFiles:
         With `unknown_is_absent`, a file that is not cached counts as absent while the hub is out of reach.
         """
         parts = PurePosixPath(name)
-        if parts.is_absolute() or ".." in parts.parts or "\\" in name:
+        if PureWindowsPath(name).anchor or ".." in parts.parts or "\\" in name:
             raise CheckpointError(f"{self.source}: names the file '{name}', outside its own folder. Do not trust it.")
         if self.on_hub:
             path = self._fetch(name, unknown_is_absent)

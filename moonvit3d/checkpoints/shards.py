@@ -1,5 +1,6 @@
 """Reads chosen tensors, touching only the safetensors files that hold them."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,7 +48,9 @@ def read_shard(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         with open_tensors(path) as shard:
             if (shard.metadata() or {}).get("format") == "mlx":
                 raise conversion_error(path, "an MLX")
-            return {name: shard.get_tensor(name) for name in shard.keys() if wanted(name)}  # noqa: SIM118
+            mapped = {name: shard.get_tensor(name) for name in shard.keys() if wanted(name)}  # noqa: SIM118
+            # Windows cannot replace a file that is mapped, so a model could not be saved where it was loaded from.
+            return {name: tensor.clone() for name, tensor in mapped.items()} if sys.platform == "win32" else mapped
     except SafetensorError as error:
         raise CheckpointError(
             f"{path}: is truncated or is not safetensors ({error}). Download or copy it again."

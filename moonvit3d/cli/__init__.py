@@ -100,8 +100,10 @@ def _share_the_hardware() -> None:
 
 def main() -> None:
     """Bad input ends in one line on stderr and status 1, or 2 for a wrong option. So does a bug, and says so."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # a path that is not UTF-8 is printed as its bytes
+    # Paths are printed as the file system spells them. Windows would give a pipe a code page that lacks most letters.
+    for stream, errors in ((sys.stdout, sys.getfilesystemencodeerrors()), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=sys.getfilesystemencoding(), errors=errors)
     _share_the_hardware()
     warnings.formatwarning = lambda message, *_, **__: _one_line("warning", message)
     with logging_to_stderr():
