@@ -58,6 +58,8 @@ def compile_all(folder: Path = FOLDER) -> list[Path]:
             print(f"The {instruction_set} kernels were not compiled: {error}")
             return None
 
+    if platform.system() != "Linux":  # on macOS, a second OpenMP library beside torch's would abort the process
+        return []
     for old in folder.glob("*.so"):
         old.unlink()
     with ThreadPoolExecutor() as pool:
