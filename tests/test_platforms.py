@@ -61,6 +61,7 @@ def test_the_commands_that_train_and_ask(tmp_path, capsys):
 def test_the_commands_that_convert_and_measure(tmp_path, capsys, tiny):
     succeeds(capsys, "extract", K25, tmp_path / "tower")
     assert Encoder.from_pretrained(tmp_path / "tower").model.identity.fingerprint == tiny.model.identity.fingerprint
+    succeeds(capsys, "verify", K25, "--max-patches", 16)
     succeeds(capsys, "benchmark", "--model", K25, "--video", MEDIA / "vfr.mp4", "-o", tmp_path / "result")
     assert json.loads((tmp_path / "result.json").read_text())["format_version"]
 
