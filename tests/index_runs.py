@@ -38,7 +38,7 @@ def old_library(library, name):
     return folder
 
 
-def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL, **options):
+def run(library, index, *, kill_at=None, signal_number=None, **options):
     """Gives the hashes of what it began to embed, and whether it finished before the signal at write `kill_at`."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
@@ -46,7 +46,7 @@ def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL, **options
 
         def maybe_die():
             if next(moments) == kill_at:
-                signal.raise_signal(signal_number)
+                signal.raise_signal(signal_number or signal.SIGKILL)
 
         def logging(encoder, pieces, *rest):
             os.write(writing, "".join(f"{sha256_of(piece.path)} " for piece in pieces).encode())
@@ -63,7 +63,7 @@ def run(library, index, *, kill_at=None, signal_number=signal.SIGKILL, **options
             os._exit(0)
 
     os.close(writing)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal_number)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -(signal_number or signal.SIGKILL))
     with os.fdopen(reading) as pipe:
         text = pipe.read()
     return text.removesuffix("finished").split(), text.endswith("finished")
