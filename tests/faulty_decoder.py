@@ -21,6 +21,8 @@ def misbehave(fault, file):
         case "raise":
             raise ZeroDivisionError
         case "spin":  # in C, holding the GIL
+            if marker := os.environ.get("SPIN_MARKER"):
+                Path(marker).touch()
             re.match(r"(a*)*b", "a" * 100)
         case "hang":
             time.sleep(1000)

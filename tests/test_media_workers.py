@@ -232,7 +232,8 @@ def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty, is_sl
 
 
 @pytest.mark.parametrize("ending", ["kill", pytest.param("Ctrl-C", marks=posix_only)])
-def test_no_child_outlives_a_script_without_a_main_guard(tmp_path, faulty, ending):
+def test_no_child_outlives_a_script_without_a_main_guard(tmp_path, faulty, monkeypatch, ending):
+    monkeypatch.setenv("SPIN_MARKER", str(marker := tmp_path / "spinning"))
     (script := tmp_path / "script.py").write_text(f"""
 import signal, sys, threading
 sys.path[:0] = {[str(ROOT), str(ROOT / "tests")]}
@@ -257,9 +258,8 @@ except KeyboardInterrupt:
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-W", "error", script], process_group=0, **pipes) as parent:
         assert [parent.stdout.readline() for _ in range(2)] == ["0.0\n"] * 2
-        children = psutil.Process(parent.pid).children()
-        used = sum(child.cpu_times().user for child in children)
-        wait_until(lambda: sum(child.cpu_times().user for child in children) > used + 0.5)
+        children = [each for each in psutil.Process(parent.pid).children() if "python" in each.name()]
+        wait_until(marker.exists)
         parent.kill() if ending == "kill" else os.killpg(parent.pid, signal.SIGINT)
         assert parent.communicate(timeout=30) == ("", "")  # the children hold its stderr for as long as they live
     assert len(children) == 2  # one decoder, and the guardian

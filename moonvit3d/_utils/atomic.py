@@ -42,10 +42,14 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """Creates the folder and locks a file in it, since a lock on the folder itself does not hold between NFS hosts."""
     # Without flock, filelock falls back to a marker file. That outlives a killed run, so nothing may wait for it.
     lock = filelock.FileLock(folder / _LOCK, blocking=wait, fallback_to_soft=not wait)
-    while not lock.is_locked:
+
+    def attempt() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # the holder before us removed the folder
             lock.acquire()
+
+    while not lock.is_locked:
+        when_free(attempt) if wait else attempt()
     try:
         yield
     finally:
@@ -69,7 +73,7 @@ def _staging_folder(folder: Path, *, wait: bool) -> Iterator[None]:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-        clear()
+        when_free(clear)  # the holder before us may be trying to remove the folder
         try:
             yield
         finally:

@@ -43,8 +43,8 @@ def start_child(function: Callable[[Connection], None]) -> tuple["subprocess.Pop
         names = {"module": function.__module__, "function": function.__name__, "end_class": type(theirs).__name__}
         command = [sys.executable, "-c", _PROGRAM.format(**names, handle=handle), *map(str, sys.path)]
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-        return subprocess.Popen(command, env=environment, **streams | inheritance), ours
+        unused = subprocess.DEVNULL
+        return subprocess.Popen(command, stdin=unused, stdout=unused, env=environment, **inheritance), ours
 
 
 def send(connection: Connection, message: object) -> None:

@@ -107,7 +107,7 @@ def _as_file(media: Any, stack: ExitStack) -> tuple[str, BinaryIO]:
     name = str(getattr(media, "name", "file"))
     if can_reopen(media):
         return name, media
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (containers must be read out of order)
+    copy: Any = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (containers must be read out of order)
     shutil.copyfileobj(media, copy)
     return name, copy
 

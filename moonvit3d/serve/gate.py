@@ -138,7 +138,9 @@ class Connection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._await_request(HEADER_SECONDS)
-        descriptors = 1024 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+        descriptors = 1024
+        if sys.platform != "win32":
+            descriptors = os.sysconf("SC_OPEN_MAX")
         if 0 < descriptors // 2 < len(self.connections):  # files and decoders need some too; -1 means no limit
             idle = [each for each in self.connections if isinstance(each, Connection) and each.is_idle()]
             oldest = min(idle, key=lambda each: each.header_timer.when() if each.header_timer else 0, default=self)
