@@ -344,7 +344,7 @@ class QuantizedHead {
     static constexpr uint32_t MASK = (1u << BITS) - 1;
 
     static INLINE uint32_t nearest(float x) { return bit_cast<uint32_t>(x + 0x1.8p23f); }  // in the lowest bits
-    static INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+    static INLINE Floats to_floats(Ints x) { return convert_lanes<Floats>(x); }
 
     // Gives the scale.
     INLINE float quantize(const Element* row, const float* mean, int zero, Level* __restrict levels) const {
@@ -446,7 +446,8 @@ void run(const Arguments& args) {
     {
         AnyHead head(args);
 #pragma omp for schedule(dynamic)
-        for (const Task& task : tasks) {
+        for (size_t number = 0; number < tasks.size(); number++) {
+            const Task& task = tasks[number];
             head.load(task.sequence, task.head);
             for (int first = task.first_query; first < task.end_query; first += BLOCK_M)
                 head.attend(first, std::min(BLOCK_M, task.end_query - first));

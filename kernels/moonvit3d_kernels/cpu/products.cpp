@@ -39,7 +39,7 @@ void transpose_panel(const float* weight, int64_t first, int64_t channels, int64
         int64_t k = 0;
         for (; k + 4 <= depth; k += 4) {
             __m256 x[4];
-            for (int i = 0; i < 4; i++) x[i] = _mm256_loadu2_m128(rows[i + 4] + k, rows[i] + k);
+            for (int i = 0; i < 4; i++) x[i] = _mm256_set_m128(_mm_loadu_ps(rows[i + 4] + k), _mm_loadu_ps(rows[i] + k));
             __m256 low01 = _mm256_unpacklo_ps(x[0], x[1]), high01 = _mm256_unpackhi_ps(x[0], x[1]);
             __m256 low23 = _mm256_unpacklo_ps(x[2], x[3]), high23 = _mm256_unpackhi_ps(x[2], x[3]);
             panel[k].values[v] = _mm256_shuffle_ps(low01, low23, 0x44);
@@ -247,12 +247,12 @@ void quantize_panel(const PanelRow* rows, int v, int64_t depth, const Int8Weight
             fits = !_mm256_movemask_ps((__m256)overflows);
         }
         const int64_t span = panel * spans + set / 2;
-        const Ints whole = __builtin_convertvector(multiplier, Ints);
+        const Ints whole = convert_lanes<Ints>(multiplier);
         for (int lane = 0; lane < LANES; lane++)
             out.multipliers[(span * PANEL + v * LANES + lane) * 2 + set % 2] = whole[lane];
         for (int step = 0; step < STEPS; step++) {
-            const Ints even = __builtin_convertvector(levels[2 * step], Ints);
-            const Ints odd = __builtin_convertvector(levels[2 * step + 1], Ints);
+            const Ints even = convert_lanes<Ints>(levels[2 * step]);
+            const Ints odd = convert_lanes<Ints>(levels[2 * step + 1]);
             const __m256i pair = (__m256i)(((Words)even & 255) | ((Words)odd & 255) << 8);
             auto* target = reinterpret_cast<__m256i*>(out.levels + 4 * ((span * STEPS + step) * PANEL + v * LANES));
             _mm256_storeu_si256(target, set % 2 ? _mm256_loadu_si256(target) | _mm256_slli_epi32(pair, 16) : pair);

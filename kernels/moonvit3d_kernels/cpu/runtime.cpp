@@ -1,6 +1,5 @@
 // What this CPU can run, and safety under fork.
 
-#include <omp.h>
 #include <pthread.h>
 
 #include "vectors.h"
@@ -11,15 +10,21 @@ EXPORT int widest_instruction_set() {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
         return 1;
-    if (!__builtin_cpu_supports("avx512bf16")) return 2;
-    return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
+#if defined(__clang__) || __GNUC__ >= 10
+    if (__builtin_cpu_supports("avx512bf16")) return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
+#endif
+    return 2;
 #else
     return 0;
 #endif
 }
 
+// Declared here, since GCC 8 lacks it. At run time the OpenMP library is torch's, which has it.
+extern "C" int omp_pause_resource_all(int kind);
+constexpr int OMP_PAUSE_SOFT = 1;
+
 // A forked child has none of its parent's OpenMP threads, and GNU OpenMP would wait for them for ever.
 // Ending them just before the fork lets both sides start new ones.
 __attribute__((constructor)) static void end_threads_before_fork() {
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+    pthread_atfork([] { omp_pause_resource_all(OMP_PAUSE_SOFT); }, nullptr, nullptr);
 }

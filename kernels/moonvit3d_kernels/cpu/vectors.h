@@ -42,6 +42,17 @@ INLINE To bit_cast(From from) {
     return to;
 }
 
+template <typename To, typename From>
+INLINE To convert_lanes(From from) {
+#if defined(__clang__) || __GNUC__ >= 9
+    return __builtin_convertvector(from, To);
+#else
+    To to;
+    for (int lane = 0; lane < LANES; lane++) to[lane] = from[lane];
+    return to;
+#endif
+}
+
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
