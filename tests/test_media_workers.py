@@ -258,7 +258,7 @@ except KeyboardInterrupt:
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-W", "error", script], process_group=0, **pipes) as parent:
         assert [parent.stdout.readline() for _ in range(2)] == ["0.0\n"] * 2
-        children = [each for each in psutil.Process(parent.pid).children() if "python" in each.name()]
+        children = psutil.Process(parent.pid).children()
         wait_until(marker.exists)
         parent.kill() if ending == "kill" else os.killpg(parent.pid, signal.SIGINT)
         assert parent.communicate(timeout=30) == ("", "")  # the children hold its stderr for as long as they live
