@@ -1,10 +1,10 @@
-"""How well `ask` and `decide` answer about a long video. About 30 minutes on two cores.
+"""How well `ask` and `decide` answer about a long video, with the tower in float32 and in int8.
 
-Beside them are no video, the right clip alone, and transformers' SmolVLM2 on 64 evenly spread frames. The long video is
-the clips of FOOTAGE/captions joined; for `presence`, it is clips of actions/ among still/. Questions are about the odd
-clips, which leaves the even ones for tuning.
+The long video is the clips of FOOTAGE/captions joined; for `presence`, it is clips of actions/ among still/. Questions
+are about the odd clips, which leaves the even ones for tuning. The baselines are no video, the right clip alone, and
+transformers' SmolVLM2 on 64 evenly spread frames. `waits` times the commands' default precision.
 
-Usage: python benchmarks/answers.py FOOTAGE [open_questions] [moments] [presence]
+Usage: python benchmarks/answers.py FOOTAGE [int8] [float32] [baselines] [waits]    (each but the last takes 10 minutes)
 """
 
 import copy
@@ -13,7 +13,7 @@ import random
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,6 @@ from moonvit3d.evaluation import read_labels
 from moonvit3d.vlm import Choice, VideoLM, YesNo
 
 OPEN_QUESTIONS, MOMENTS, CLIP_SECONDS, ANSWER_TOKENS = 30, 24, 4, 16
-
-
-@cache
-def vlm() -> VideoLM:
-    return VideoLM.from_pretrained(SMOLVLM2, device="cpu", quantize="auto")
 
 
 def join(clips: Sequence[tuple[Path, float]], path: Path) -> Path:
@@ -84,86 +79,113 @@ class Peer:
 
 
 @cache
-def captions(folder: Path, scratch: Path) -> tuple[list[Path], Path, Peer]:
+def captions(folder: Path, scratch: Path) -> tuple[list[Path], Path]:
     clips = sorted((folder / "captions").glob("*.mp4"))
-    video = join([(each, 0) for each in clips], scratch / "captions.mp4")
-    return clips, video, Peer(video)
+    return clips, join([(each, 0) for each in clips], scratch / "captions.mp4")
 
 
-def open_questions(folder: Path, scratch: Path) -> dict[str, Any]:
-    """One "what" question a clip. An answer is right if it holds the data set's word."""
-    clips, video, peer = captions(folder, scratch)
+def open_questions(folder: Path, clips: list[Path]) -> list[tuple[str, str, Path]]:
+    """One "what" question a clip: its text, the data set's word, and the clip."""
     rows = list(csv.DictReader((folder / "captions/questions.csv").read_text().splitlines()))
     random.Random(0).shuffle(rows)
-    odd = {each.name for each in clips[1::2]}
-    rows = list(
-        {row["path"]: row for row in rows if row["path"] in odd and row["question"].startswith("what")}.values()
-    )
-
-    ask, right, seconds = partial(vlm().ask, max_new_tokens=ANSWER_TOKENS), {}, []
-    for row in rows[:OPEN_QUESTIONS]:
-        question, answers = f"{row['question'].capitalize()}?", {}
-        seconds.append(seconds_of(lambda: answers.update(default=ask(video, question))))  # noqa: B023
-        answers["right clip"] = ask(folder / "captions" / row["path"], question, sampling=Sampling(num_frames=4))
-        answers |= {"no video": ask(None, question), "64 frames": peer.ask(question)}
-        for name, answer in answers.items():
-            right[name] = right.get(name, 0) + bool(re.search(rf"\b{re.escape(row['answer'])}", answer.lower()))
-
-    turns = [{"role": "user", "content": [{"type": "video", "video": video}, {"type": "text", "text": question}]}]
-    turns += [{"role": "assistant", "content": ask(video, question)}, {"role": "user", "content": "What colour is it?"}]
-    follow_up = seconds_of(partial(vlm().chat, turns, max_new_tokens=ANSWER_TOKENS))
-    times = {
-        "first": seconds[0],
-        "another question": spread(seconds[1:]),
-        "follow-up": follow_up,
-        "64 frames": peer.seconds,
-    }
-    return {"questions": len(seconds), "right": right, "seconds": times}
+    odd = {each.name: each for each in clips[1::2]}
+    chosen = {row["path"]: row for row in rows if row["path"] in odd and row["question"].startswith("what")}
+    return [(f"{row['question'].capitalize()}?", row["answer"], odd[name]) for name, row in chosen.items()][
+        :OPEN_QUESTIONS
+    ]
 
 
-def moments(folder: Path, scratch: Path) -> dict[str, Any]:
-    """Which of five captions fits a given time. The peer picks a letter, as it was trained to."""
-    clips, video, peer = captions(folder, scratch)
+def moments(folder: Path, clips: list[Path]) -> Iterator[tuple[str, list[str], str]]:
+    """Which of five captions fits a given time: the question, the options and the truth."""
     texts = {each.path.name: each.text for each in reversed(read_labels(folder / "captions/labels.csv").examples)}
-    rng, right = random.Random(0), dict.fromkeys(("default", "no video", "64 frames"), 0)
+    rng = random.Random(0)
     for place in rng.sample(range(1, len(clips), 2), MOMENTS):
         truth = texts[clips[place].name]
         options = [truth, *rng.sample(sorted(set(texts.values()) - {truth}), 4)]
         rng.shuffle(options)
-        question = "What happens at {}:{:02}?".format(*divmod(CLIP_SECONDS * place + 1, 60))
-        for name, media in (("default", video), ("no video", None)):
-            right[name] += vlm().decide(media, [Choice(question, options)])[0].answer == truth
-        listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCDE", options, strict=True))
-        chosen = peer.probabilities(f"{question}\n{listed}Answer with the letter.", "ABCDE").argmax()
-        right["64 frames"] += options[chosen] == truth
-    return {"questions": MOMENTS, "right": right}
+        yield "What happens at {}:{:02}?".format(*divmod(CLIP_SECONDS * place + 1, 60)), options, truth
 
 
-def presence(folder: Path, scratch: Path) -> dict[str, Any]:
-    """One clip of half of the classes, between stretches of the still videos."""
+@cache
+def presence(folder: Path, scratch: Path) -> tuple[Path, list[str], torch.Tensor]:
+    """One clip of half of the classes, between stretches of the still videos: the video, questions and truths."""
     by_class = {each.text: each.path for each in read_labels(folder / "actions/labels.csv").examples[1::2]}
     stills, present, clips = sorted((folder / "still").glob("*.mp4")), list(by_class)[::2], []
     for number, name in enumerate(present):
         clips += [*((each, 2.0 * number) for each in stills), (by_class[name], 0.0)]
-    video, questions = join(clips, scratch / "actions.mp4"), [f"Is someone {name}?" for name in by_class]
-    truths, peer = [name in present for name in by_class], Peer(video)
-    scores = {
-        name: [each.probabilities["yes"] for each in vlm().decide(media, [YesNo(each) for each in questions])]
-        for name, media in (("default", video), ("no video", None))
+    truths = torch.tensor([name in present for name in by_class])
+    return join(clips, scratch / "actions.mp4"), [f"Is someone {name}?" for name in by_class], truths
+
+
+def holds(word: str, answer: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(word)}", answer.lower()))
+
+
+def auc(values: list[float], truths: torch.Tensor) -> float:
+    present, absent = torch.tensor(values)[truths], torch.tensor(values)[~truths]
+    return ((present[:, None] - absent).sign().mean().item() + 1) / 2
+
+
+def score(vlm: VideoLM, folder: Path, scratch: Path, *, with_video: bool = True) -> dict[str, Any]:
+    """The answers themselves are kept, so that two precisions can be compared question by question."""
+    (clips, video), (actions, questions, truths) = captions(folder, scratch), presence(folder, scratch)
+    video, actions = (video, actions) if with_video else (None, None)
+    asked, timed = open_questions(folder, clips), list(moments(folder, clips))
+    answers = [vlm.ask(video, question, max_new_tokens=ANSWER_TOKENS) for question, _, _ in asked]
+    right = [holds(word, answer) for (_, word, _), answer in zip(asked, answers, strict=True)]
+    print("open questions right:", sum(right), flush=True)
+    chosen = [vlm.decide(video, [Choice(question, options)])[0].answer for question, options, _ in timed]
+    yes = [each.probabilities["yes"] for each in vlm.decide(actions, [YesNo(each) for each in questions])]
+    return {
+        "open questions right": sum(right),
+        "moments right": sum(answer == truth for answer, (_, _, truth) in zip(chosen, timed, strict=True)),
+        "presence auc": auc(yes, truths),
+        "answers": answers,
+        "choices": [options.index(answer) for answer, (_, options, _) in zip(chosen, timed, strict=True)],
+        "yes": yes,
     }
-    scores["64 frames"] = [
-        peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions
-    ]
 
-    def auc(values: list[float]) -> float:
-        present, absent = torch.tensor(values)[torch.tensor(truths)], torch.tensor(values)[~torch.tensor(truths)]
-        return ((present[:, None] - absent).sign().mean().item() + 1) / 2
 
-    return {"questions": len(truths), "auc": {name: auc(values) for name, values in scores.items()}}
+def baselines(vlm: VideoLM, folder: Path, scratch: Path) -> dict[str, Any]:
+    """The peer picks a letter, as it was trained to."""
+    (clips, video), (actions, questions, truths) = captions(folder, scratch), presence(folder, scratch)
+    asked, peer, choices_right = open_questions(folder, clips), Peer(video), 0
+    for question, options, truth in moments(folder, clips):
+        listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCDE", options, strict=True))
+        chosen = peer.probabilities(f"{question}\n{listed}Answer with the letter.", "ABCDE").argmax()
+        choices_right += options[chosen] == truth
+    frames = {"open questions right": sum(holds(word, peer.ask(question)) for question, word, _ in asked)}
+    frames |= {"moments right": choices_right, "seconds": peer.seconds}
+    peer = Peer(actions)
+    yes = [peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions]
+
+    ask = partial(vlm.ask, sampling=Sampling(num_frames=4), max_new_tokens=ANSWER_TOKENS)
+    return {
+        "64 frames": frames | {"presence auc": auc(yes, truths)},
+        "right clip": {"open questions right": sum(holds(word, ask(clip, question)) for question, word, clip in asked)},
+        "no video": dict(list(score(vlm, folder, scratch, with_video=False).items())[:3]),
+    }
+
+
+def waits(vlm: VideoLM, folder: Path, scratch: Path) -> dict[str, Any]:
+    clips, video = captions(folder, scratch)
+    questions = [question for question, _, _ in open_questions(folder, clips)[:6]]
+    first, *others = [seconds_of(partial(vlm.ask, video, each, max_new_tokens=ANSWER_TOKENS)) for each in questions]
+    turns = [{"role": "user", "content": [{"type": "video", "video": video}, {"type": "text", "text": questions[-1]}]}]
+    turns += [{"role": "assistant", "content": "A man."}, {"role": "user", "content": "What colour is it?"}]
+    follow_up = seconds_of(partial(vlm.chat, turns, max_new_tokens=ANSWER_TOKENS))
+    return {"first": first, "another question": spread(others), "follow-up": follow_up}
 
 
 if __name__ == "__main__":
+    parts = {
+        "int8": (score, "int8"),
+        "float32": (score, None),
+        "baselines": (baselines, None),
+        "waits": (waits, "auto"),
+    }
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
-        for part in (open_questions, moments, presence):
-            if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
-                publish(f"answers-{part.__name__}", part(Path(sys.argv[1]), Path(temporary)))
+        for name in sys.argv[2:] or parts:
+            part, quantize = parts[name]
+            vlm = VideoLM.from_pretrained(SMOLVLM2, device="cpu", quantize=quantize)
+            publish(f"answers-{name}", part(vlm, Path(sys.argv[1]), Path(temporary)))
