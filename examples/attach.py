@@ -15,7 +15,7 @@ from moonvit3d import Clip, Encoder, Sampling, read_frames
 from moonvit3d.vlm import VideoLM
 
 TOWER, LANGUAGE_MODEL = "google/siglip2-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, BATCH_SIZE, HELD_OUT_CLIPS = 120, 4, 100
+HELD_OUT_CLIPS = 100
 SIDE, SQUARE = 64, 16  # in pixels
 PHOTOS = [each.pixels for each in read_frames(Path(__file__).with_name("sample.mp4"), Sampling(fps=1))]
 
@@ -41,30 +41,28 @@ def make_conversations(count: int, seed: int) -> list[list[dict]]:
     return conversations
 
 
-def train(vlm: VideoLM, steps: int = STEPS) -> None:
-    """Trains the new projector and the position tables, at Trainer's default learning rate."""
-    vlm.sampling, model = Sampling(max_patches=16), vlm.model
-    model.requires_grad_(False)
-    model.vision.projector.requires_grad_(True)
-    model.vision.tower.positions.requires_grad_(True)
-    rows = [{"messages": each} for each in make_conversations(steps * BATCH_SIZE, seed=0)]
+def train(vlm: VideoLM, steps: int = 130, batch_size: int = 4, learning_rate: float = 2e-4) -> None:
+    vlm.sampling = Sampling(max_patches=16)
+    rows = [{"messages": each} for each in make_conversations(steps * batch_size, seed=0)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
             num_train_epochs=1,
-            per_device_train_batch_size=BATCH_SIZE,
+            per_device_train_batch_size=batch_size,
+            learning_rate=learning_rate,
+            lr_scheduler_type="constant",
             train_sampling_strategy="sequential",  # twins share a batch
             remove_unused_columns=False,
             save_strategy="no",
             report_to="none",
         )
-        Trainer(model, arguments, vlm.processor.collate, rows).train()
-    model.eval()
+        Trainer(vlm.model, arguments, vlm.processor.collate, rows).train()
+    vlm.model.eval()
 
 
 def held_out_accuracy(vlm: VideoLM) -> float:
     conversations = make_conversations(HELD_OUT_CLIPS, seed=1)
-    return np.mean([vlm.chat(each[:-1], max_new_tokens=2) == each[-1]["content"] for each in conversations])
+    return np.mean([vlm.chat(each[:-1], max_new_tokens=6) == each[-1]["content"] for each in conversations])
 
 
 if __name__ == "__main__":
@@ -74,5 +72,8 @@ if __name__ == "__main__":
     for name, frames_apart in (("Joint", False), ("Per-frame", True)):
         set_seed(0)
         vlm = VideoLM.attach(encoder, language_model, tokenizer, frames_apart=frames_apart)
+        vlm.model.requires_grad_(False)
+        vlm.model.vision.projector.requires_grad_(True)
+        vlm.model.vision.tower.positions.requires_grad_(True)  # the tables for space and time
         train(vlm)
         print(f"{name} attention: {held_out_accuracy(vlm):.0%} of {HELD_OUT_CLIPS} held-out clips are right.")
