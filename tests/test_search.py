@@ -146,7 +146,11 @@ def test_a_file_of_another_size_is_missing_and_a_touched_one_is_not(library, tmp
     os.utime(library / "1.png", (0, 0))
     with pytest.warns(UserWarning, match=r"Left out 1 .*0\.png"):
         assert len(search(folder, like=query, per_file=1)) == 7
-    assert search(folder, like=query, top=1, missing=True)[0].missing
+    (hit,) = search(folder, like=query, top=1, missing=True)
+    with pytest.warns(MediaWarning, match="has changed since it was indexed"):
+        assert write_clips([hit], tmp_path / "clips") == []
+    draw_sheet([hit], tmp_path / "sheet.png")
+    assert Image.open(tmp_path / "sheet.png").getpixel((166, 30)) == (0, 0, 0)
     assert Index(folder).info().missing == [query.path]
 
 

@@ -22,11 +22,17 @@ _PICTURE = (320, 200)
 _CAPTION_HEIGHT, _GAP, _COLUMNS = 40, 6, 4
 
 
+def _path_of(hit: Hit) -> str:
+    if hit.missing:  # what is at its path now is not what was scored
+        raise MediaError(f"{hit.path}: is missing, or has changed since it was indexed.")
+    return hit.path
+
+
 def _tile(rank: int, hit: Hit) -> Image.Image:
     tile = Image.new("RGB", (_PICTURE[0], _PICTURE[1] + _CAPTION_HEIGHT), "black")
     draw = ImageDraw.Draw(tile)
     try:
-        with closing(read_frames(hit.path, Sampling(start_seconds=hit.best_seconds))) as frames:
+        with closing(read_frames(_path_of(hit), Sampling(start_seconds=hit.best_seconds))) as frames:
             tile.paste(ImageOps.pad(Image.fromarray(next(frames).pixels), _PICTURE))
     except MediaError:
         draw.text((8, _PICTURE[1] // 2), "cannot be shown: moved, changed or too short", fill="grey", font_size=13)
@@ -101,7 +107,7 @@ def _write(hit: Hit, output: Path) -> None:
     if hit.end_seconds:
         from moonvit3d.media.writing import write_clip  # only videos need av
 
-        write_clip(hit.path, hit.start_seconds, hit.end_seconds, output)
+        write_clip(_path_of(hit), hit.start_seconds, hit.end_seconds, output)
         return
-    with closing(read_frames(hit.path)) as frames, atomic_file(output) as staged:
+    with closing(read_frames(_path_of(hit))) as frames, atomic_file(output) as staged:
         Image.fromarray(next(frames).pixels).save(staged, "JPEG", quality=95)
