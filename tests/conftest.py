@@ -26,8 +26,14 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def without_bfloat16(monkeypatch):
+    """Commands run in the precision that they ship with, as on a CPU without bfloat16, so that machines agree."""
+    monkeypatch.setattr("moonvit3d.model.loading.has_bfloat16", lambda: False)
+
+
+@pytest.fixture
 def exact_commands(monkeypatch):
-    """Commands choose their precision by the instruction set, which no test's result may depend on."""
+    """For a test that compares a command's result with that of an exact `Encoder`."""
     monkeypatch.setattr("moonvit3d.model.loading.fastest_cpu_precision", lambda *_: (torch.float32, None))
 
 

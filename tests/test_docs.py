@@ -58,6 +58,18 @@ def test_the_snippets_run(page, models, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out or "print(" not in "".join(SNIPPET.findall(page.read_text()))
 
 
+def test_the_readme_states_the_real_shapes(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names, checked = {}, 0
+    for line in "".join(SNIPPET.findall((ROOT / "README.md").read_text())[:2]).splitlines():
+        if stated := re.search(r"# \(([\d, ]+)\)", line):
+            assert eval(line, names).shape == eval(stated[1]), line
+            checked += 1
+        else:
+            exec(line, names)
+    assert checked == 4
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: str(each.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -54,6 +54,13 @@ def test_model_3():
     assert relative_error(fresh.vectors, stored.vectors) < 1e-5
 
 
+def test_model_5():
+    joint = Encoder.from_pretrained(FORMATS / "model-v5")
+    stored, fresh = Embedding.load(FORMATS / "model-v5.expected.safetensors"), joint.encode(CLIP)
+    assert (fresh.model.fingerprint, joint.config.frames_apart) == (stored.model.fingerprint, False)
+    assert relative_error(fresh.vectors, stored.vectors) < 1e-5
+
+
 def test_model_4():
     trained, stored = (
         Encoder.from_pretrained(FORMATS / "model-v4"),
@@ -114,9 +121,12 @@ def test_index_2_loses_no_row_to_a_flipped_bit_while_its_media_are_offline(tmp_p
         np.testing.assert_array_equal(np.stack(pd.read_parquet(folder)["embedding"]), np.stack(expected["embedding"]))
 
 
-def test_vlm_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_vlm(version):
     with pytest.warns(UserWarning, match="untrained"):
-        (decision,) = VideoLM.from_pretrained(FORMATS / "pair-v1", device="cpu").decide(CLIP, [YesNo("Is it?")])
+        (decision,) = VideoLM.from_pretrained(FORMATS / f"pair-v{version}", device="cpu").decide(
+            CLIP, [YesNo("Is it?")]
+        )
     assert decision.probabilities["yes"] == pytest.approx(0.329012, abs=1e-5)
 
 
@@ -126,6 +136,7 @@ def test_vlm_1():
     [
         ("training-v1.safetensors", ()),
         ("training-v1-checksum.safetensors", ()),
+        ("training-v4.safetensors", ()),
         ("training-v2.safetensors", ("--toggle-tokens", 50, "--toggle-every", 2)),
     ],
 )

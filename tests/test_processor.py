@@ -220,3 +220,63 @@ def test_the_collator_holds_no_weights():
     collate = pickle.dumps(VideoLM.from_pretrained(OLD).processor.collate)
     assert b"Tower" not in collate
     assert groups(pickle.loads(collate)([[user({"type": "video", "path": VIDEO}), ANSWER]])) == [4, 4, 4]
+
+
+def test_fps_is_the_rate_of_frames_in_memory_wherever_they_are_given(processor):
+    def row(*parts, **columns):
+        return processor.collate([{"messages": [user(*parts, TEXT), ANSWER], **columns}])
+
+    expected = row({"type": "video", "video": Clip(FRAMES, 8)})
+    for batch in (
+        row({"type": "video", "video": FRAMES, "fps": 8}),
+        row({"type": "video", "fps": 8}, video=FRAMES),
+        row(video=list(FRAMES), fps=8),
+    ):
+        assert groups(batch) == [4, 4] and torch.equal(batch["input_ids"], expected["input_ids"])
+
+
+def test_the_indices_of_sampled_frames_give_their_times(processor):
+    def ids(video, **options):
+        return processor(None, "<video>", [video], **options)["input_ids"].tolist()
+
+    assert ids(FRAMES, video_metadata=[{"fps": 30, "frames_indices": range(0, 240, 30)}]) == ids(Clip(FRAMES, 1))
+    with pytest.raises(ValueError, match="frames_indices"):
+        ids(FRAMES, video_metadata=[{"fps": 30, "frames_indices": range(90, 98)}])
+
+
+def test_a_prompt_as_text_does_not_lose_options_for_its_frames(processor):
+    for part, options in (({"video_start": 1}, {}), ({}, {"fps": 1})):
+        with pytest.raises(ValueError, match="tokenize=True"):
+            processor.apply_chat_template([user({"type": "video", "path": VIDEO, **part}, TEXT)], **options)
+
+
+def test_the_processors_own_template_may_loop_over_parts():
+    processor = AutoProcessor.from_pretrained(OLD)
+    processor.chat_template = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
+    assert processor.apply_chat_template([user("hello")]) == "hello"
+
+
+def test_only_the_assistant_writes_added_tokens():
+    processor = single_frame_vlm().processor
+    processor.collate([[user("<think>"), ANSWER]])
+    processor.tokenizer.add_tokens(["<think>"])
+    think = processor.tokenizer.convert_tokens_to_ids("<think>")
+    batch = processor.collate([[user("<think>"), {"role": "assistant", "content": "<think>A square."}]])
+    assert (batch["input_ids"] == think).sum() == (batch["labels"] == think).sum() == 1
+
+
+def test_a_message_of_weight_zero_is_not_trained_on(chat):
+    labels = chat.collate([[user("One?"), ANSWER | {"weight": 0}, user("Two?"), ANSWER | {"content": "Yes."}]])[
+        "labels"
+    ]
+    assert chat.decode(labels[labels >= 0], skip_special_tokens=True) == "Yes."
+
+
+def test_columns_that_change_a_row_are_refused_and_others_are_not(processor):
+    row = {"messages": [user("What moves?"), ANSWER]}
+    for column in ("max_tokens", "max_patches", "sampling", "segment", "system", "completion", "file_name"):
+        with pytest.raises(ValueError, match=column):
+            processor.collate([row | {column: "1"}])
+    assert torch.equal(processor.collate([row | {"profile": "a"}])["labels"], processor.collate([row])["labels"])

@@ -376,3 +376,34 @@ def test_a_video_that_trl_would_leave_behind_is_an_error(folder, tmp_path):
     dataset = Dataset.from_list([{"messages": MIXED[:2]}])
     with pytest.raises(ValueError, match="collate"):
         SFTTrainer(model, arguments(SFTConfig, tmp_path), train_dataset=dataset, processing_class=processor).train()
+
+
+def test_a_vlm_answers_without_dropout_after_training():
+    language_model, tokenizer = tiny_language_model(attention_dropout=0.9)
+    vlm = VideoLM.attach(Encoder.from_pretrained(TINY_SIGLIP), language_model, tokenizer)
+    expected = vlm.ask(None, "What?", max_new_tokens=8)
+    vlm.model.train()
+    assert vlm.ask(None, "What?", max_new_tokens=8) == expected
+    assert all(each.training for each in vlm.model.modules())
+
+
+def test_a_model_and_a_processor_of_different_methods_are_never_mixed():
+    model = AutoModelForImageTextToText.from_pretrained(OLD, single_frames=True, frames_apart=True)
+    processor = AutoProcessor.from_pretrained(OLD)
+    with pytest.raises(ValueError, match="single_frames"):
+        model.generate(**processor.apply_chat_template(MIXED[:1], **TENSORS))
+    assert VideoLM(model, processor).processor.encoder_config.single_frames
+
+
+def test_a_processor_that_was_saved_first_is_kept(tmp_path):
+    AutoProcessor.from_pretrained(OLD, sampling=Sampling(fps=1)).save_pretrained(tmp_path, push_to_hub=False)
+    AutoModelForImageTextToText.from_pretrained(OLD).save_pretrained(save_directory=tmp_path)
+    assert VideoLM.from_pretrained(tmp_path).sampling == Sampling(fps=1)
+
+
+def test_training_says_when_it_sees_no_media_or_would_save_another_sampling():
+    model = AutoModelForImageTextToText.from_pretrained(OLD).train()
+    with pytest.warns(UserWarning, match="held only text"):
+        [model(**model.processor.collate([TEXT_ONLY])) for _ in range(4)]
+    with pytest.warns(UserWarning, match="would be saved with"):
+        model(**AutoProcessor.from_pretrained(OLD, sampling=Sampling(fps=1)).collate([MIXED]))

@@ -44,7 +44,7 @@ class Encoder:
     ) -> None:
         if not isinstance(model, MoonViT3D):
             raise ValueError(f"Encoder takes a MoonViT3D, not {model!r}. To load one, use Encoder.from_pretrained.")
-        _check_feed(decoder, workers)
+        check_feed(decoder, workers)
         self.model = model
         self.decoder = decoder
         self.workers = workers
@@ -90,7 +90,7 @@ class Encoder:
             CheckpointError: The checkpoint cannot be found, read or matched to its config.
             ValueError: The options cannot run here.
         """
-        _check_feed(decoder, workers)
+        check_feed(decoder, workers)
         model = MoonViT3D.from_pretrained(
             source,
             device=device,
@@ -248,7 +248,7 @@ class Encoder:
         )
 
 
-def _check_feed(decoder: str, workers: int | None) -> None:
+def check_feed(decoder: str, workers: int | None) -> None:
     require_choice("decoder", decoder, DECODERS)
     if workers is not None:
         require_int("workers", workers)

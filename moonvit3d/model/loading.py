@@ -105,7 +105,7 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-_KEPT_BY_INT8 = {("attention", "none")}  # (vector pooling, projector): SigLIP
+_KEPT_BY_INT8 = {("attention", "none"), ("mean", "linear")}  # (vector pooling, projector): SigLIP and SmolVLM
 
 
 def fastest_cpu_precision(config: MoonViT3DConfig, backend: str) -> tuple[torch.dtype, str | None]:

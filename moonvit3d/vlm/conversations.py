@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike, fsdecode
 from pathlib import PurePath
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 from urllib.parse import unquote
 
 from PIL import Image
@@ -27,7 +27,9 @@ VIDEO_OPTIONS = {name: name for name in ("fps", "num_frames", "start_seconds", "
 VIDEO_OPTIONS |= {"nframes": "num_frames", "video_start": "start_seconds", "video_end": "end_seconds"}
 _MEDIA_PARTS = ("image", "video", "image_url", "video_url")
 _MEDIA_KEY = re.compile(
-    r"image|img|photo|picture|video|frame|clip|media|audio|pixel|path|file|url|fps|start|^end", re.I
+    r"image|img|photo|picture|video|frame|clip|media|audio|pixel|patch|fps|sampling|segment|timestamp"
+    r"|(?<![a-z])(?:path|file|url|start|end)|^(?:max_tokens|skip_unchanged|split_at_\w+|system|completion)$",
+    re.I,
 )
 _EXAMPLE = (
     "{'role': 'user', 'content': [{'type': 'video', 'path': 'a.mp4'}, {'type': 'text', 'text': 'What happens?'}]}"
@@ -42,6 +44,13 @@ class Attachment:
     kind: str = "video"  # or "image"; only the content says which it really is
     sampling: Sampling = field(default_factory=Sampling)  # the part's own options
     index: int | None = None  # into the row's column
+
+    def apply_rate(self) -> Self:
+        """Frames in memory have no rate of their own, so `fps` beside them is their rate."""
+        frames = self.media.frames if isinstance(self.media, Clip) and self.media.fps is None else self.media
+        if self.sampling.fps and (frames is not self.media or getattr(frames, "ndim", 0) == 4):
+            self.media = Clip(frames, self.sampling.fps)
+        return self
 
     @cached_property
     def key(self) -> Hashable:
@@ -75,7 +84,7 @@ def list_images(images: Any) -> list[Any]:
 def list_videos(videos: Any, metadata: Any = None) -> list[Any]:
     """As `list_images`, where a list of frames is one video. transformers' `metadata` gives their rates."""
     if metadata is not None:
-        rates = [each["fps"] for each in list_images(metadata)]
+        rates = list(map(_rate, list_images(metadata)))
         pairs = zip(list_videos(videos), rates, strict=True)
         return [Clip(getattr(each, "frames", each), fps) if _holds_frames(each) else each for each, fps in pairs]
     if isinstance(videos, list | tuple) and videos and all(map(_is_still, videos)):
@@ -83,6 +92,16 @@ def list_videos(videos: Any, metadata: Any = None) -> list[Any]:
     if isinstance(videos, list | tuple) or getattr(videos, "ndim", 0) > 4 or hasattr(videos, "iloc"):
         return [video for each in videos for video in list_videos(each)]
     return [] if videos is None else [_read_source(videos)]
+
+
+def _rate(metadata: Any) -> Any:
+    """Of the frames that were kept."""
+    if (indices := metadata.get("frames_indices")) is None or len(indices) < 2:
+        return metadata["fps"]
+    step = float(indices[-1]) / (len(indices) - 1)
+    if not step or any(abs(float(index) - place * step) > 1 for place, index in enumerate(indices)):
+        raise ValueError("frames_indices must be evenly spaced from 0. Pass the file, with video_start and video_end.")
+    return metadata["fps"] / step
 
 
 def _holds_frames(video: Any) -> bool:
@@ -135,8 +154,8 @@ def _read_part(part: Any, allow_bare: bool) -> str | Attachment:
     media, sampling = _read_source(given.pop(key, None)), read_video_options(given)
     if media is None and not allow_bare:
         raise ValueError(f"{part!r:.80} has no media. A message looks like {_EXAMPLE}.")
-    if isinstance(media, list | tuple) and kind.startswith("video"):  # here `fps` is the rate of these frames
-        media = Clip(list_images(media), sampling.fps)
+    if isinstance(media, list | tuple) and kind.startswith("video"):
+        media = Clip(list_images(media))
     if given.pop("detail", "auto") != "auto":
         warnings.warn("A part's detail is not applied. Set the size with Sampling(max_patches=...).", stacklevel=2)
     applied = ("index", *(() if isinstance(media, Embedding) else VIDEO_OPTIONS))
@@ -144,7 +163,7 @@ def _read_part(part: Any, allow_bare: bool) -> str | Attachment:
         raise ValueError(
             f'A part of type {kind} has "{unknown[0]}", which is not applied. Remove it, or use a Sampling.'
         )
-    return Attachment(media, kind.removesuffix("_url"), sampling, given.get("index"))
+    return Attachment(media, kind.removesuffix("_url"), sampling, given.get("index")).apply_rate()
 
 
 def _read_message(message: Any, allow_bare: bool) -> Message:
@@ -153,9 +172,10 @@ def _read_message(message: Any, allow_bare: bool) -> Message:
     if not isinstance(role, str) or not isinstance(content, str | list):
         raise ValueError(f"{message!r:.80} is no message. One looks like {_EXAMPLE}.")
     check_unused_keys(others, ("tool_calls", "name", "reasoning", "reasoning_content"), "message")
-    return Message(
-        role, [content] if isinstance(content, str) else [_read_part(p, allow_bare) for p in content], others
-    )
+    if (weight := others.pop("weight", 1)) not in (0, 1):
+        raise ValueError(f"A message's weight must be 1, or 0 to leave it out of the loss, not {weight!r}.")
+    parts = [content] if isinstance(content, str) else [_read_part(part, allow_bare) for part in content]
+    return Message(role, parts, others, is_trained=bool(weight))
 
 
 def read_conversations(conversations: Any, allow_bare: bool = False) -> list[list[Message]]:

@@ -88,7 +88,7 @@ class ChatFormat:
     def neutralise(self, value: Any) -> Any:
         """The engine tokenizes the text, so each special token in it gets a zero-width space."""
         if isinstance(value, str):
-            start = self._prompts.markup_start if self._prompts else _KIMI_MARKUP_START
+            start = self._prompts.markup_start() if self._prompts else _KIMI_MARKUP_START
             return start.sub(lambda first: first[0] + _ZERO_WIDTH_SPACE, value)
         if isinstance(value, Mapping):
             return {self.neutralise(key): self.neutralise(each) for key, each in value.items()}

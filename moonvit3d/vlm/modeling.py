@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from moonvit3d._utils.checks import has_adapters, require_merged
-from moonvit3d._utils.files import StrPath
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.hub import HUB_OPTIONS, load_strictly, quiet_transformers
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.checkpoints.families import native, native_vlm
@@ -28,6 +29,8 @@ from moonvit3d.vlm.configuration import MoonViT3DTransformersConfig, MoonViT3DVl
 from moonvit3d.vlm.conversion import convert_language_model, describe_vlm
 from moonvit3d.vlm.processor import MoonViT3DVlmProcessor
 from moonvit3d.vlm.prompts import IGNORED_LABEL
+
+_TEXT_BATCHES = 4  # that training may begin with before it warns that the media are missing
 
 
 class PackedModel(PreTrainedModel):
@@ -57,6 +60,7 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
     config_class = MoonViT3DVlmConfig
     config: MoonViT3DVlmConfig
     processor: MoonViT3DVlmProcessor
+    input_modalities = ("image", "video", "text")
     _no_split_modules = ["MoonViT3D"]  # noqa: RUF012
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # those are the language model's business
 
@@ -65,6 +69,7 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         self.vision = vision or MoonViT3D(config.encoder_config)
         self.language_model = language_model or AutoModelForCausalLM.from_config(config.text_config)
         self._differs_from_folder = False  # whether a loader's option changed how it attends
+        self._text_batches_left: float = _TEXT_BATCHES
         self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(
@@ -110,7 +115,13 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         """The arguments of `forward` as those of the language model. `visual_tokens` are media that are encoded."""
-        self._check_training(single_frames)
+        self._check_method(single_frames)
+        if self.training and torch.is_grad_enabled():
+            self._check_batch(
+                sampling, has_media=any(x is not None for x in (pixel_values, visual_tokens, inputs_embeds))
+            )
+        if kwargs.get("pixel_values_videos") is not None or (input_ids is None and inputs_embeds is None):
+            raise ValueError("The model takes input_ids, with images and videos together in pixel_values.")
         embeddings = inputs_embeds
         if embeddings is None:
             assert input_ids is not None
@@ -144,16 +155,34 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         unused: Tensor = self.vision(blank, torch.tensor([[1, config.merge_size, config.merge_size]]))
         return unused[:0]
 
-    def _check_training(self, single_frames: bool | None) -> None:
+    def _check_method(self, single_frames: bool | None) -> None:
         if single_frames not in (None, self.vision.config.single_frames):
             raise ValueError(
                 f"The processor has single_frames={single_frames}, and the model does not. Use model.processor, or "
                 "give the processor's from_pretrained the same frames_apart and single_frames as the model's."
             )
-        if self._differs_from_folder and self.training and has_adapters(self):
+        learns = (
+            self._differs_from_folder and torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
+        )
+        if learns and has_adapters(self):
             raise ValueError(
                 f"An adapter cannot record the frames_apart or single_frames that {self.name_or_path} was loaded with, "
                 "so it would reload wrongly. Call save_pretrained before you add it, and use that folder as its base."
+            )
+
+    def _check_batch(self, sampling: Sampling | None, has_media: bool) -> None:
+        if sampling and hasattr(self, "processor") and sampling != self.processor.sampling:
+            warnings.warn(
+                f"The batch was made with {sampling}, but the model would be saved with {self.processor.sampling}. "
+                "Set model.processor to the processor that makes the batches.",
+                stacklevel=2,
+            )
+        self._text_batches_left = float("inf") if has_media else self._text_batches_left - 1
+        if self._text_batches_left == 0:
+            warnings.warn(
+                f"The first {_TEXT_BATCHES} batches held only text. TRL's trainers drop a column of videos: train on "
+                "those with Trainer and processor.collate.",
+                stacklevel=2,
             )
 
     @torch.no_grad()
@@ -162,6 +191,7 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         names = ("pixel_values", "grid_thw", "inputs_embeds", "visual_tokens", "sampling", "single_frames")
         media = {name: kwargs.pop(name) for name in names if name in kwargs}
         kwargs.pop("labels", None)
+        input_ids = kwargs.pop("inputs", input_ids)
         inputs = self.language_inputs(input_ids, attention_mask, **media)
         inputs.pop("position_ids", None)
         self.language_model.generation_config = self.generation_config
@@ -304,24 +334,26 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         model.config.untrained_projector = _projector_fingerprint(vision)
         return model
 
-    def save_pretrained(self, folder: StrPath, /, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: StrPath, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
         """As `PreTrainedModel.save_pretrained`, with the processor and checksums. It appears whole or not at all."""
         if unsupported := [name for name in ("push_to_hub", "variant", "save_original_format") if options.get(name)]:
             raise ValueError(f"A moonvit3d model is not saved with the option {unsupported[0]}. Leave it out.")
         if self._hf_peft_config_loaded or not is_main_process:  # transformers saves only the adapter, or nothing
-            super().save_pretrained(folder, is_main_process, **options)
+            super().save_pretrained(save_directory, is_main_process, **options)
             return
         require_merged(self, "The model")
         if self.vision.identity_tracker.quantize:
             raise ValueError("A quantized model cannot be saved. Save the float model, and quantize it when loading.")
 
+        folder = expand_home(save_directory)
+        has_processor = (folder / native_vlm.PROCESSOR_FILE).exists() and not (folder / "config.json").exists()
         self.config.text_config = self.language_model.config
         self.configure_vision(self.vision.config)
         with native_vlm.saving_vlm(folder) as (staged, entries), quiet_transformers():
             # Under the names that they have in memory, which are the ones that `Trainer` resumes from.
             options["save_original_format"] = False
             super().save_pretrained(staged, **options)
-            if hasattr(self, "processor"):
+            if hasattr(self, "processor") and not has_processor:
                 self.processor.save_pretrained(staged)
             widest = reduce(torch.promote_types, (self.vision.dtype, self.language_model.dtype))
             entries |= {

@@ -79,6 +79,8 @@ class MoonViT3DProcessor:
     def _take_sampling(self, options: dict[str, Any]) -> Sampling:
         rate = Sampling(fps=options.pop("fps", None), num_frames=options.pop("num_frames", None))
         if options.pop("do_sample_frames", None) is False:
+            if rate.num_frames:
+                raise ValueError("do_sample_frames=False takes every frame, so num_frames would not be applied.")
             rate = Sampling(num_frames=_EVERY_FRAME)
         return rate.over(sampling_or_default(options.pop("sampling", None)).over(self.sampling))
 
@@ -122,9 +124,10 @@ class MoonViT3DProcessor:
         processor.chooser = FrameChooser(search_model, device="cpu", **hub)
         return processor
 
-    def save_pretrained(self, folder: StrPath) -> None:
-        """Write the sampling, and a VLM's tokenizer, into a model's folder."""
-        with atomic_folder(folder) as staged:
+    def save_pretrained(self, save_directory: StrPath, **options: Any) -> None:
+        """Write the sampling, and a VLM's tokenizer, into a model's folder. It is not pushed to a hub."""
+        _refuse(options)
+        with atomic_folder(save_directory) as staged:
             settings = PROCESSOR_HEADER | {"sampling": self.sampling.to_dict()} | self._save_parts(staged)
             write_manifest(staged / PROCESSOR_FILE, settings, [])
 
@@ -174,14 +177,14 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
         length, count = self.config.context_length, self.prompts.count
         return Planner(self.encoder_config, self.sampling, length, count, self.chooser, known_groups=self._known_groups)
 
-    def __call__(self, images: Any = None, videos: Any = None, *, text: Any = None, **options: Any) -> BatchFeature:
+    def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **options: Any) -> BatchFeature:  # type: ignore[override]
         """Tokenize finished prompts, in which `<image>` and `<video>` stand for the media in turn.
 
         Args:
             images: One or a list, flat or with a list for each prompt.
-            videos: The same. A list of frames is one video.
             text: One prompt or a list, as `apply_chat_template` writes them. Special tokens in it are live. Without
                 text, the result is for the encoder alone.
+            videos: As `images`. A list of frames is one video.
             **options: Those of the encoder's processor, and the tokenizer's for padding and truncation.
 
         Returns:
@@ -235,20 +238,18 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
             MediaError: An input cannot be read.
         """
         options, conversations = _flatten(options), read_conversations(conversation, allow_bare=not tokenize)
-        template = self.prompts.take_template_options(options)
+        sampling, template = self._take_sampling(options), self.prompts.take_template_options(options)
         options.pop("add_special_tokens", None)  # the template writes them
         if not tokenize:
+            if sampling != self.sampling or any(m.sampling.to_dict() for c in conversations for m in attachments(c)):
+                raise ValueError("Text cannot carry options that choose frames, such as fps. Pass tokenize=True.")
             _refuse(
                 {name: value for name, value in options.items() if name not in (*PADDING_OPTIONS, "return_tensors")}
             )
             texts = [self.prompts.render(messages, **template) for messages in conversations]
             return texts[0] if isinstance(conversation[0], Mapping) else texts
 
-        sampling, packs, encode = (
-            self._take_sampling(options),
-            list[Packed](),
-            partial(self.prompts.tokenize, **template),
-        )
+        packs, encode = list[Packed](), partial(self.prompts.tokenize, **template)
         conversations = [self._pack(messages, sampling, encode, packs) for messages in conversations]
         rows, masks = list(map(encode, conversations)), {}
         if return_assistant_tokens_mask:
@@ -280,8 +281,8 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
             rows.append(ids)
             labels.append(own)
         batch = self._batch(rows, packs, self.sampling, {"padding_side": "right"}, labels=labels)
-        if any(len(each.grid_thw) > 1 or each.grid_thw[0, 0] > 1 for each in packs):
-            batch["single_frames"] = self.encoder_config.single_frames  # the model checks that it agrees
+        if self.sampling.to_dict():
+            batch["sampling"] = self.sampling  # the model checks that it would save the same
         return batch
 
     def decode(self, ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -329,6 +330,8 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
                 name: torch.cat([getattr(each, name) for each in packs]) for name in ("pixel_values", "grid_thw")
             }
             features |= _override(sampling)
+        if any(len(each.grid_thw) > 1 or each.grid_thw[0, 0] > 1 for each in packs):
+            features["single_frames"] = self.encoder_config.single_frames  # the model checks that it agrees
         return features
 
 

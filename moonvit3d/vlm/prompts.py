@@ -99,10 +99,17 @@ class PromptTokenizer:
     def __init__(self, tokenizer: Any, config: MoonViT3DVlmConfig) -> None:
         self.tokenizer, self.format_name, self.image_token_id = tokenizer, config.prompt_format, config.image_token_id
         self._stop_ids = config.end_of_turn_ids or []
-        added = tokenizer.added_tokens_decoder.values()
-        markup = {t.content for t in added if t.special or re.fullmatch(r"[<\[].+[>\]]", t.content)}
-        markup = {token for token in markup | set(tokenizer.all_special_tokens) if len(token) > 1}
-        self.markup_start = re.compile(f"(?={'|'.join(map(re.escape, markup)) or '(?!)'}).", re.DOTALL)
+        self._markup: dict[tuple[int, bool], re.Pattern[str]] = {}
+
+    def markup_start(self, role: str = "user") -> re.Pattern[str]:
+        """Finds the first character of each token that must stay text. The assistant may write such as `<think>`."""
+        added, is_assistant = self.tokenizer.added_tokens_decoder.values(), role == "assistant"
+        if (key := (len(added), is_assistant)) not in self._markup:
+            shape = r"<\|.+\|>" if is_assistant else r"[<\[].+[>\]]"
+            tokens = {t.content for t in added if t.special or re.fullmatch(shape, t.content)}
+            escaped = [re.escape(token) for token in tokens | set(self.tokenizer.all_special_tokens) if len(token) > 1]
+            self._markup[key] = re.compile(f"(?={'|'.join(escaped) or '(?!)'}).", re.DOTALL)
+        return self._markup[key]
 
     @property
     def chat_template(self) -> str:
@@ -115,19 +122,20 @@ class PromptTokenizer:
 
     def render(self, messages: Sequence[Message], chat_template: str | None = None, **options: Any) -> str:
         """The prompt's text, with a tag for each of the media. The assistant's turn is opened unless it speaks last."""
-        options = self._escape({name: value for name, value in options.items() if value is not None})
+        markup = {role: self.markup_start(role) for role in {"user", *(each.role for each in messages)}}
+        options = _escape({name: value for name, value in options.items() if value is not None}, markup["user"])
         options.setdefault(
             "add_generation_prompt", messages[-1].role != "assistant" and not options.get("continue_final_message")
         )
         template = chat_template or (None if self.tokenizer.chat_template else _PLAIN_TEMPLATE)
         apply = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False)
         # A template for several modalities loops over a message's parts, and so drops a plain string.
-        wants_parts = chat_template and "probe" not in apply([{"role": "user", "content": "probe"}])
+        wants_parts = "probe" not in apply([{"role": "user", "content": "probe"}])
         turns = []
         for message in messages:
-            text = self._content(message.parts)
+            text = _content(message.parts, markup[message.role])
             content = [{"type": "text", "text": text}] if wants_parts else text
-            turns.append(self._escape({"role": message.role, **message.others}) | {"content": content})
+            turns.append(_escape({"role": message.role, **message.others}, markup["user"]) | {"content": content})
         return str(apply(turns, **options))
 
     def encode(self, text: str, media: Sequence[MediaPlaceholder]) -> list[int]:
@@ -150,7 +158,7 @@ class PromptTokenizer:
         """`render`, then `encode`. The assistant's turn begins with `reply`."""
         text = self.render(messages, **options)
         if reply:
-            text += ("" if text[-1].isspace() else " ") + self._escape(reply)
+            text += ("" if text[-1].isspace() else " ") + _escape(reply, self.markup_start())
         return self.encode(text, [part for m in messages for part in m.parts if isinstance(part, MediaPlaceholder)])
 
     def count(self, messages: Sequence[Message], **options: Any) -> int:
@@ -221,19 +229,20 @@ class PromptTokenizer:
             template = f"{{% filter replace{_SMOLVLM_SPACING!r} %}}{template}{{% endfilter %}}"
         return f"{_JOIN_PARTS}{template}"
 
-    def _content(self, parts: Sequence[Any]) -> str:
-        runs = groupby(parts, key=lambda part: isinstance(part, str))
-        return "".join(
-            self._escape("".join(run)) if is_text else "".join(f"<{getattr(each, 'kind', 'video')}>" for each in run)
-            for is_text, run in runs
-        )
 
-    def _escape(self, value: Any) -> Any:
-        """Splits each special token and tag, in any text inside, after its first character, so that it stays text."""
-        if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(each) for key, each in value.items()}
-        if not isinstance(value, str):
-            return list(map(self._escape, value)) if isinstance(value, list | tuple) else value
-        require_unicode(value)
-        value = self.markup_start.sub(lambda first: first[0] + _SPLIT_MARK, value)
-        return MEDIA_TAG.sub(lambda tag: f"<{_SPLIT_MARK}{tag[0][1:]}", value)
+def _content(parts: Sequence[Any], markup_start: re.Pattern[str]) -> str:
+    return "".join(
+        _escape("".join(run), markup_start) if is_text else "".join(f"<{getattr(m, 'kind', 'video')}>" for m in run)
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str))
+    )
+
+
+def _escape(value: Any, markup_start: re.Pattern[str]) -> Any:
+    """Splits each special token and tag, in any text inside, after its first character, so that it stays text."""
+    if isinstance(value, Mapping):
+        return {_escape(key, markup_start): _escape(each, markup_start) for key, each in value.items()}
+    if not isinstance(value, str):
+        return [_escape(each, markup_start) for each in value] if isinstance(value, list | tuple) else value
+    require_unicode(value)
+    value = markup_start.sub(lambda first: first[0] + _SPLIT_MARK, value)
+    return MEDIA_TAG.sub(lambda tag: f"<{_SPLIT_MARK}{tag[0][1:]}", value)

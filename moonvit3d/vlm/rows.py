@@ -20,7 +20,7 @@ from moonvit3d.vlm.prompts import Message
 
 MEDIA_COLUMNS = ("image", "images", "video", "videos")
 _COLUMNS: dict[str, Callable[[Any], list[Any]]] = {"image": list_images, "video": list_videos}
-_APPLIED = ("messages", "prompt", "completion", "tools", "chat_template_kwargs", *VIDEO_OPTIONS)
+_APPLIED = ("messages", "prompt", "tools", "chat_template_kwargs", *VIDEO_OPTIONS)
 
 
 class Row(NamedTuple):
@@ -39,7 +39,7 @@ def read_row(row: Any) -> Row:
             read_conversations(
                 [[{"role": role, "content": turns}] if isinstance(turns, str) else turns], allow_bare=True
             )[0]
-            for role, turns in (("user", row["prompt"]), ("assistant", row["completion"]))
+            for role, turns in (("user", row["prompt"]), ("assistant", row.pop("completion")))
         )
         messages = [replace(message, is_trained=False) for message in prompt] + completion
     else:
@@ -53,6 +53,7 @@ def read_row(row: Any) -> Row:
         messages = _place(messages, kind, media)
     for each in attachments(messages):
         each.sampling = each.sampling.over(read_video_options(row))
+        each.apply_rate()
     check_unused_keys(row, _APPLIED, "row", only_warn=bool(attachments(messages)))
 
     tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")

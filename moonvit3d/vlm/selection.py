@@ -30,6 +30,7 @@ MOST_FRAMES = RANKED_FRAMES + SCENE_FRAMES
 _MOMENT_FRAMES, _RANGE_FRAMES = 3, 8
 _RANKING_FPS = 1.0
 _SAME_SCENE = 0.85  # cosine
+_CLEAR_MATCH = 0.055  # a text's best cosine over its median; with SigLIP 2, requests for a summary stay below 0.05
 _MAX_SCENE_CANDIDATES = 2048
 _RANKINGS_BYTES = 2**28
 _LOADING = threading.Lock()
@@ -37,15 +38,20 @@ _LOADING = threading.Lock()
 _CLOCK = r"(?<![\d:])(?:\d{1,2}:)?\d{1,3}:[0-5]\d(?:\.\d+)?(?![\d:])(?!\s*[ap]\.?m\b)"
 _UNIT = r"(?:hours?|hrs?|min(?:ute)?s?|sec(?:ond)?s?)\b"
 _AMOUNT = rf"(?<![\d.])\d+(?:\.\d+)?[\s-]*{_UNIT}"
-_SPOKEN = rf"{_AMOUNT}(?:\s*(?:and\s+)?{_AMOUNT}){{0,2}}"
+_END = r"\s*(?:[,.?!]|$)"
+_SPOKEN = rf"{_AMOUNT}(?:\s*(?:and\s+)?{_AMOUNT}){{0,2}}(?:(?:(?<=minute)|(?<=minutes))\s+[0-5]?\d(?={_END}))?"
 _TIME = rf"(?:{_CLOCK}|{_SPOKEN})"
-# A number with a unit needs a word that makes it a position: "for 5 seconds" is a duration.
+_TO, _INTO = r"\s*(?:to|until|through|[-\u2013])\s*", rf"\s+in(?:to\b|{_END})"
+_NO_DURATION = r"(?!-|\s+(?:long|each|apart|per|intervals?)\b)"
+_AFTER, _BEFORE = ("after", "since", "later than", "from"), ("before", "until", "earlier than", "up to", "by")
+# A number with a unit needs words that make it a position: "for 5 seconds" and "by 5 seconds" are durations.
 _TIMES = re.compile(
-    rf"(?:between\s+(?P<a>{_CLOCK}|{_AMOUNT}(?:\s*{_AMOUNT})*|\d+)\s+and"
-    rf"|(?P<b>{_CLOCK}|(?<=from\s)(?:{_SPOKEN}|\d+))\s*(?:to|until|through|[-\u2013]))\s*(?P<end>{_TIME})"
-    rf"|(?P<side>first|last|final)\s+(?P<length>{_SPOKEN})"
-    rf"|\b(?P<word>at|around|near|after|before)\s+(?:the\s+)?(?P<time>{_TIME})"
-    rf"|(?P<moment>{_CLOCK}|{_SPOKEN}(?=\s+in(?:to\b|\s*(?:[,.?!]|$))))"
+    rf"(?:between\s+(?P<a>{_CLOCK}|{_AMOUNT}(?:\s*{_AMOUNT})*|\d+)\s+and\s*"
+    rf"|(?:from\s+)?(?P<b>{_CLOCK}|(?<=from\s)(?:{_SPOKEN}|\d+)|\d+(?={_TO}{_SPOKEN}{_INTO})){_TO})(?P<end>{_TIME})"
+    rf"|(?P<side>first|final|(?<=the\s)last|(?<=its\s)last)\s+(?P<length>{_SPOKEN})"
+    rf"|\b(?P<word>at|around|near|after|before|since|until|(?:later|earlier)\sthan|(?:up\sto|by)(?=\s+{_CLOCK})"
+    rf"|from(?=\s+{_TIME}\s+on))\s+(?:the\s+(?={_TIME}\s+(?:mark|point)))?(?P<time>{_TIME}){_NO_DURATION}"
+    rf"|(?P<moment>{_CLOCK}|{_SPOKEN}(?={_INTO}))"
 )
 Span = tuple[float, float]  # in seconds; for a single moment, start equals end
 
@@ -91,8 +97,8 @@ class FrameChooser:
     ) -> list[int]:
         """Up to `limit` sample indices, in increasing order, from inside `spans` if there are any.
 
-        The best matches for the last question come first. Earlier questions' matches and distinct scenes fill up the
-        rest. `key` stands for the video's content.
+        The best matches for the last question come first, and the previous question's follow. If no frame stands out
+        as a match, distinct scenes are added. `key` stands for the video's content.
         """
         times = [schedule.seconds(sample) for sample in range(schedule.samples or 0)]
 
@@ -111,11 +117,13 @@ class FrameChooser:
         rows = torch.searchsorted(ranking.start_seconds, torch.tensor([times[k] + 1e-3 for k in inside]).double()) - 1
         first_sample = dict(zip(reversed(rows.tolist()), reversed(inside), strict=True))  # of each row that is inside
         samples = sorted(first_sample.values())
-        vectors, chosen = ranking.vectors[sorted(first_sample)], list[int]()
-        for text in encoder.encode_text(questions[:-3:-1]) if questions else []:
-            chosen += (vectors @ text).argsort(descending=True, stable=True)[:RANKED_FRAMES].tolist()
-        scenes = _distinct_scenes(vectors, SCENE_FRAMES)
-        chosen = chosen[:RANKED_FRAMES] + scenes + chosen[RANKED_FRAMES:]
+        vectors = ranking.vectors[sorted(first_sample)]
+        cosines = list(encoder.encode_text(questions[:-3:-1]) @ vectors.T) if questions else []
+        chosen = [
+            row for each in cosines for row in each.argsort(descending=True, stable=True)[:RANKED_FRAMES].tolist()
+        ]
+        if not cosines or cosines[0].max() - cosines[0].median() < _CLEAR_MATCH:  # else they would only distract
+            chosen[RANKED_FRAMES:RANKED_FRAMES] = _distinct_scenes(vectors, SCENE_FRAMES)
         return sorted(samples[row] for row in list(dict.fromkeys(chosen))[:limit])
 
     def _rank(
@@ -144,7 +152,7 @@ def _needs_download(name: str, options: dict[str, Any]) -> bool:
 
 def named_times(question: str, start: float, end: float) -> list[Span]:
     """The moments and ranges of a video that an English question names, by a clock time or a number with its unit."""
-    spans = []
+    spans, after, before = [], [], []
     for match in _TIMES.finditer(question.lower()[:2000]):
         if match["end"]:
             unit = re.search("[a-z]*$", match["end"])
@@ -155,18 +163,21 @@ def named_times(question: str, start: float, end: float) -> list[Span]:
             spans.append((start, start + length) if match["side"] == "first" else (max(start, end - length), end))
         else:
             seconds = _seconds(match["time"] or match["moment"])
-            open_ended = {"after": (seconds, end), "before": (start, seconds)} if seconds <= end else {}
-            spans.append(open_ended.get(match["word"], (seconds, seconds)))
+            if match["word"] in _AFTER + _BEFORE and seconds <= end:
+                (after if match["word"] in _AFTER else before).append(seconds)
+            else:
+                spans.append((seconds, seconds))
+    if after and before and after[0] < before[0]:
+        spans.append((after.pop(0), before.pop(0)))
+    spans += [(start, each) for each in before] + [(each, end) for each in after]
     return [(max(start, first), min(last, end)) for first, last in spans if first <= min(last, end) and last >= start]
 
 
 def _seconds(text: str) -> float:
     if ":" in text or text.isdigit():
         return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
-    return sum(
-        float(number) * {"h": 3600, "m": 60, "s": 1}[unit]
-        for number, unit in re.findall(r"([\d.]+)[\s-]*([hms])", text)
-    )
+    amounts = re.findall(r"([\d.]+)[\s-]*([hm]?)", text)
+    return sum(float(number) * {"h": 3600, "m": 60, "": 1}[unit] for number, unit in amounts)
 
 
 def _distinct_scenes(vectors: Tensor, most: int) -> list[int]:

@@ -3,7 +3,8 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from moonvit3d._utils.hub import quiet_transformers
 from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.inference.cache import EmbeddingCache
-from moonvit3d.inference.encoder import Encoder
+from moonvit3d.inference.encoder import Encoder, check_feed
 from moonvit3d.model.loading import resolve_running
 from moonvit3d.sampling import Sampling, sampling_or_default
 from moonvit3d.vlm.conversations import (
@@ -47,6 +48,19 @@ class Answer(str):
     """
 
     looked_at: dict[int, list[float]]
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """`Trainer` leaves a model in training mode, in which dropout would make its answers random."""
+    training = [each for each in model.modules() if each.training]
+    for each in training:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in training:
+            each.training = True
 
 
 class _VlmEncoder(Encoder):
@@ -95,6 +109,7 @@ class VideoLM:
     ) -> None:
         self.model = model = model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
         self.processor = model.processor = processor or model.processor
+        self.processor.config = model.config  # or they could disagree on what the model is shown
         self.encoder: Encoder = _VlmEncoder(model, decoder, workers)
         self.tokenizer, self.prompts = self.processor.tokenizer, self.processor.prompts
         self.answerer, self._scorer, self._recent = Answerer(model), Scorer(model, self.prompts), EmbeddingCache()
@@ -169,6 +184,7 @@ class VideoLM:
             CheckpointError: The source cannot be found or read, or has no language model.
             ValueError: An option is invalid.
         """
+        check_feed(decoder, workers)
         hub: dict[str, Any] = {"cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
         checkpoint = open_checkpoint(source, revision=revision, **hub)
         device, dtype, quantize = resolve_running(lambda: checkpoint.config, device, dtype, backend, quantize)
@@ -398,7 +414,8 @@ class VideoLM:
         for numbers in alike.values():
             placeholders, tokens, fit = encoding.encode(fits[numbers[0]], progress)
             encoding.planner.check_length(prompts, placeholders, room)
-            scored = score_options(self._scorer, [wordings[n] for n in numbers], list(placeholders.values()), tokens)
+            with _evaluating(self.model):
+                scored = score_options(self._scorer, [wordings[n] for n in numbers], [*placeholders.values()], tokens)
             decisions |= {n: replace(each, looked_at=fit.looked_at) for n, each in zip(numbers, scored, strict=True)}
         return [decisions[number] for number in range(len(questions))]
 
@@ -424,7 +441,8 @@ class VideoLM:
 
         decoding = Decoding(max_new_tokens=require_int("max_new_tokens", max_new_tokens))
         shown = self._media_encoder(messages).show([messages], sampling_or_default(sampling), max_new_tokens, progress)
-        answer = Answer(self.answerer.complete(self.inputs_for(messages, shown), decoding, pass_on).text)
+        with _evaluating(self.model):
+            answer = Answer(self.answerer.complete(self.inputs_for(messages, shown), decoding, pass_on).text)
         answer.looked_at = shown.fit.looked_at
         return answer
 
