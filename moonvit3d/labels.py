@@ -4,11 +4,11 @@ import csv
 import io
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from moonvit3d._utils.files import StrPath, expand_home, listed_path
 
@@ -17,7 +17,6 @@ VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
 _NumberedCells = Iterator[tuple[int, list[str]]]
-_Row = TypeVar("_Row")
 
 
 class LabelledClip(NamedTuple):
@@ -35,9 +34,10 @@ class Labels:
     problems: list[str]  # one for each row that was left out, naming its line
 
     def of_split(self, split: str | None) -> tuple[str | None, list[LabelledClip]]:
-        """The split to score, or None for "all", and its rows. By default "test", or else validation.
+        """The name and the rows of the split to score. The name is None for "all".
 
-        Without either, all rows are scored, unless the file sets some apart under another name.
+        The default is "test", or else a validation split, or else all rows. If the file holds rows out under another
+        name, the caller must choose.
         """
         present = {example.split for example in self.examples}
         split = split or next((name for name in ("test", *VALIDATION_SPLITS) if name in present), None)
@@ -58,42 +58,35 @@ class Listing(NamedTuple):
     """Files, with what a CSV file says about them."""
 
     columns: list[str]  # other than the path
-    rows: list[tuple[str, tuple[str, ...]]]  # an absolute path, and a cell for each of those columns
+    rows: list[tuple[str, list[str]]]  # an absolute path, and a cell for each of those columns
     problems: list[str]  # one for each input that was left out
     passed_over: dict[str, int]  # files of other types in the folders, by suffix
 
 
 def read_labels(file: StrPath) -> Labels:
     """The good rows, and what is wrong with the others. Texts that differ only in case or spacing become one."""
-    file, spellings = expand_home(file), dict[str, str]()
-    header, rows = _after_header(file, needs_text=True)
+    file, spellings, examples = expand_home(file), dict[str, str](), []
+    header, rows, problems = _read_table(file, needs_text=True)
     columns = [name.lower() for name in header]
     kind: Literal["label", "caption"] = "label" if "label" in columns else "caption"
-
-    def parse(line: int, path: Path, cells: list[str]) -> LabelledClip:
+    for line, path, cells in rows:
         row = dict(zip(columns, cells, strict=True))
-        if not (text := unicodedata.normalize("NFC", " ".join(row[kind].split()))):
-            raise ValueError(f"has no {kind}.")
-        spelling = spellings.setdefault(text.casefold(), text)
-        return LabelledClip(line, path.resolve(), spelling, row.get("split", "").lower())
-
-    return Labels(file, kind, *_parse_rows(file, columns, rows, parse))
+        text = unicodedata.normalize("NFC", " ".join(row[kind].split()))
+        text = spellings.setdefault(text.casefold(), text)
+        examples.append(LabelledClip(line, path.resolve(), text, row.get("split", "").lower()))
+    return Labels(file, kind, examples, problems)
 
 
-def read_listing(file: StrPath) -> Listing:
+def read_listing(file: Path) -> Listing:
     """As `read_labels`, but only a `path` column is needed, and the other cells stay as they are."""
-    header, rows = _after_header(file := expand_home(file), needs_text=False)
-    columns = [name.lower() for name in header]
-    others = [index for index, name in enumerate(columns) if name != "path"]
-
-    def parse(_line: int, path: Path, cells: list[str]) -> tuple[str, tuple[str, ...]]:
-        return str(path.parent.resolve() / path.name), tuple(cells[index] for index in others)
-
-    return Listing([header[index] for index in others], *_parse_rows(file, columns, rows, parse), {})
+    header, rows, problems = _read_table(file, needs_text=False)
+    others = [index for index, name in enumerate(header) if name.lower() != "path"]
+    files = [(str(path.parent.resolve() / path.name), [cells[index] for index in others]) for _, path, cells in rows]
+    return Listing([header[index] for index in others], files, problems, {})
 
 
 def warn_of_unknown_splits(labels: Labels, scored: Iterable[LabelledClip]) -> None:
-    """A mistyped split would otherwise lose its row without a word."""
+    """Without this warning, a row whose split is mistyped would be left out silently."""
     known = {*TRAINING_SPLITS, *VALIDATION_SPLITS, "test", *(example.split for example in scored)}
     if unknown := [example for example in labels.examples if example.split not in known]:
         warnings.warn(
@@ -147,42 +140,38 @@ def _after_header(file: Path, *, needs_text: bool) -> tuple[list[str], _Numbered
     )
 
 
-def _parse_rows(
-    file: Path, columns: list[str], rows: _NumberedCells, parse: Callable[[int, Path, list[str]], _Row]
-) -> tuple[list[_Row], list[str]]:
-    """What `parse` makes of each good row's line, file and cells, and what is wrong with each of the others."""
-    parsed, problems = [], []
+def _read_table(file: Path, *, needs_text: bool) -> tuple[list[str], list[tuple[int, Path, list[str]]], list[str]]:
+    """The header; the line, file and cells of each good row; and what is wrong with each of the other rows."""
+    header, rows = _after_header(file, needs_text=needs_text)
+    columns, good, problems = [name.lower() for name in header], [], []
+    required = ("path", "label", "caption") if needs_text else ("path",)
     for line, cells in rows:
         if [cell.lower() for cell in cells] == columns:  # two files were joined
             continue
         cells += [""] * (len(columns) - len(cells))
         try:
-            _check_cells(cells, columns, file.parent)
-            parsed.append(parse(line, _find(cells[columns.index("path")], file.parent), cells))
+            good.append((line, _check_row(cells, columns, required, file.parent), cells))
         except (ValueError, OSError) as error:
             problems.append(f"{file}, line {line}: {error}")
-    if not parsed:
-        raise ValueError(
-            f"{problems[0]} No other row is usable." if problems else f"{file}: has a header, and no rows."
-        )
-    return parsed, problems
+    if not good:
+        raise ValueError(f"{problems[0]} No other row is usable." if problems else f"{file}: has a header but no rows.")
+    return header, good, problems
 
 
-def _check_cells(cells: list[str], columns: list[str], folder: Path) -> None:
+def _check_row(cells: list[str], columns: list[str], required: tuple[str, ...], folder: Path) -> Path:
+    """Gives the row's file, or raises a ValueError that says what is wrong."""
     if len(cells) > len(columns):
         raise ValueError(f"has {len(cells)} cells for {len(columns)} columns. Put quotes around a text with commas.")
     for column, cell in zip(columns, cells, strict=True):
         if any(_names_a_file(line, folder) for line in cell.splitlines()[1:]):
             raise ValueError(f"its {column} runs on over the next rows. Close its quote.")
+        if not cell and column in required:
+            raise ValueError(f"has no {column}.")
+    name = cells[columns.index("path")]
+    if not (path := listed_path(name, folder)).is_file():
+        raise ValueError(f"{name} is not a file. Paths are relative to {folder.absolute()}.")
+    return path
 
 
 def _names_a_file(line: str, folder: Path) -> bool:
     return any(mark in line and (folder / line.split(mark)[0][:255]).is_file() for mark in _DELIMITERS)
-
-
-def _find(name: str, folder: Path) -> Path:
-    if not name:
-        raise ValueError("has no path.")
-    if (path := listed_path(name, folder)).is_file():
-        return path
-    raise ValueError(f"{name} is not a file. Paths are relative to {folder.absolute()}.")

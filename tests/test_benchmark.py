@@ -26,7 +26,7 @@ from helpers import (
 from material import write_video
 from moonvit3d import Clip, MoonViT3D, MoonViT3DConfig, Sampling, pack, plan
 from moonvit3d.benchmark import figure, results, scaling
-from moonvit3d.benchmark.workload import Workload
+from moonvit3d.benchmark.workload import Workload, peers_of
 from moonvit3d.checkpoints.families import moonshot
 
 VERSION_1 = ROOT / "tests/data/formats/benchmark-v1.json"
@@ -104,6 +104,16 @@ def test_nonsense_benchmarks(capsys, option):
     assert option[0] in run_cli(capsys, "benchmark", "--model", "k2.5", *option)[2]
 
 
+def test_an_option_that_would_be_ignored_or_mislabelled_is_refused(tmp_path, capsys):
+    for arguments, message in [
+        ((VERSION_1, "--dtype", "bfloat16"), "--dtype does not apply"),
+        ((VERSION_1, "--model", "k3"), "--model does not apply"),
+        (("--model", "k3", "--backend", "transformers"), "backend must be one of"),
+    ]:
+        status, _, errors = run_cli(capsys, "benchmark", *arguments, "-o", tmp_path / "b")
+        assert (status, message in errors, list(tmp_path.iterdir())) == (1, True, [])
+
+
 def test_lists_make_series_that_are_drawn_again_beside_an_old_run(tmp_path, capsys, figures):
     options = "--model", K25, "--layers", 1, "--frames", "8,1", "--size", "56x56", "--attention", "frame,group,full"
     assert run_cli(capsys, "benchmark", *options, "-o", tmp_path / "b", "--format", "svg")[0] == 0
@@ -160,7 +170,7 @@ def test_a_point_past_the_time_limit_is_predicted_and_dashed(tmp_path, figures):
 )
 def test_each_series_does_the_work_that_it_reports(model, attention, peer):
     workload = Workload(model=model, width=112, height=112, layers=1, attention=attention, device="cpu")
-    workload = workload.in_peer() if peer else workload
+    workload = peers_of([workload])[0] if peer else workload
     run = workload.runner()
     with FlopCounterMode(display=False) as counter:
         run(workload.clip(8))
@@ -169,8 +179,8 @@ def test_each_series_does_the_work_that_it_reports(model, attention, peer):
 
 
 def test_transformers_has_no_full_attention_and_no_k3():
-    assert Workload(model="k2.5", width=28, height=28, attention="full").in_peer() is None
-    assert Workload(model="k3", width=28, height=28).in_peer() is None
+    assert peers_of([Workload(model="k2.5", width=28, height=28, attention="full")]) == []
+    assert peers_of([Workload(model="k3", width=28, height=28)]) == []
 
 
 def test_plan_takes_an_architectures_name(capsys):

@@ -2,11 +2,12 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -15,26 +16,35 @@ from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.files import StrPath
 
 STYLES: tuple[dict[str, Any], ...] = (  # where lines coincide, a smaller marker lies on a larger one
-    {"color": "#e69f00", "linewidth": 1.2, "markerfacecolor": "white", "markersize": 9, "zorder": 2},
-    {"color": "#002b5c", "linewidth": 1.2, "markersize": 6, "zorder": 3},
-    {"color": "#c23b22", "linewidth": 1.2, "markersize": 4.5, "zorder": 4},
+    {"color": "#e69f00", "linewidth": 1.2, "marker": "o", "markerfacecolor": "white", "markersize": 9, "zorder": 2},
+    {"color": "#002b5c", "linewidth": 1.2, "marker": "o", "markersize": 6, "zorder": 3},
+    {"color": "#c23b22", "linewidth": 1.2, "marker": "o", "markersize": 4.5, "zorder": 4},
 )
 MARKERS = "os^DvPX*<>h"
 
 
-def figure_with_legend(height_inches: float, handles: Sequence[Line2D]) -> Figure:
-    """An empty figure that has this much height for its panels, above the legend."""
-    columns = max(1, min(3, 105 // (max(len(str(handle.get_label())) for handle in handles) + 8)))
+def figure_with_legend(height_inches: float, styles: Mapping[str, Mapping[str, Any]]) -> Figure:
+    """An empty figure with this much height for its panels, above a legend that has each style under its label."""
+    handles = [Line2D([], [], label=label, **style) for label, style in styles.items()]
+    columns = max(1, min(3, 105 // (max(map(len, styles)) + 8)))
     figure = Figure(figsize=(9, height_inches + 0.22 * math.ceil(len(handles) / columns)), layout="constrained")
     for text in figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)
     return figure
 
 
-def log_axis(axis: Axis) -> None:
+def draw_intervals(axes: Axes, intervals: Iterable[tuple[float, float, float]], color: str) -> None:
+    """A vertical bar for each (x, low, high)."""
+    for x, low, high in intervals:
+        axes.errorbar(x, low, [[0.0], [high - low]], fmt="none", color=color, linewidth=0.8, capsize=4, zorder=1)
+
+
+def log_axis(axis: Axis, *, counts_frames: bool = False) -> None:
     """Ticks at round numbers on a logarithmic axis, written plainly where matplotlib would write 2 x 10^0."""
     low, high = axis.get_view_interval()
-    if high < 5 * low:
+    if counts_frames:
+        axis.set_major_locator(ticker.LogLocator(base=4 if high > 64 * low else 2, numticks=9))
+    elif high < 5 * low:
         axis.set_major_locator(ticker.MaxNLocator(5, steps=(1, 2, 5, 10)))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))

@@ -19,10 +19,8 @@ from moonvit3d.errors import CheckpointError
 Row = dict[str, Any]
 
 FORMAT_VERSION = 3
-SETTING = (
-    *("model", "random_weights", "layers", "projector_dropped"),
-    *("size", "attention", "backend", "precision", "keep_output", "hardware"),
-)
+MODEL_SETTING = "model", "random_weights", "layers", "projector_dropped"
+SETTING = *MODEL_SETTING, "size", "attention", "backend", "precision", "keep_output", "hardware"
 _COUNTS = "frames", "groups", "tokens", "flops", "model_flops"  # the FLOPs that ran, and the whole model's
 _MEASURES = "seconds", "min_seconds", "max_seconds", "frames_per_second", "flops_per_second", "peak_memory_bytes"
 # Title, key, and the unit that the value is divided by.
@@ -103,7 +101,7 @@ def read_rows(path: Path) -> list[Row]:
         rows = rows if saved["format_version"] > 2 else _version_2_rows(rows)
         rows = [row | {"hardware": hardware_name(saved["hardware"])} for row in rows]
         for row in rows:
-            table_row(row), describe_setting(row)  # each needs most of a row
+            table_row(row), describe_setting(row)  # fails here, with a clear message, if a key is missing
     except (ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path}: is no result of `moonvit3d benchmark` that can be drawn ({cause}).") from error
@@ -111,7 +109,7 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _version_2_rows(rows: Sequence[Row]) -> list[Row]:
-    """A shortened tower kept its projector, and the whole model's FLOPs can be counted only from its config."""
+    """Version 2 never dropped the projector. It lacks the whole model's FLOPs, which are counted from the config."""
     upgraded: list[Row] = [row | {"projector_dropped": False} for row in rows]
     with suppress(CheckpointError):
         for row in upgraded:
@@ -122,7 +120,7 @@ def _version_2_rows(rows: Sequence[Row]) -> list[Row]:
 
 
 def _version_1_rows(saved: Mapping[str, Any]) -> list[Row]:
-    """It held one series, with its setting apart."""
+    """Version 1 held one series, and stored its setting once, under "workload"."""
     workload, rows = saved["workload"], saved["rows"]
     setting = workload | {
         "layers": "all",
@@ -131,10 +129,7 @@ def _version_1_rows(saved: Mapping[str, Any]) -> list[Row]:
         "precision": workload.get("quantize") or workload["dtype"].removeprefix("torch."),
     }
     rate = next((row["flops_per_second"] for row in reversed(rows) if not row["out_of_memory"]), None)
-    over = {"over_limit": "memory"}
-    return [
-        setting
-        | row
-        | (over | {"predicted_seconds": rate and row["flops"] / rate} if row["out_of_memory"] else {"over_limit": None})
-        for row in rows
-    ]
+    for row in rows:
+        row["over_limit"] = "memory" if row["out_of_memory"] else None
+        row["predicted_seconds"] = row["flops"] / rate if rate and row["out_of_memory"] else None
+    return [setting | row for row in rows]

@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
 
+from moonvit3d._utils.console import progress_bar
+from moonvit3d.benchmark import results
 from moonvit3d.benchmark.isolation import PeakMemory, isolated
 from moonvit3d.benchmark.results import Row
 from moonvit3d.benchmark.workload import Workload
@@ -19,11 +22,6 @@ _REPEAT_SECONDS, _MAX_REPEATS = 3.0, 7
 _ERROR_BAR_SECONDS, _ERROR_BAR_REPEATS = 20.0, 3
 
 
-class Timing(NamedTuple):
-    seconds: list[float]  # one per repeat
-    peak_memory_bytes: int  # resident, after loading; on a GPU, what torch allocated there
-
-
 def _needs_repeat(seconds: list[float]) -> bool:
     total, repeats = sum(seconds), len(seconds)
     return (total < _REPEAT_SECONDS and repeats < _MAX_REPEATS) or (
@@ -31,8 +29,8 @@ def _needs_repeat(seconds: list[float]) -> bool:
     )
 
 
-def time_repeatedly(work: Callable[[], object], device: torch.device) -> Timing:
-    """`work` must end by reading its result back, so that the device has finished."""
+def time_repeatedly(work: Callable[[], object], device: torch.device) -> Row:
+    """The median time and the peak memory. `work` must read its result back, so that the device has finished."""
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
@@ -42,7 +40,8 @@ def time_repeatedly(work: Callable[[], object], device: torch.device) -> Timing:
             start = time.perf_counter()
             work()
             seconds.append(time.perf_counter() - start)
-    return Timing(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else resident.bytes)
+    peak = torch.cuda.max_memory_allocated(device) if on_gpu else resident.bytes
+    return {"seconds": statistics.median(seconds), "all_seconds": seconds, "peak_memory_bytes": peak}
 
 
 def expected_seconds(workload: Workload, flops: int, limit_seconds: float = float("inf")) -> float:
@@ -53,48 +52,56 @@ def expected_seconds(workload: Workload, flops: int, limit_seconds: float = floa
     return once * repeats if once <= limit_seconds else 0
 
 
-def _measure(workload: Workload, frame_counts: Sequence[int], limit_seconds: float) -> Iterator[Timing]:
-    """Ends before the first point that the previous one's rate puts past the limit."""
-    run, (device, dtype) = workload.runner(), workload.placement
-    rate = TYPICAL_EFFICIENCY * matmul_rate(device, dtype)
-    run(workload.clip(1))
-    for frames in frame_counts:
-        flops, work = workload.plan(frames).flops, partial(run, workload.clip(frames))
-        if flops / rate > limit_seconds:
-            return
-        if device.type != "cpu":  # a GPU compiles its kernels now
-            work()
-        timing = time_repeatedly(work, device)
-        seconds = statistics.median(timing.seconds)
-        rate = flops / seconds if seconds > 0.1 else max(rate, flops / seconds)  # a short run is mostly overhead
-        yield timing
-
-
 def _counts(workload: Workload, frames: int) -> Row:
     planned, whole = workload.plan(frames), replace(workload, layers=None).plan(frames)
     counts = {name: getattr(planned, name) for name in ("frames", "groups", "tokens", "flops")}
-    return counts | {"model_flops": whole.flops}
+    return workload.setting | counts | {"model_flops": whole.flops}
+
+
+def _measure(workload: Workload, rows: Sequence[Row], limit_seconds: float) -> Iterator[Row]:
+    """Adds the measurements to each row. It stops at the first that the speed so far puts past the limit."""
+    run, (device, dtype) = workload.runner(), workload.placement
+    rate = TYPICAL_EFFICIENCY * matmul_rate(device, dtype)
+    run(workload.clip(1))
+    for row in rows:
+        if row["flops"] / rate > limit_seconds:
+            return
+        work = partial(run, workload.clip(row["frames"]))
+        if device.type != "cpu":  # a GPU compiles its kernels now
+            work()
+        row |= time_repeatedly(work, device) | {"over_limit": None}
+        row |= {f"{name}_per_second": row[name] / row["seconds"] for name in ("frames", "flops")}
+        if row["seconds"] > 0.1 or row["flops_per_second"] > rate:  # a shorter run is mostly overhead
+            rate = row["flops_per_second"]
+        yield row
 
 
 def measure_series(
     workload: Workload, frame_counts: Sequence[int], limit_seconds: float, limit_bytes: float
 ) -> Iterator[Row]:
-    """A row for each rising count. One that passes a limit says which, and has a time predicted from its FLOPs."""
-    counted, rate, limit = map(partial(_counts, workload), frame_counts), None, "memory"
+    """A row for each count, in increasing order. One that passes a limit has a time predicted from its FLOPs."""
+    rows, rate, limit = [_counts(workload, frames) for frames in frame_counts], None, "memory"
     with suppress(MemoryError):
-        for timing in isolated(partial(_measure, workload, frame_counts, limit_seconds), limit_bytes):
-            row, seconds = next(counted), statistics.median(timing.seconds)
-            rate = row["flops"] / seconds
-            yield {
-                **workload.setting,
-                **row,
-                "over_limit": None,
-                "seconds": seconds,
-                "all_seconds": timing.seconds,
-                "frames_per_second": row["frames"] / seconds,
-                "flops_per_second": rate,
-                "peak_memory_bytes": timing.peak_memory_bytes,
-            }
+        for row in isolated(partial(_measure, workload, rows, limit_seconds), limit_bytes):
+            rows, rate = rows[1:], row["flops_per_second"]
+            yield row
         limit = "time"
-    for row in counted:
-        yield {**workload.setting, **row, "over_limit": limit, "predicted_seconds": rate and row["flops"] / rate}
+    for row in rows:
+        yield row | {"over_limit": limit, "predicted_seconds": rate and row["flops"] / rate}
+
+
+def measure_scaling(
+    workloads: Sequence[Workload], counts: Sequence[int], limit_seconds: float, limit_bytes: float, output: Path
+) -> None:
+    """Prints each row, and saves all rows so far, so that a run that is cut short can still be drawn."""
+    expected = [[expected_seconds(each, each.plan(n).flops, limit_seconds) for n in counts] for each in workloads]
+    machine, total, rows = results.hardware(workloads[0].placement[0]), sum(map(sum, expected)), []
+    print(f"Expect about {timedelta(seconds=round(total))} on {results.hardware_name(machine)}, plus loading.")
+    with progress_bar("Measuring", total, show=True) as advance:
+        for workload, steps in zip(workloads, expected, strict=True):
+            print(f"\n{results.describe_setting(workload.setting)}\n{results.TABLE_HEADER}", flush=True)
+            for row, step in zip(measure_series(workload, counts, limit_seconds, limit_bytes), steps, strict=True):
+                rows.append(row)
+                results.write_json(output, {"hardware": machine, "rows": rows})
+                print(results.table_row(row), flush=True)
+                advance(step)

@@ -19,21 +19,17 @@ from moonvit3d.inference.planning import Plan, plan, read_config
 from moonvit3d.media import Clip
 from moonvit3d.media.source import check_size
 from moonvit3d.model import MoonViT3D
-from moonvit3d.model.backends.int8 import check_int8
-from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.heads import Projector
 from moonvit3d.model.layout import PackedLayout
-from moonvit3d.model.loading import resolve_device, resolve_dtype
+from moonvit3d.model.loading import resolve_running
 from moonvit3d.model.tower import Tower
 from moonvit3d.preprocess import cost, pack
 from moonvit3d.sampling import Sampling
 
-PEER = "transformers"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Fields without a comment are the options of `Encoder.from_pretrained`. An invalid one raises a ValueError."""
+    """Fields without a comment are the options of `Encoder.from_pretrained`."""
 
     model: str  # a hub id, a folder, or the name of an architecture to build with random weights
     width: int
@@ -42,22 +38,19 @@ class Workload:
     layers: int | None = None  # only the first blocks, and then no projector, which would outweigh them
     device: str | None = None
     dtype: str | None = None
-    backend: str = "auto"  # or PEER
+    backend: str = "auto"
     quantize: str | None = None
     keep_output: bool = False  # `encode` instead of `stream`
+    is_peer: bool = False  # transformers' model instead of ours
 
     def __post_init__(self) -> None:
         check_size("--size", self.width, self.height)
         require_choice("--attention", self.attention, ("frame", "group", "full"))
-        require_choice("--backend", self.backend, (*BACKENDS, PEER))
         require_choice("--quantize", self.quantize, (None, "int8"))
-        if self.quantize:
-            check_int8(*self.placement, self.backend)
 
     @property
     def placement(self) -> tuple[torch.device, torch.dtype]:
-        device = resolve_device(self.device or ("cpu" if self.quantize or self.backend == "cpu" else None))
-        return device, resolve_dtype(self.dtype, device)
+        return resolve_running(lambda: self.config, self.device, self.dtype, self.backend, self.quantize)[:2]
 
     @cached_property
     def own_config(self) -> MoonViT3DConfig:
@@ -93,18 +86,10 @@ class Workload:
             "projector_dropped": self.config.projector != self.own_config.projector,
             "size": f"{self.width}x{self.height}",
             "attention": self.attention,
-            "backend": self.backend,
+            "backend": "transformers" if self.is_peer else self.backend,
             "precision": self.quantize or str(self.placement[1]).removeprefix("torch."),
             "keep_output": self.keep_output,
         }
-
-    def in_peer(self) -> "Workload | None":
-        """The same in transformers, which has K2.5 on frames and groups, and SigLIP on frames."""
-        require_extra("transformers", "--peer")
-        config = self.own_config
-        is_k25 = (config.time_embedding, config.norm, config.projector) == ("sinusoid", "layernorm", "prenorm_mlp")
-        kinds = ("frame", "group") if is_k25 else ("frame",) if config.vector_pooling == "attention" else ()
-        return replace(self, backend=PEER, quantize=None) if self.attention in kinds else None
 
     def clip(self, frames: int) -> Clip:
         """One frame of noise, repeated without copies, so that the input takes no memory."""
@@ -134,7 +119,7 @@ class Workload:
 
     def runner(self) -> Callable[[Clip], object]:
         """A function that takes a clip from its pixels to its tokens, and waits for the device."""
-        if self.backend == PEER:
+        if self.is_peer:
             return self._in_one_call(_peer_model(self.config, *self.placement))
         model = self.load()
         if self.attention == "full":
@@ -153,6 +138,18 @@ class Workload:
             return model(packed.pixel_values, packed.grid_thw).flatten()[0].item()
 
         return run
+
+
+def peers_of(workloads: list[Workload]) -> list[Workload]:
+    """The same series in transformers, which has K2.5 on frames and groups, and SigLIP on frames."""
+    require_extra("transformers", "--peer")
+    config, device = workloads[0].own_config, str(workloads[0].placement[0])
+    is_k25 = (config.time_embedding, config.norm, config.projector) == ("sinusoid", "layernorm", "prenorm_mlp")
+    kinds = ("frame", "group") if is_k25 else ("frame",) if config.vector_pooling == "attention" else ()
+    peers = [replace(each, is_peer=True, device=device, quantize=None) for each in workloads if each.attention in kinds]
+    if not peers:
+        print("transformers has no such series. It has K2.5 with --attention frame or group, and SigLIP with frame.")
+    return list({str(each.setting): each for each in peers}.values())  # our back ends share one
 
 
 class _FullAttentionTower(Tower):

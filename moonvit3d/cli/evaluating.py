@@ -10,10 +10,11 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from moonvit3d._utils.console import printable
-from moonvit3d._utils.files import check_output_file
 from moonvit3d.cli.benchmarking import FigureFormat, Plot, output_files, parse_counts
 from moonvit3d.cli.options import SOME_FILES_FAILED, AsJson, Loading, with_option_groups
 from moonvit3d.sampling import Sampling
+
+Counts = list[str] | None  # each use of the option gives one or more, between commas
 
 
 @with_option_groups
@@ -29,17 +30,10 @@ def evaluate(
         str | None,
         Option(help="knn or linear, fitted on the train split. Default: zero-shot; knn without a text encoder."),
     ] = None,
-    num_frames: Annotated[
-        list[str] | None, Option(metavar="N,N", help="Instead of --fps, this many frames, evenly spaced.")
-    ] = None,
-    max_patches: Annotated[
-        list[str] | None, Option(metavar="N,N", help="Soft ceiling on patches per frame or image.")
-    ] = None,
+    num_frames: Annotated[Counts, Option(metavar="N,N", help="Instead of --fps, frames to space evenly.")] = None,
+    max_patches: Annotated[Counts, Option(metavar="N,N", help="Soft ceiling on patches per frame or image.")] = None,
     frames_per_group: Annotated[
-        list[str] | None,
-        Option(
-            metavar="N,N", help="Frames that are pooled together, 1 to 4. With 1, unchanged frames are not skipped."
-        ),
+        Counts, Option(metavar="N,N", help="Frames that are pooled together, 1 to 4. With 1, no frame is skipped.")
     ] = None,
     baselines: Annotated[
         bool | None, Option(help="Also encode every frame, and half of them. Default: only without lists.")
@@ -63,9 +57,7 @@ def evaluate(
     """
     if output is None and (figure_format or not plot):
         raise ValueError("--format and --no-plot need -o NAME.")
-    files = output_files(output, figure_format, plot, with_csv=True, with_json=False) if output else None
-    for file in filter(None, files or ()):
-        check_output_file(file, [labels, loading.model])
+    files = output_files(output, ["csv"], figure_format, plot, inputs=[labels, loading.model]) if output else {}
     samplings = _combine(sampling, num_frames=num_frames, max_patches=max_patches, frames_per_group=frames_per_group)
     from moonvit3d.evaluation import evaluating, read_labels
 
@@ -79,18 +71,18 @@ def evaluate(
     _warn(result.problems[len(rows.problems) :])
     print(json.dumps(result.to_dict()) if as_json else result)
 
-    if files and files.csv:
-        result.write_csv(files.csv)
-        if files.figure:
+    if files:
+        result.write_csv(files["csv"])
+        if plot:
             from moonvit3d.evaluation.figure import draw_evaluation
 
-            draw_evaluation(files.figure, result)
-        print(f"Wrote {', '.join(str(file) for file in files if file)}", file=sys.stderr)
+            draw_evaluation(files["figure"], result)
+        print(f"Wrote {', '.join(map(str, files.values()))}", file=sys.stderr)
     if result.problems:
         raise Exit(SOME_FILES_FAILED)
 
 
-def _combine(sampling: Sampling, **lists: list[str] | None) -> list[Sampling]:
+def _combine(sampling: Sampling, **lists: Counts) -> list[Sampling]:
     given: dict[str, Any] = {
         name: parse_counts(f"--{name.replace('_', '-')}", ",".join(items)) for name, items in lists.items() if items
     }

@@ -22,7 +22,7 @@ from moonvit3d.labels import TRAINING_SPLITS, LabelledClip, Labels, read_labels,
 from moonvit3d.sampling import Sampling, sampling_or_default, search_sampling
 
 DEFAULT_TEMPLATE = "a video of {}"
-_CLIPS_PER_TURN = 32  # the methods take turns, so that a machine whose speed drifts favours none
+_CLIPS_PER_TURN = 32  # the methods take turns, so that a drift in the machine's speed affects them all alike
 
 
 class Splits(NamedTuple):
@@ -57,10 +57,10 @@ def evaluate(
     Args:
         labels: A CSV file of `path,label` or `path,caption`, with an optional `split` column.
         encoder: The model. Zero-shot accuracy and recall need its text encoder.
-        sampling: What is under test, or a list to compare. What it leaves unset is as for a new index, or as the
-            model was trained.
-        split: Which rows to score, or "all". By default "test", or else a validation split. A file that holds nothing
-            out is scored whole, and one that holds rows out under another name is refused.
+        sampling: The sampling to test, or a list of them to compare. Unset options are those that the model was
+            trained with, or else those of a new index.
+        split: Which rows to score, or "all". By default "test", or else a validation split. Without either, all rows
+            are scored. If the file holds rows out under another name, this argument is required.
         template: Turns a label into a text, at `{}`: by default the model's own, or else "a video of {}". Captions
             are used as they are.
         probe: "knn" or "linear" classifies by the clips of the train split, instead of by the labels' texts. Without
@@ -79,7 +79,7 @@ def evaluate(
         probe = "knn"
     splits = choose_splits(labels, split, probe, template)
     _warn_of_splits(labels, splits, is_default=split is None, probe=probe, is_trained=bool(config.vector_head_size))
-    # A class is a rival even if this split has no clip of it.
+    # Every class can be predicted, even if the scored split has no clip of it.
     texts = list(dict.fromkeys(each.text for each in (labels.examples if labels.kind == "label" else splits.scored)))
     if probe is None:
         template = (template or config.text_template or DEFAULT_TEMPLATE) if labels.kind == "label" else "{}"
@@ -97,7 +97,8 @@ def evaluate(
 
     # The scored clips come first.
     paths = list(dict.fromkeys(each.path for each in (*splits.scored, *splits.training) if each.path not in failures))
-    matches, examples = (_index_pairs(rows, paths, texts) for rows in (splits.scored, splits.training or splits.scored))
+    matches = _index_pairs(splits.scored, paths, texts)
+    examples = _index_pairs(splits.training, paths, texts) or matches
     clips, results = len({clip for clip, _ in matches}), []
     for name, each in encoded.items():
         vectors = torch.stack([each.vectors[path] for path in paths])
@@ -106,9 +107,8 @@ def evaluate(
         else:
             scores = PROBES[probe](vectors, torch.tensor(examples), torch.arange(clips), len(texts))
         costs = (total / len(each.vectors) for total in (each.seconds, each.frames, each.tokens))
-        results.append(
-            MethodResult(name, methods[name], score_matrix(labels.kind, scores, matches), each.seconds, *costs)
-        )
+        accuracies = score_matrix(labels.kind, scores, matches)
+        results.append(MethodResult(name, methods[name], accuracies, each.seconds, *costs))
     identity = encoder.model.identity
     model = f"{identity.source or identity}, {identity.quantize or str(encoder.model.dtype).removeprefix('torch.')}"
     return Evaluation(labels.kind, splits.name, clips, len(texts), results, problems, model, probe, len(paths) - clips)
@@ -171,7 +171,7 @@ def _index_pairs(rows: Iterable[LabelledClip], paths: Sequence[Path], texts: Seq
 def _methods(
     sampling: Sampling | Sequence[Sampling] | None, encoder: Encoder, baselines: bool | None
 ) -> dict[str, Sampling]:
-    """By name. Where there are several samplings, a name holds the options that tell them apart."""
+    """The samplings to run, by name. A name includes the options in which the given samplings differ."""
     listed = sampling if isinstance(sampling, Sequence) and sampling else [sampling]
     given = list(dict.fromkeys(map(sampling_or_default, listed)))  # type: ignore[arg-type]
     config, tested, compared = encoder.config, {}, dict[str, Sampling]()
@@ -207,7 +207,7 @@ def _encode(
 ) -> tuple[dict[str, _Encoded], dict[Path, Exception]]:
     """Each method's clips, and the clips that failed by any method."""
     encoded, failures = {name: _Encoded() for name in methods}, {}
-    encoder.encode([paths[0]], Sampling(num_frames=1), tokens=False, on_error="return")  # nobody pays for starting up
+    encoder.encode([paths[0]], Sampling(num_frames=1), tokens=False, on_error="return")  # warms up, untimed
     with progress_bar("Evaluating", len(paths) * len(methods), show=progress) as advance:
         for turn, first in enumerate(range(0, len(paths), _CLIPS_PER_TURN)):
             chunk = list(paths[first : first + _CLIPS_PER_TURN])

@@ -38,7 +38,7 @@ def linear_scores(vectors: Tensor, examples: Tensor, queries: Tensor, classes: i
 
 
 def _choose_penalty(features: Tensor, labels: Tensor) -> float:
-    """The one with the lowest loss on every fifth example of each class, when it is fitted on the others."""
+    """Holds out every fifth example of each class, fits on the others, and picks the lowest held-out loss."""
     is_held_out = torch.zeros_like(labels, dtype=torch.bool)
     for label in labels.unique():
         is_held_out[(labels == label).nonzero()[1::_VALIDATION_STRIDE]] = True

@@ -1,6 +1,6 @@
 """What an evaluation found: as a printed table, as JSON and as CSV."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from moonvit3d._utils.files import StrPath, expand_home
@@ -9,6 +9,7 @@ from moonvit3d.evaluation.scores import Accuracy
 from moonvit3d.sampling import Sampling
 
 SWEPT_OPTIONS = "num_frames", "max_patches", "frames_per_group"
+COSTS = "frames_per_clip", "tokens_per_clip", "seconds_per_clip"
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,11 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
-        methods = [
-            vars(method)
-            | {
-                "sampling": method.sampling.to_dict(),
-                "scores": {name: score._asdict() for name, score in method.scores.items()},
-            }
-            for method in self.methods
-        ]
-        return vars(self) | {"methods": methods}
+        values = asdict(self)
+        for plain, method in zip(values["methods"], self.methods, strict=True):
+            plain["sampling"] = method.sampling.to_dict()
+            plain["scores"] = {name: score._asdict() for name, score in method.scores.items()}
+        return values
 
     def write_csv(self, path: StrPath) -> None:
         """Write a row for each method, with its options, its cost, and its scores from 0 to 1.

@@ -49,7 +49,7 @@ def _ranks(scores: Tensor, is_match: Tensor) -> Tensor:
 
 
 def _share(hits: Tensor, clips: Sequence[int]) -> Accuracy:
-    """Wilson's interval. One clip's captions succeed or fail together, so the sample size is an effective one."""
+    """With Wilson's interval. Captions of one clip are correlated, so it uses the effective sample size."""
     share = hits.double().mean().item()
     variance = (torch.tensor(clips).bincount(hits.double() - share) ** 2).sum().item() / len(hits) ** 2
     size = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else len(set(clips))

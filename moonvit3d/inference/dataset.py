@@ -187,7 +187,7 @@ def _find_files(given: list[Path], folder: Path) -> Listing:
     for root in roots if len(roots) > 1 else ():
         if not find_media([root]).files:  # alone, since a file that is reached twice counts once
             found.failures.setdefault(root, f"{root}: holds no image or video. If it is a drive, is it mounted?")
-    rows: list[tuple[str, tuple[str, ...]]] = [(path, ()) for path in found.files]
+    rows = [(path, list[str]()) for path in found.files]
     return Listing([], rows, list(found.failures.values()), dict(found.passed_over.most_common()))
 
 
