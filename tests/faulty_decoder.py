@@ -21,8 +21,6 @@ def misbehave(fault, file):
         case "raise":
             raise ZeroDivisionError
         case "spin":  # in C, holding the GIL
-            if marker := os.environ.get("SPIN_MARKER"):
-                Path(marker).touch()
             re.match(r"(a*)*b", "a" * 100)
         case "hang":
             time.sleep(1000)
@@ -44,14 +42,20 @@ def misbehave(fault, file):
 def open_content(name, file, decoder):
     """A file named FAULT.SUFFIX has that fault as it is opened, and late-FAULT.SUFFIX after its first frame."""
     fault = Path(name).stem
-    misbehave(fault, file)
+
+    def begin(fault):
+        if fault == "spin":
+            Path(name).with_suffix(".spinning").touch()
+        misbehave(fault, file)
+
+    begin(fault)
     source = _open_content(name, file, decoder)
     frames_at = source.frames_at
 
     def late_frames_at(*arguments):
         for pixels in frames_at(*arguments):
             yield pixels
-            misbehave(fault.removeprefix("late-"), file)
+            begin(fault.removeprefix("late-"))
 
     if fault.startswith("late-"):
         source.frames_at = late_frames_at

@@ -10,6 +10,7 @@ from PIL import Image
 
 from helpers import MEDIA, noise
 from moonvit3d import Clip, MediaError, Sampling, pack, plan, read_frames
+from moonvit3d.media import open_media
 
 FRAMES = noise(6, 20, 28)
 TENSOR = torch.tensor(FRAMES).permute(0, 3, 1, 2)
@@ -29,6 +30,12 @@ def test_every_layout_gives_the_same_pixels(frames):
         assert np.array_equal(pixels_of(media), FRAMES)
     assert np.array_equal(pixels_of(frames[0]), FRAMES[:1])
     assert np.array_equal(pixels_of(frames[:3]), FRAMES[:3])
+
+
+def test_an_open_clip_of_a_collection_can_be_read_twice():
+    with open_media(Clip(dict(enumerate(FRAMES)).values())) as source:
+        for _ in range(2):
+            assert np.array_equal(pixels_of(source), FRAMES)
 
 
 def test_bfloat16_and_rounding_errors():

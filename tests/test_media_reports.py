@@ -107,7 +107,7 @@ def test_a_library_of_all_these_files_is_indexed_in_one_run(tmp_path, capsys):
 def test_warnings_stay_on_the_source():
     with pytest.warns(MediaWarning) as caught, open_media(REPORTS / "damaged_packet.mp4") as source:
         for _ in range(2):
-            list(source.frames_at([0, 3.9], 0))
+            list(source.frames_at([0, 3.9]))
     assert source.warnings == tuple(str(each.message) for each in caught)
     assert len(source.warnings) == 1
 

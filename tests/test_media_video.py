@@ -17,6 +17,7 @@ from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
 from moonvit3d.media import open_media
 from moonvit3d.media.decoding import Decoder
 from moonvit3d.media.source import pixel_limit
+from moonvit3d.media.writing import write_clip
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -161,6 +162,12 @@ def test_the_default_track_is_read(kind, default):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(plain(channel).copy(), "rgb24")))
             container.mux(stream.encode())
     assert runs(file) == [(default, 2)]
+
+
+def test_a_written_clip_neither_stretches_nor_crops_a_frame_of_another_size(tmp_path):
+    write_clip(str(DATA / "media-reports-2" / "turned.webm"), 2.5, 3, tmp_path / "clip.mp4")
+    is_white = next(read_frames(tmp_path / "clip.mp4")).pixels.min(2) > 220  # a square
+    assert is_white.any(0).sum() / is_white.any(1).sum() == pytest.approx(1, abs=0.15)
 
 
 def test_a_matroska_crop(tmp_path):

@@ -1,5 +1,6 @@
 """Decoding in child processes that really crash, hang and fill memory."""
 
+import math
 import os
 import shutil
 import signal
@@ -48,7 +49,7 @@ def wait_until(condition):
 
 
 def busy_children():
-    return [child._usage for child in list(pool.pool.children) if child.is_in_call and child.open]
+    return [child._usage for child in list(pool.pool.children) if child._call_began < math.inf and child.files]
 
 
 @pytest.mark.parametrize("name", ["rotate_90.mp4", "hevc_pq.mp4", "animated.gif", "alpha.png", "exif_6.jpg"])
@@ -82,7 +83,7 @@ def test_a_file_is_read_as_it_was_opened_or_not_at_all(tmp_path):
 def test_warnings_errors_and_the_pixel_limit_cross_over():
     with isolated_decoding():
         with pytest.warns(MediaWarning) as caught, open_media(DATA / "media-reports" / "damaged_packet.mp4") as source:
-            list(source.frames_at([0, 3.9], 0))
+            list(source.frames_at([0, 3.9]))
         assert source.warnings == tuple(str(each.message) for each in caught)
         assert "damaged from 1.4 to 2.0" in source.warnings[0]  # the frame at 1.4 s was skipped
 
@@ -120,11 +121,11 @@ def impatient_with(monkeypatch, fault):
     """Lowers the limit for that file alone, so that a busy machine does not fail the others."""
     call, impatient = pool.Child.call, set()
 
-    def noting_the_file(child, method, key=None, *arguments):
+    def noting_the_file(child, file, method, *arguments, **options):
         if method == "open" and f"{fault}.mp4" in arguments[0]:
-            impatient.add(key.file)
-        child.stall_seconds = 0.5 if getattr(key, "file", None) in impatient else 60
-        return call(child, method, *([] if key is None else [key]), *arguments)
+            impatient.add(file)
+        child.stall_seconds = 0.5 if file in impatient else 60
+        return call(child, file, method, *arguments, **options)
 
     monkeypatch.setattr(pool.Child, "call", noting_the_file)
 
@@ -163,7 +164,18 @@ def test_more_streams_than_children_take_turns(started):
         streams = [stack.enter_context(closing(read_frames(GOOD, sampling))) for sampling in samplings]
         turns = [[frame.pixels.tobytes() for frame in frames] for frames in zip(*streams, strict=True)]
     assert [list(frames) for frames in zip(*turns, strict=True)] == expected
-    assert [child.open for child in started] == [{}, {}]
+    assert [child.files for child in started] == [{}, {}]
+
+
+def test_two_streams_of_one_file_keep_their_places_when_its_child_ends(started):
+    expected = pixels_of(GOOD)
+    with isolated_decoding(), open_media(GOOD) as source:
+        early, late = read_frames(source), read_frames(source, Sampling(start_seconds=3))
+        for number in range(6):
+            assert [next(each).pixels.tobytes() for each in (early, late)] == expected[number::6]
+            if number == 2:
+                pool.pool.end()
+    assert len(started) == 2
 
 
 def test_64_videos_at_once_share_the_pool(started):
@@ -173,7 +185,7 @@ def test_64_videos_at_once_share_the_pool(started):
 
     with ThreadPoolExecutor(64) as threads:
         assert list(threads.map(read, range(64))) == [pixels_of(GOOD)[:2]] * 64
-    assert [child.open for child in started] == [{}, {}]
+    assert [child.files for child in started] == [{}, {}]
     assert str(GOOD) not in {file.path for child in started for file in child._usage.open_files()}
 
 
@@ -215,7 +227,7 @@ def test_cancelling_ends_a_spin_while_opening(faulty):
 
 
 @pytest.mark.parametrize("is_slow", [False, True])
-def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty, is_slow):
+def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, tmp_path, faulty, is_slow):
     batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False)
     with open_media(faulty("late-spin")) as source, closing(pipeline.run(batcher, Runner(tiny.model))) as events:
         spinning = [Job(source, Sampling()), Job(faulty("spin"), Sampling())]
@@ -223,7 +235,7 @@ def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty, is_sl
         batcher.submit(good := Job(faulty("scan") if is_slow else GOOD, Sampling(max_patches=4)))
         assert next((job, event.error) for job, event in events if isinstance(event, Finished)) == (good, None)
 
-        wait_until(lambda: len(busy_children()) == 2)
+        wait_until(lambda: len(list(tmp_path.glob("*.spinning"))) == len(busy_children()) == 2)
         children = busy_children()
         for job, thread in zip(spinning, threads, strict=True):
             batcher.cancel(job)
@@ -232,8 +244,7 @@ def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, faulty, is_sl
 
 
 @pytest.mark.parametrize("ending", ["kill", pytest.param("Ctrl-C", marks=posix_only)])
-def test_no_child_outlives_a_script_without_a_main_guard(tmp_path, faulty, monkeypatch, ending):
-    monkeypatch.setenv("SPIN_MARKER", str(marker := tmp_path / "spinning"))
+def test_no_child_outlives_a_script_without_a_main_guard(tmp_path, faulty, ending):
     (script := tmp_path / "script.py").write_text(f"""
 import signal, sys, threading
 sys.path[:0] = {[str(ROOT), str(ROOT / "tests")]}
@@ -259,7 +270,7 @@ except KeyboardInterrupt:
     with subprocess.Popen([sys.executable, "-W", "error", script], process_group=0, **pipes) as parent:
         assert [parent.stdout.readline() for _ in range(2)] == ["0.0\n"] * 2
         children = psutil.Process(parent.pid).children()
-        wait_until(marker.exists)
+        wait_until((tmp_path / "late-spin.spinning").exists)
         parent.kill() if ending == "kill" else os.killpg(parent.pid, signal.SIGINT)
         assert parent.communicate(timeout=30) == ("", "")  # the children hold its stderr for as long as they live
     assert len(children) == 2  # one decoder, and the guardian

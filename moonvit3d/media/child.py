@@ -1,11 +1,17 @@
-"""What runs in a child of `pool.py`: it keeps files open, and answers one call about one of them at a time."""
+"""The program of a decoder process. It keeps files open, and answers one call about one of them at a time.
+
+A call is a file's number, the name of a method of `_OpenFile`, and that method's arguments. The reply is the result or
+the `MediaError`, with the warnings that were issued. Until then, the child sends None now and then to show progress.
+"""
 
 import io
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import Context
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -17,130 +23,100 @@ from moonvit3d.media.source import Source, pixel_limit
 
 TICK_SECONDS = 0.1
 SAME_AGAIN = ...  # stands for a frame that is shown again, so that it is sent only once
-_MAX_PASSES = 16  # over the file in one call; reading beyond that is going in circles
-_ATTRIBUTES = ("width", "height", "is_image", "duration", "holds", "recorded", "edited", "own_fps", "tolerance")
+_MAX_PASSES = 16  # a call that reads the file more often than this is going in circles
+_ATTRIBUTES = ("width", "height", "is_image", "duration", "holds", "recorded", "edited")
 
 Opener = Callable[[str, BinaryIO], Source]
 
 
-class Key(NamedTuple):
-    """Names an open file, or a stream of its frames or strips."""
-
-    file: int
-    stream: int = 0
-
-
 class FileOnDisk(NamedTuple):
-    """Where a child finds the file that its parent has open, and how it knows that it is the same one."""
-
     path: str
-    status: os.stat_result
-
-    def open(self, name: str) -> io.FileIO:
-        if os.path.samestat(os.fstat((file := io.FileIO(self.path)).fileno()), self.status):
-            return file
-        file.close()
-        raise MediaError(f"{name}: was replaced while it was being read. Try again.")
-
-
-class _OpenFile(NamedTuple):
-    file: BinaryIO
-    source: Source
-    pixel_limit: int
+    status: os.stat_result  # of the parent's open file, so that the child notices if the path now names another
 
 
 def serve(connection: Connection) -> None:
-    """A child's whole life. It answers each request with the result or the error, and the warnings."""
+    """Answers calls until the parent ends."""
     with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # where Linux runs out of memory, it kills this first
-    session, issued = _Session(connection), list[Warning]()
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if Linux runs out of memory, it kills this first
+    files, issued = defaultdict[int, _OpenFile](lambda: _OpenFile(connection)), list[Warning]()
     warnings.simplefilter("always", append=True)
     warnings.showwarning = lambda message, *_: issued.append(message)
 
-    with suppress(EOFError, OSError):  # the parent has ended
+    with suppress(EOFError, OSError):
+        send(connection, os.getpid())  # in a virtual environment on Windows, the parent started only a launcher
         while True:
-            method, *arguments = connection.recv()
-            session.bytes_read, session.last_report = 0, time.monotonic()
-            try:
-                result = getattr(session, method)(*arguments)
-            except MediaError as error:
-                result = error
-            except Exception as error:  # a crash like any other
-                result = MediaError(f"{session.name}: the decoder failed ({error!r}). Re-encode it, or leave it out.")
+            number, method, *arguments = connection.recv()
+            result = files[number].answer(method, arguments)
+            if method == "close":
+                del files[number]
             send(connection, (result, issued))
             issued.clear()
 
 
-class _Session:
-    """What a child has open. The parent calls its methods."""
-
+class _OpenFile:
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.name = connection, ""
-        self.bytes_read, self.last_report = 0, 0.0
-        self._files: dict[int, _OpenFile] = {}
-        self._streams: dict[Key, Iterator[Any]] = {}
+        self._connection, self._context = connection, Context()  # each file has its own limit on pixels
+        self._file: _WatchedFile | None = None
+        self._streams: dict[int, Iterator[Any]] = {}
 
-    def process_id(self) -> int:
-        """In a virtual environment on Windows, the process that the parent started is only a launcher."""
-        return os.getpid()
+    def answer(self, method: str, arguments: list[Any]) -> Any:
+        if self._file:
+            self._file.begin_call()
+        try:
+            return self._context.run(getattr(self, method), *arguments)
+        except MediaError as error:
+            return error
+        except Exception as error:
+            return MediaError(f"{self._name}: the decoder failed ({error!r}). Re-encode it, or leave it out.")
 
-    def open(self, key: Key, name: str, content: FileOnDisk | bytes, opener: Opener, limit: int) -> None:
-        self.name = name
+    def open(self, name: str, content: FileOnDisk | bytes, opener: Opener, limit: int) -> None:
+        self._name = name
         pixel_limit.set(limit)
-        with translating_os_errors(name), ExitStack() as on_failure:
-            raw = io.BytesIO(content) if isinstance(content, bytes) else content.open(name)
-            file = on_failure.enter_context(_WatchedFile(raw, self))
-            self._files[key.file] = _OpenFile(file, opener(name, file), limit)
-            on_failure.pop_all()
-        self._select(key).issue_warnings()
+        with translating_os_errors(name):
+            raw = io.FileIO(content.path) if isinstance(content, FileOnDisk) else io.BytesIO(content)
+            self._file = _WatchedFile(raw, self._connection)
+            if isinstance(content, FileOnDisk) and not os.path.samestat(os.fstat(raw.fileno()), content.status):
+                raise MediaError(f"{name}: was replaced while it was being read. Try again.")
+            self._source = opener(name, self._file)
+        self._source.issue_warnings()
 
-    def describe(self, key: Key) -> dict[str, Any]:
-        source = self._select(key)
-        return {name: getattr(source, name) for name in _ATTRIBUTES}
+    def describe(self) -> dict[str, Any]:
+        return {name: getattr(self._source, name) for name in _ATTRIBUTES}
 
-    def ask(self, key: Key, method: str) -> Any:
-        return getattr(self._select(key), method)()
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._source, method)(*arguments)
 
-    def begin(self, key: Key, method: str, arguments: tuple[Any, ...], done: int) -> None:
-        """Starts a stream of frames or strips, without the first `done` items, which another child has given."""
-        source = self._select(key)
-        if method == "frames_at":
-            times, *options = arguments
-            items: Iterator[Any] = source.frames_at(times[done:], *options)
-        else:
-            items = islice(source.strips(*arguments), done, None)
-        self._streams[key] = (SAME_AGAIN if item is last else item for last, item in pairwise(chain([None], items)))
+    def begin(self, stream: int, method: str, arguments: tuple[Any, ...], skipped: int) -> None:
+        """Starts a stream of the frames or strips that this method of the source yields, after the first `skipped`."""
+        items = islice(getattr(self._source, method)(*arguments), skipped, None)
+        self._streams[stream] = (SAME_AGAIN if item is last else item for last, item in pairwise(chain([None], items)))
 
-    def advance(self, key: Key) -> Any:
-        """The next item of a stream, or None at its end."""
-        self._select(key)
-        return next(self._streams[key], None)
+    def advance(self, stream: int) -> Any:
+        """The stream's next item, or None at its end."""
+        return next(self._streams[stream], None)
 
-    def close(self, keys: Iterable[Key]) -> None:
-        for key in sorted(keys, reverse=True):  # a file's streams come before it
-            self._streams.pop(key, None)
-            if not key.stream and key.file in self._files:
-                self._files.pop(key.file).file.close()
-
-    def _select(self, key: Key) -> Source:
-        _, source, limit = self._files[key.file]
-        self.name = source.name
-        pixel_limit.set(limit)
-        return source
+    def close(self) -> None:
+        self._streams.clear()
+        if self._file:
+            self._file.close()
 
 
 class _WatchedFile(io.BufferedReader):
-    """Reading is what tells a long scan or seek from a hang."""
+    """Tells the parent that it is being read, so that a long scan or seek is not taken for a hang."""
 
-    def __init__(self, raw: Any, session: _Session) -> None:
-        self._session, self._most_bytes = session, _MAX_PASSES * (raw.seek(0, io.SEEK_END) + 2**16)
+    def __init__(self, raw: Any, connection: Connection) -> None:
+        self._connection, self._size = connection, raw.seek(0, io.SEEK_END)
         raw.seek(0)
         super().__init__(raw)
+        self.begin_call()
+
+    def begin_call(self) -> None:
+        self._bytes_left, self._last_report = _MAX_PASSES * (self._size + 2**16), time.monotonic()
 
     def read(self, size: int | None = -1) -> bytes:
-        data, session = super().read(size), self._session
-        session.bytes_read += len(data)
-        if data and session.bytes_read < self._most_bytes and time.monotonic() > session.last_report + TICK_SECONDS:
-            session.last_report = time.monotonic()
-            send(session.connection, None)
+        data = super().read(size)
+        self._bytes_left -= len(data)
+        if data and self._bytes_left > 0 and time.monotonic() > self._last_report + TICK_SECONDS:
+            self._last_report = time.monotonic()
+            send(self._connection, None)
         return data

@@ -1,4 +1,4 @@
-"""A video given as frames: in memory, in image files, or arriving one by one."""
+"""Frames that the caller supplies: arrays and tensors in either order of axes, and `Clip`. It does not import torch."""
 
 import io
 import math
@@ -6,19 +6,21 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, BinaryIO
+from itertools import islice
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from moonvit3d._utils.checks import require_number
 from moonvit3d.errors import MediaError
-from moonvit3d.media.arrays import array_pixels, check_layout, is_column
 from moonvit3d.media.files import open_path, translating_os_errors
 from moonvit3d.media.headers.images import JoinedJpegs
 from moonvit3d.media.image import ImageSource, open_image
-from moonvit3d.media.source import DEFAULT_FPS, Pixels, Shortcuts, Source, letterbox, scale_to
+from moonvit3d.media.source import DEFAULT_FPS, EXACT_TOLERANCE, Pixels, Shortcuts, Source, check_size, fit_inside
+
+_NO_MORE = object()  # not None, which a camera that fails may yield
+_LAYOUTS = {3: "(H, W, 3) or (3, H, W)", 4: "(T, H, W, 3) or (T, 3, H, W)"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +48,10 @@ class Clip:
                 f"A Clip takes frames, not a {type(self.frames).__name__}. "
                 "Pass a file without Clip, and a folder of frames as a sorted list of its image paths."
             )
-        if is_column(self.frames):
+        if _is_column(self.frames):
             object.__setattr__(self, "frames", list(self.frames))
         elif hasattr(self.frames, "shape"):
-            check_layout("Clip", self.frames, 4)
+            _check_layout("Clip", self.frames, 4)
 
     def __repr__(self) -> str:
         frames = tuple(getattr(self.frames, "shape", ())) or type(self.frames).__name__
@@ -57,21 +59,19 @@ class Clip:
 
 
 class ClipSource(Source):
-    name = "Clip"
-    tolerance = 1e-7  # the times are exact
-    _first: Pixels = np.empty(0, np.uint8)
-    _last_file: tuple[object, Pixels] = (None, _first)
+    name, tolerance = "Clip", EXACT_TOLERANCE
 
     def __init__(self, clip: Clip) -> None:
+        self._frames, self.own_fps = clip.frames, clip.fps
         self._length = len(clip.frames) if hasattr(clip.frames, "__len__") else None
-        self.own_fps = clip.fps
         self._set_rate(clip.fps or DEFAULT_FPS)
-        self._indexable = clip.frames if hasattr(clip.frames, "shape") or isinstance(clip.frames, Sequence) else None
-        self._rest = iter(clip.frames if self._indexable is None else [clip.frames[0]] if self._length else [])
-        first = next(self._rest, None)
-        if first is None:
+        self._is_indexable = hasattr(clip.frames, "shape") or isinstance(clip.frames, Sequence)
+
+        rest = (clip.frames[index] for index in range(self._length or 0)) if self._is_indexable else iter(clip.frames)
+        if (first := next(rest, None)) is None:
             raise MediaError("Clip: has no frames. If it is a generator, it may have been used up already.")
         self._first = self._pixels(first)
+        self._unread: Iterator[object] | None = rest  # of the first pass over an iterable
         self.height, self.width = self._first.shape[:2]
 
     def assume_fps(self, fps: float) -> None:
@@ -81,28 +81,24 @@ class ClipSource(Source):
     def _set_rate(self, fps: float) -> None:
         self._fps, self.duration = fps, None if self._length is None else self._length / fps
 
-    def frame_times(self) -> Sequence[float]:
+    def frame_times(self, keyframes_only: bool = False) -> Sequence[float]:
         return [index / self._fps for index in range(self._length or 0)]
 
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
-        frames, position, frame = chain([self._first], self._rest), -1, None
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
+        rest, self._unread = self._unread or islice(self._frames, 1, None), None
+        position, pixels = 0, self._first
         for seconds in times:
-            wanted = math.floor((seconds + tolerance) * self._fps)
-            if self._indexable is not None:
-                frame = self._indexable[min(wanted, len(self._indexable) - 1)] if wanted else self._first
-            else:
-                while position < wanted:  # never reads ahead, so a live frame is passed on as soon as it arrives
-                    try:
-                        frame, position = next(frames), position + 1
-                    except StopIteration:
-                        return
-            yield scale_to(letterbox(self._pixels(frame), self.width, self.height), self.width, self.height)
+            if (wanted := math.floor(seconds * self._fps)) > position:
+                if self._is_indexable:
+                    frame = self._frames[min(wanted, len(self._frames) - 1)]
+                else:  # it never reads ahead, so a live frame is passed on as soon as it arrives
+                    frame = next(islice(rest, wanted - position - 1, None), _NO_MORE)
+                if frame is _NO_MORE:
+                    return
+                position, pixels = wanted, fit_inside(self._pixels(frame), self.width, self.height)
+            yield pixels
 
     def _pixels(self, frame: object) -> Pixels:
-        if frame is self._first:  # converted already, and it may have alpha
-            return self._first
         if isinstance(frame, Image.Image):
             return ImageSource(self.name, frame).picture.to_array()
         if hasattr(frame, "shape"):
@@ -112,17 +108,74 @@ class ClipSource(Source):
                 f"Clip: a frame is an array, a tensor, a PIL image, a path or bytes, not a {type(frame).__name__}."
             )
 
-        if frame != self._last_file[0]:  # a rate above the clip's own repeats frames
-            name = self.name if isinstance(frame, bytes) else os.fsdecode(frame)
-            with io.BytesIO(frame) if isinstance(frame, bytes) else open_path(name) as file:
-                self._last_file = frame, self._read_file(name, file)
-        return self._last_file[1]
+        name = self.name if isinstance(frame, bytes) else os.fsdecode(frame)
+        file = io.BytesIO(frame) if isinstance(frame, bytes) else open_path(name)
+        with file, translating_os_errors(name), suppress(JoinedJpegs):
+            if isinstance(image := open_image(name, file), ImageSource):
+                self.add_warnings(image.warnings)
+                return image.picture.to_array()
+        raise MediaError(f"{name}: is not a still image, as each file in a Clip must be. Leave it out.")
 
-    def _read_file(self, name: str, file: BinaryIO) -> Pixels:
-        image = None
-        with translating_os_errors(name), suppress(JoinedJpegs):
-            image = open_image(name, file)
-        if not isinstance(image, ImageSource):
-            raise MediaError(f"{name}: is not a still image, as each file in a Clip must be. Leave it out.")
-        self.add_warnings(image.warnings)
-        return image.picture.to_array()
+
+def _is_column(array: Any) -> bool:
+    """Whether it is a one-dimensional array of objects or strings, such as a pandas Series of paths."""
+    return len(getattr(array, "shape", ())) == 1 and getattr(array.dtype, "kind", "") in ("O", "U", "T")
+
+
+def _check_layout(name: str, array: Any, dimensions: int) -> None:
+    """Refuse what is not an image (3 dimensions) or a clip (4). No pixels are read."""
+    shape, kind = tuple(array.shape), type(array).__name__
+    if _is_column(array):
+        raise MediaError(f"This {kind} holds {shape[0]:,} items, not pixels. Pass them as a list: `.tolist()`.")
+    if not hasattr(array, "dtype"):
+        raise MediaError(f"This {kind} is not an image or a video. Pass its column of paths as a list: `.tolist()`.")
+
+    dtype = str(array.dtype).removeprefix("torch.")
+    if len(shape) == 5:
+        problem = "is a batch of videos. Pass them as separate inputs: `list(batch)`"
+    elif len(shape) == 4 and dimensions == 3:
+        problem = "is a batch of frames where one frame is expected. Join the batches, or pass each as its own input"
+    elif len(shape) != dimensions or 3 not in (shape[-3], shape[-1]):
+        problem = f"must be {_LAYOUTS[dimensions]}. {_remedy(shape, dimensions)}"
+    elif shape[-3] == shape[-1]:
+        problem = "is ambiguous: it could be channels-first or channels-last. Pass PIL images instead"
+    elif dtype != "uint8" and "float" not in dtype:
+        problem = f"holds {dtype}. Convert it to uint8 from 0 to 255, or to floats from 0 to 1"
+    else:
+        return
+    raise MediaError(f"{name}: the shape {shape} {problem}.")
+
+
+def _remedy(shape: tuple[int, ...], dimensions: int) -> str:
+    if len(shape) == 4 and shape[0] == 3:
+        return "If it is (3, T, H, W), swap its first two axes"
+    if len(shape) == 3 and dimensions == 4 and 3 in (shape[0], shape[2]):
+        return "Pass one image without Clip"
+    return "Convert it to RGB" if 2 <= len(shape) <= 4 else "Reshape it"
+
+
+def array_pixels(name: str, frame: Any) -> Pixels:
+    """One frame as uint8 (H, W, 3). It is a copy, since a camera may reuse its buffer."""
+    _check_layout(name, frame, 3)
+    is_channels_first = frame.shape[0] == 3
+    height, width = frame.shape[1:] if is_channels_first else frame.shape[:2]
+    check_size(name, width, height)
+
+    if hasattr(frame, "detach"):  # a torch tensor. NumPy has no bfloat16
+        frame = frame.detach().cpu()
+        frame = (frame.float() if frame.is_floating_point() else frame).numpy()
+    pixels = np.asarray(frame)
+    if pixels.dtype != np.uint8:
+        pixels = _to_levels(name, pixels)
+    return np.array(pixels.transpose(1, 2, 0) if is_channels_first else pixels, np.uint8, order="C")
+
+
+def _to_levels(name: str, floats: Any) -> Any:
+    """From 0..1 to 0..255. Values less than half a level outside that range are accepted as rounding errors."""
+    low, high = float(floats.min()), float(floats.max())
+    if not -0.5 < 255 * low <= 255 * high < 255.5:  # NaN is refused too
+        raise MediaError(
+            f"{name}: floats must be in the range from 0 to 1, and these run from {low:.4g} to {high:.4g}. "
+            "Pass pixels that are not normalised: divide by 255, or clamp what a resize pushed out of range."
+        )
+    return np.rint(floats.astype(np.float32) * 255)

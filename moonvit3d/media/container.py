@@ -16,7 +16,8 @@ from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
 
 from moonvit3d.errors import MediaError
-from moonvit3d.media.headers.dates import camcorder_date, tag_date
+from moonvit3d.media.dates import camcorder_date, tag_date
+from moonvit3d.media.headers.boxes import read_at
 from moonvit3d.media.headers.tracks import (
     Track,
     has_several_movies,
@@ -67,7 +68,7 @@ def open_container(file: BinaryIO, format_name: str | None = None) -> InputConta
 
 
 def _ogg_packets(packets: Iterable["Packet[Any]"], end: int) -> Iterator["Packet[Any]"]:
-    """With the times that Ogg means, and no empty ones. `end` is the time on the last page.
+    """Corrects the times of Ogg packets, and drops the empty ones. `end` is the time on the last page.
 
     A page states when its last frame ends. FFmpeg gives that time to the next packet, so after a pause a frame comes
     early by the whole pause. An empty packet repeats a frame, so it lengthens the packet before it.
@@ -93,14 +94,14 @@ class VideoContainer:
     def __init__(self, name: str, file: BinaryIO, format_name: str | None = None) -> None:
         self.name, self._file = name, file
         self.had_read_error = self.stopped_recording = self._clock_restarted = False
-        self.largest_key_packet: Packet[Any] | None = None  # of those that `spans` has passed
-        self.starts = array("d")  # of those that `spans` has passed
+        self.largest_key_packet: Packet[Any] | None = None  # among the packets that `spans` has seen
+        self.starts = array("d")  # the time of each of those packets
+        if is_encrypted_movie(file):
+            raise MediaError(f"{name}: is encrypted (DRM), so only its own player can show it. Use a plain copy.")
         try:
             self._container = open_container(file, format_name)
         except av.FFmpegError as error:
-            self._refuse_encryption()
-            file.seek(4)
-            if file.read(4) == b"ftyp":
+            if read_at(file, 4, 4) == b"ftyp":
                 raise MediaError(
                     f"{name}: is an MP4 or MOV whose index (moov) is missing or damaged, as when a recording or "
                     "download is cut short. Get a whole copy."
@@ -115,10 +116,6 @@ class VideoContainer:
     def close(self) -> None:
         self._container.close()
 
-    def _refuse_encryption(self) -> None:
-        if is_encrypted_movie(self._file):
-            raise MediaError(f"{self.name}: is encrypted (DRM), so only its own player can show it. Use a plain copy.")
-
     def _unreadable(self) -> MediaError:
         return MediaError(f"{self.name}: is not an image or video that can be read. Check that it opens in a player.")
 
@@ -126,12 +123,10 @@ class VideoContainer:
         self.format = self._container.format.name.partition(",")[0]
         if _NOT_VIDEO.fullmatch(self.format):
             raise self._unreadable()
-        if self.format == "mov":
-            self._refuse_encryption()
         streams = [s for s in self._container.streams.video if not s.disposition & Disposition.attached_pic]
         if not streams:
             raise MediaError(f"{self.name}: has no video stream, only audio or cover art. Pass a video or an image.")
-        # The first of the best. Several tracks can be flagged as default, and one of them can be a poster.
+        # Several tracks can be flagged as default, and one can be a poster. Among equals, `max` takes the first.
         self.stream: VideoStream = max(streams, key=lambda s: (Disposition.default in s.disposition, s.frames != 1))
         if self.stream.codec_context is None:
             raise MediaError(f"{self.name}: there is no decoder for its video codec. Re-encode it as H.264.")
@@ -152,7 +147,7 @@ class VideoContainer:
         return Track()
 
     def creation_date(self, key_packet: bytes) -> datetime | None:
-        """What the camera wrote comes first: it has the local time, and survives a change of container."""
+        """A date in the stream comes first, since it has the local time and survives a change of container."""
         tags = {key.lower(): value for key, value in (self.stream.metadata | self._container.metadata).items()}
         in_stream = camcorder_date(self.stream.codec_context.name, key_packet)
         has_boxes = self.format == "mov" and "com.apple.quicktime.creationdate" not in tags
@@ -181,7 +176,7 @@ class VideoContainer:
         return has_several_movies(self._file) if self.format == "mov" else self._clock_restarted
 
     def _watch_clock(self, packets: Iterable["Packet[Any]"]) -> Iterator["Packet[Any]"]:
-        """Notes a restart. Flags the packet after damage in Matroska, which FFmpeg skips to the next cluster."""
+        """Notes if the clock restarts. In Matroska, FFmpeg skips damage silently, so this flags the next packet."""
         latest, position = None, None
         for packet in packets:
             if packet.pts is not None:
@@ -230,12 +225,9 @@ class VideoContainer:
                 self.seek(math.ceil(declared / self.tick))
                 self.largest_key_packet = None
                 start, end = max(self.spans(self.packets()), default=(0, None))
-                # MP4 lists durations in decoding order, so the last frame can have that of a pause before it.
-                if (
-                    self.format == "mov"
-                    and end
-                    and self.seconds(start) < declared < self.seconds(end) - TRUNCATION_SECONDS
-                ):
+                # MP4 lists durations in decoding order, so the last frame can get the length of an earlier pause.
+                overshoots = end and self.seconds(start) < declared < self.seconds(end) - TRUNCATION_SECONDS
+                if overshoots and self.format == "mov":
                     end = round(declared / self.tick)
             except av.FFmpegError:
                 pass  # the index points past the end of the file
@@ -255,7 +247,7 @@ class VideoContainer:
         return end
 
     def has_gap_in_index(self, start: int, end: int, seconds: float) -> bool:
-        """After `find_end`. If the index has no gap this long, then neither have the frames."""
+        """Call it after `find_end`. If the index has no gap this long, no frame is held for that long."""
         entries, step = self.stream.index_entries, int(seconds / self.tick)
         while start + step < end:
             found = entries.search_timestamp(start + step, any_frame=True)
@@ -265,7 +257,7 @@ class VideoContainer:
         return False
 
     def _declared_end(self) -> float | None:
-        """In seconds. Other formats estimate their duration, or (ASF) pad it."""
+        """In seconds. None for formats that only estimate their duration or, as ASF does, pad it."""
         stream = self.stream
         if self.format == "mov" and stream.duration:
             return self.seconds((stream.start_time or 0) + stream.duration)
@@ -281,8 +273,7 @@ class VideoContainer:
     def _is_whole(self, declared: float) -> bool:
         """Video may stop early for good reasons: a last frame that is held, or audio that runs longer."""
         if self.format == "avi":  # dropped frames are empty packets, and only a whole file ends with its index
-            self._file.seek(4)
-            return int.from_bytes(self._file.read(4), "little") < self._file.seek(0, 2) < 2**30
+            return int.from_bytes(read_at(self._file, 4, 4), "little") < self._file.seek(0, 2) < 2**30
         self.seek(self.stream.start_time or 0)
         if self.format == "mov":
             return 0 < self.stream.frames <= sum(1 for _ in self.packets())

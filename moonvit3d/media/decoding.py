@@ -87,7 +87,7 @@ class Decoder:
         self._end, self._skipped = None, []
 
     def skipping(self, packets: Iterable["Packet[Any]"], times: Sequence[float]) -> Iterator["Packet[Any]"]:
-        """Has the codec pass over each frame that no other refers to, and that is on screen at none of these times."""
+        """Tells the codec to skip each frame that no other frame refers to and that none of these times shows."""
         packets = iter(packets)
         ahead = deque(islice(packets, _LOOK_AROUND))
         starts = deque((each.pts for each in ahead), maxlen=2 * _LOOK_AROUND)
@@ -107,7 +107,7 @@ class Decoder:
             yield packet
 
     def alone(self, key_packet: "Packet[Any]") -> Decoded | None:
-        """A key frame, without the packets around it."""
+        """Decodes a key frame without the packets around it."""
         self._codec.flush_buffers()
         self._end = None
         decoded = list(self.frames([key_packet]))
@@ -131,7 +131,7 @@ class Decoder:
             for frame in frames:
                 stamp = frame.dts if self._container.format == "avi" else frame.pts
                 start = (self._end or 0) if stamp is None else stamp
-                while self._skipped and self._skipped[0][0] <= start:  # they leave no gap
+                while self._skipped and self._skipped[0][0] <= start:  # a skipped frame is not a gap
                     skipped_start, skipped_end = heappop(self._skipped)
                     if self._end is not None and skipped_start < start:
                         self._end = max(self._end, skipped_end)

@@ -19,12 +19,12 @@ _MAX_FIRST_FRAME_ERROR = 8  # mean, in levels of 255; two right decoders differ 
 
 
 def is_video_reader(media: object) -> bool:
-    """Without importing decord."""
+    """It goes by the name of the class, so that decord need not be imported."""
     return any(cls.__name__ == "VideoReader" and cls.__module__.startswith("decord") for cls in type(media).__mro__)
 
 
 def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
-    """decord misreads many files without a word, so it is held to the container's times and to the first frame."""
+    """decord misreads many files silently, so its frame times and first frame are checked against PyAV's."""
     name = expected.name
     require_extra("decord", "decoder='decord'", MediaError)
     import decord
@@ -43,7 +43,7 @@ def open_with_decord(expected: "VideoSource", file: BinaryIO) -> Source:
         raise MediaError(f"{name}: decord gets its frames' times wrong. Use decoder='pyav'.")
     if expected.has_open_gop():
         raise MediaError(f"{name}: has open groups of pictures, where decord seeks wrongly. Use decoder='pyav'.")
-    (first,), (true_first,) = (each.frames_at([0.0], source.tolerance) for each in (source, expected))
+    (first,), (true_first,) = (each.frames_at([source.tolerance]) for each in (source, expected))
     if np.abs(first.astype(np.int16) - over_white(true_first)).mean() > _MAX_FIRST_FRAME_ERROR:
         raise MediaError(f"{name}: decord gets its colours or orientation wrong. Use decoder='pyav'.")
     source.duration, source.recorded, source.warnings = expected.duration, expected.recorded, expected.warnings
@@ -64,13 +64,11 @@ class DecordSource(Source):
         self.width, self.height = size or self._read([0]).shape[2:0:-1]
         check_size(name, self.width, self.height)
 
-    def frame_times(self) -> Sequence[float]:
+    def frame_times(self, keyframes_only: bool = False) -> Sequence[float]:
         return self._times
 
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
-        indices = (bisect_right(self._times, seconds + tolerance) - 1 for seconds in times)
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
+        indices = (bisect_right(self._times, seconds) - 1 for seconds in times)
         while batch := list(islice(indices, max(1, _BATCH_PIXELS // (self.width * self.height)))):
             yield from (scale_to(pixels, self.width, self.height) for pixels in self._read(batch))
 

@@ -12,7 +12,7 @@ from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags, to_srgb
 from moonvit3d.media.decoding import Decoded
 from moonvit3d.media.headers.boxes import Margins
-from moonvit3d.media.source import Pixels, check_size
+from moonvit3d.media.source import Pixels, Source, check_size
 
 # H.273 matrix coefficients.
 _USUAL_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)  # those that swscale converts
@@ -21,10 +21,10 @@ _YCGCO = (8, 16, 17)
 
 
 class Display:
-    """The first frame sets the orientation of all. Its crop and pixel shape hold for the frames of its size."""
+    """All frames get the first frame's orientation. Those of the same size also get its crop and pixel aspect."""
 
-    def __init__(self, name: str, first: VideoFrame, pixel_aspect: float, margins: Margins) -> None:
-        self._name = name
+    def __init__(self, source: Source, first: VideoFrame, pixel_aspect: float, margins: Margins) -> None:
+        self._name = source.name
         self._reformatter = VideoReformatter()
         self._peak_nits = _peak_nits(first)
         self.has_alpha = any(component.is_alpha for component in first.format.components)
@@ -39,9 +39,8 @@ class Display:
 
         self._stored_size, self._pixel_aspect, self._margins = (first.width, first.height), pixel_aspect, margins
         self.is_cropped = margins.box(*self._stored_size) != (0, 0, *self._stored_size)
-        self.problem = None  # to warn of
         if self._matrix_for(first) is Colorspace.ITU601:
-            self.problem = f"its colour matrix is tagged {first.colorspace}, which is unusable. It is read as BT.601."
+            source.warn(f"its colour matrix is tagged {first.colorspace}, which is unusable. It is read as BT.601.")
 
     def size_of(self, decoded: Decoded) -> tuple[int, int]:
         """Width and height on screen."""
@@ -104,7 +103,7 @@ class Display:
 
 
 def _shrink(pixels: Pixels, least_width: int, least_height: int) -> Pixels:
-    """Averages whole blocks. Scaling in swscale is a little faster, but moves vectors ten times as far."""
+    """Averages whole blocks. Scaling in swscale is a little faster, but changes embeddings ten times as much."""
     height, width = pixels.shape[:2]
     most = max(1, min(width // least_width, height // least_height))
     factor = next(each for each in range(most, 0, -1) if width % each == height % each == 0)

@@ -26,7 +26,7 @@ _VIDEOS = """
 READABLE_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_IMAGES} {_CAMERA_RAW} {_VIDEOS}".split())
 _SHARED_SUFFIXES = (".ts", ".mts", ".mod")  # also those of text: TypeScript, go.mod
 
-# A camera's small copy of a video has the original's name, but for GoPro's and Insta360's prefix and lens number.
+# A proxy is a camera's small copy of a video. It has the same name, except for GoPro's and Insta360's prefixes.
 _PROXY_NAME = re.compile(r"g[lxhs](\w{6})|(pro_)?(?:lrv|vid)_(\d+_\d+)_\d\d_(\d+)")
 _ORIGINAL_SUFFIXES = (".mp4", ".mov", ".insv")
 
@@ -77,7 +77,7 @@ class Found:
 def find_media(roots: Collection[str], is_left_out: Callable[[str, str], bool] = lambda path, real: False) -> Found:
     """A file that is named is always tried. In folders, hidden entries, other suffixes and proxies are passed over.
 
-    Links are followed, last, and whatever is reached twice counts once, so a file is known by its own name.
+    A file that is reached twice counts once. Links are followed last, so that it is listed under its own name.
     """
     found, seen, named, proxies = Found(), set[str](), set(roots), set[str]()
     waiting = deque((root, os.path.realpath(root)) for root in roots)

@@ -42,7 +42,7 @@ MAX_CANVAS_PIXELS = 2**25  # 8K video
 MAX_ANIMATION_PIXELS = 2**34  # 8,285 frames of 1080p
 
 _DRAFT_MARGIN = 2  # a JPEG is decoded at no less than this many times the size that it is shrunk to
-_PREVIEW_SIDE = 1024  # a camera's preview is good enough from this length, or from half of the sensor's
+_PREVIEW_SIDE = 1024  # a RAW file's preview is used if its long side reaches this, or half of the sensor's
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a HEIC or TIFF with several pictures is no video
 _KEPT_TAGS = "moonvit3d_colour_tags"  # a key of `Image.info`
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
@@ -54,7 +54,7 @@ _pillow_limit_lock = threading.Lock()
 
 
 def _open_webp(file: BinaryIO) -> Image.Image:
-    """This class applies Pillow's limit itself, so that is raised to ours while it opens a picture over it."""
+    """Pillow's WebP class checks Pillow's limit itself, so we raise that limit while it opens a larger picture."""
     with suppress(Image.DecompressionBombError):
         return WebPImageFile(file)
     with _pillow_limit_lock:
@@ -130,7 +130,7 @@ def _open_as(kind: str, name: str, file: BinaryIO) -> tuple[Image.Image, Header]
 
 
 def _open_raw(name: str, file: BinaryIO) -> Source:
-    """The camera's own rendering where the file holds one that is large enough; else it is developed now."""
+    """Uses the camera's embedded preview if that is large enough, and otherwise develops the sensor's data."""
     require_extra("raw", f"{name}: reading camera RAW", MediaError)
     import rawpy
 
@@ -161,7 +161,7 @@ def _open_raw(name: str, file: BinaryIO) -> Source:
 
 
 def _with_info(header: Header, image: Image.Image) -> Header:
-    """Completed from what Pillow has read."""
+    """Fills in what the header lacks from the metadata that Pillow has read."""
 
     def text(key: str) -> bytes:
         value = image.info.get(key)
@@ -176,7 +176,7 @@ def _with_info(header: Header, image: Image.Image) -> Header:
 
 
 def _pil_header(name: str, image: Image.Image) -> Header:
-    """Of an image that the caller opened: what Pillow leaves out, or would find only by decoding."""
+    """For an image that the caller opened, reads the metadata that Pillow leaves out or finds only by decoding."""
     header = Header()
     file: Any = getattr(image, "fp", None)
     if getattr(image, "tile", None) and (file is None or getattr(file, "closed", False)):
@@ -241,15 +241,13 @@ class ImageSource(Source):
     def verify(self) -> None:
         _ = self.picture
 
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
         return (self.picture.to_array() for _ in times)
 
 
 def _allocate(jpeg: JpegImageFile) -> None:
-    """With Pillow's own memory, page faults are a third of a photo's decoding time. NumPy asks for huge pages."""
-    if jpeg.mode == "RGB" and jpeg.tile:  # without a scan, Pillow would take the memory for the picture
+    """Gives Pillow NumPy's memory, which has huge pages. Otherwise page faults take a third of the decoding time."""
+    if jpeg.mode == "RGB" and jpeg.tile:  # if the JPEG has no scan, Pillow would return this memory as the picture
         memory, layout = np.zeros((jpeg.height, jpeg.width, 4), np.uint8), ("RGB", 4 * jpeg.width, 1)
         jpeg.im = Image.core.map_buffer(memory, jpeg.size, "raw", 0, layout)  # type: ignore[attr-defined]
 
@@ -267,7 +265,7 @@ def _decode(name: str, image: Image.Image) -> Image.Image:
 
 
 def _decode_without_end_marker(image: JpegImageFile) -> Image.Image | None:
-    """None if pixels are missing too.
+    """Decodes a JPEG that lacks its end marker. Gives None if pixels are missing too.
 
     libjpeg fills in missing data with zeros once it meets an end marker, and Pillow hides its warning. So the JPEG is
     decoded with other bytes before the marker as well: if no pixel changes, the decoder had all that it needed.
@@ -316,17 +314,15 @@ class AnimationSource(Source):
         self.width, self.height = shown_size(image.size, self._header)
         self.recorded, self.edited = self._header.exif.captured, self._header.exif.edited
 
-    def frame_times(self) -> Sequence[float]:
+    def frame_times(self, keyframes_only: bool = False) -> Sequence[float]:
         return self._times
 
     def verify(self) -> None:
-        next(self.frames_at([0.0], 0.0))
+        next(self.frames_at([0.0]))
 
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
         for seconds in times:
-            index = self._first + bisect_right(self._times, seconds + tolerance) - 1
+            index = self._first + bisect_right(self._times, seconds) - 1
             with translating_errors(self.name):
                 if index < self._image.tell():
                     self._image.seek(0)

@@ -33,7 +33,8 @@ class JoinedClock:
 
         step = 0 if self._last_dts is None else packet.dts - self._last_dts
         gap = packet.pts + self._offset - self._end
-        # A join moves both clocks at once. A pause among B-frames moves one first, and a slide show has only jumps.
+        # At a join, pts and dts jump together after a steady step. At a pause among B-frames, one jumps before the
+        # other, and a slide show has no steady steps.
         is_jump = self._was_steady and min(step, gap) > self._max_step
         if is_jump:
             self.jumps.append((self._end, gap))

@@ -1,36 +1,39 @@
-"""Tells what an input is, by its type and content, and opens it."""
+"""Opens an input of any kind, which it recognises by type and content, and reads its frames."""
 
 import io
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from moonvit3d._utils.checks import require_choice
 from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d.errors import MediaError
-from moonvit3d.media.arrays import array_pixels
-from moonvit3d.media.clip import Clip, ClipSource
+from moonvit3d.media.clip import Clip, ClipSource, array_pixels
 from moonvit3d.media.decord_video import DecordSource, is_video_reader, open_with_decord
 from moonvit3d.media.files import open_path, translating_os_errors
 from moonvit3d.media.headers.images import JoinedJpegs
 from moonvit3d.media.image import ImageSource, open_image
-from moonvit3d.media.source import Source
+from moonvit3d.media.schedule import make_schedule, sample_frames
+from moonvit3d.media.source import DEFAULT_FPS, Pixels, Source, over_white
 from moonvit3d.media.workers import IsolatedSource, is_isolated
+from moonvit3d.sampling import Sampling, sampling_or_default
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class VideoReader(Protocol):
-    """What is used of a `decord.VideoReader`."""
+    """Stands for `decord.VideoReader` in annotations."""
 
     def get_batch(self, indices: list[int]) -> Any: ...
 
@@ -42,6 +45,41 @@ Media: TypeAlias = (
 )
 DECODERS = ("pyav", "decord")
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|(<\?xml[^>]*>\s*)?<MPD)")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    pixels: Pixels  # uint8 (H, W, 3)
+    seconds: float
+
+    def __repr__(self) -> str:
+        return f"Frame(pixels={self.pixels.shape}, seconds={self.seconds:g})"
+
+
+def read_frames(
+    media: Media, sampling: Sampling | None = None, *, decoder: str = "pyav"
+) -> Generator[Frame, None, None]:
+    """Lazily yield the sampled frames, upright and in sRGB, at their own size.
+
+    Args:
+        media: An image or a video.
+        sampling: Only the options that choose times apply. The default is 2 frames per second. A frame that
+            stays on screen for over 45 s comes once.
+        decoder: "pyav" or "decord".
+
+    Yields:
+        Frames with `.pixels`, uint8 (H, W, 3), and `.seconds`.
+
+    Raises:
+        MediaError: The input cannot be read, or is over a limit.
+    """
+    with open_media(media, decoder) as source:
+        schedule = make_schedule(source, sampling_or_default(sampling), DEFAULT_FPS)
+        for sample, pixels in sample_frames(source, schedule):
+            # The caller owns the array. A video's frame may be shown again, so it is copied.
+            shown = over_white(pixels)
+            owned = np.require(shown, requirements=["C", "W"]) if source.is_image else shown.copy()
+            yield Frame(owned, schedule.seconds(sample))
 
 
 @contextmanager
@@ -84,7 +122,7 @@ def _open(media: Any, decoder: str, stack: ExitStack) -> Source:
 
 
 def can_reopen(media: Media) -> bool:
-    """False for a pipe and for a Clip of unknown length, which opening uses up."""
+    """False for a pipe and for a Clip of unknown length, which can be read only once."""
     if isinstance(media, Clip):
         return hasattr(media.frames, "__len__") and not isinstance(media.frames, Iterator)
     return not hasattr(media, "read") or (hasattr(media, "seekable") and media.seekable())

@@ -19,68 +19,72 @@ import psutil
 
 from moonvit3d._utils.memory import available_bytes, usable_cpus
 from moonvit3d._utils.processes import after_fork, guardian, receive, start_child
-from moonvit3d.media.child import TICK_SECONDS, Key, serve
+from moonvit3d.media.child import TICK_SECONDS, serve
 
-MAX_CHILD_BYTES = 8 * 2**30  # twice what the largest image that is allowed takes
-_LARGE_CHILD_BYTES = 2**29  # such a child is ended when memory runs short, or once it has no file open
+MAX_CHILD_BYTES = 8 * 2**30  # twice what the largest allowed image takes
+_LARGE_CHILD_BYTES = 2**29  # a larger child is ended when memory runs short, or once it has no file open
 _MIN_SIZE, _MAX_SIZE = 2, 8
 _SLOW_CALL_SECONDS = 1.0
-_MAX_MOVES = 2  # a call that has been behind so many slow ones gets a child of its own
+_MAX_MOVES = 2  # a caller that has waited behind this many slow calls gets a child of its own
 
 
 class ChildLostError(Exception):
-    """The message gives the cause, and follows a file's name."""
+    """A call did not finish. The message gives the cause, and is worded to follow a file's name."""
 
     def __init__(self, cause: str, *, is_certain: bool = True) -> None:
         super().__init__(cause)
-        self.is_certain = is_certain  # that the file in the call is at fault, and not another in the same child
+        self.is_certain = is_certain  # False if another file in the same child may be to blame
 
 
 class Child:
-    """The parent's end of a child. While it waits for an answer, it watches the child's time and memory."""
+    """The parent's end of a child. While it waits for a reply, it watches the child's progress and memory."""
 
-    stall_seconds = 60  # the limit on time without an answer, and without reading on in the file
+    stall_seconds = 60  # how long a call may go on without a reply and without reading further in its file
 
     def __init__(self) -> None:
-        self.open: dict[Key, int] = {}  # its files and streams, each with the number of items that it has given
-        self.unwanted: set[Key] = set()  # those to close once it is free
-        self.queue: deque[object] = deque()  # the callers. The first has the turn
-        self.check_cancelled: Callable[[], None] = _never_cancelled
-        self.call_began = math.inf
-        self.is_in_call = self.is_ready = self.is_ended = False  # the first stays set if a call is cut short
+        self.files: dict[int, dict[int, int]] = {}  # for each open file, how many items each of its streams has given
+        self.unwanted: set[int] = set()  # the files to close after the present call
+        self.queue: deque[object] = deque()  # a ticket for each caller. Only the first may call
+        self.is_ready = self.is_ended = False
+        self._call_began = math.inf
         self._process, self.connection = start_child(serve)
         self._usage = psutil.Process(self._process.pid)
 
     @property
     def is_slow(self) -> bool:
-        return time.monotonic() - self.call_began > _SLOW_CALL_SECONDS
+        return time.monotonic() - self._call_began > _SLOW_CALL_SECONDS
 
     def wait_until_ready(self) -> None:
-        """Its start is no file's fault, and does not count as a slow call."""
         try:
-            pid, _ = self.call("process_id")
-            self._usage = psutil.Process(pid)
-        except (ChildLostError, psutil.NoSuchProcess) as error:
+            self._usage = psutil.Process(self._wait_for_reply(lambda: None))
+        except (ChildLostError, OSError, EOFError, psutil.NoSuchProcess) as error:
+            self.end()
             raise RuntimeError(f"A process for decoding could not be started with {sys.executable}.") from error
-        guardian.watch(pid)
+        guardian.watch(self._usage.pid)
         self.is_ready = True
 
-    def call(self, *request: Any) -> tuple[Any, list[Warning]]:
-        """Call a method of the session in `child.py`. Gives its result or its `MediaError`, and its warnings."""
-        self.is_in_call, self.call_began = True, time.monotonic() if self.is_ready else math.inf
-        self._check()
+    def call(self, *request: Any, check_cancelled: Callable[[], None] = lambda: None) -> Any:
+        """Makes a call as `child.py` describes it, and gives the reply. A call that is cut short ends the child."""
+        self._call_began = time.monotonic()
         try:
             self.connection.send(request)
-            while (reply := self._receive()) is None:  # it tells of progress
-                self.check_cancelled()
-                self._check()
+            return self._wait_for_reply(check_cancelled)
         except (OSError, EOFError):
             status = self.end()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             message = f"crashed the decoder ({cause}). Re-encode it, or leave it out."
             raise ChildLostError(message, is_certain=False) from None
-        self.is_in_call, self.call_began = False, math.inf
-        return tuple(reply)
+        except BaseException:
+            self.end()
+            raise
+        finally:
+            self._call_began = math.inf
+
+    def close_unwanted(self) -> None:
+        with suppress(ChildLostError):
+            while self.unwanted and not self.is_ended:
+                self.files.pop(file := self.unwanted.pop(), None)
+                self.call(file, "close")
 
     def end(self) -> int:
         self.is_ended = True
@@ -88,29 +92,30 @@ class Child:
         self.connection.close()
         return self._process.wait()
 
-    def _receive(self) -> Any:
-        for _ in range(round(self.stall_seconds / TICK_SECONDS)):  # not by the clock, which runs on during Ctrl-Z
-            if self.connection.poll(TICK_SECONDS):
-                return receive(self.connection)
-            self.check_cancelled()
-            self._check()
-        raise ChildLostError(f"the decoder made no progress for {self.stall_seconds} s. Re-encode it.")
-
-    def _check(self) -> None:
-        used = self.resident_bytes()
-        if used > MAX_CHILD_BYTES or (used > _LARGE_CHILD_BYTES and available_bytes() < _LARGE_CHILD_BYTES / 2):
-            limit = f"the limit of {MAX_CHILD_BYTES / 2**30:g} GiB" if used > MAX_CHILD_BYTES else "what is free"
-            message = f"decoding it takes more memory than {limit}. Scale it down, or leave it out."
-            raise ChildLostError(message, is_certain=len({key.file for key in list(self.open)}) <= 1)
-
     def resident_bytes(self) -> int:
         with suppress(psutil.NoSuchProcess):
             return int(self._usage.memory_info().rss)
         return 0
 
+    def _wait_for_reply(self, check_cancelled: Callable[[], None]) -> Any:
+        silent_ticks = 0  # counted instead of reading the clock, which runs on during Ctrl-Z
+        while silent_ticks * TICK_SECONDS < self.stall_seconds:
+            self._check_memory()
+            if not self.connection.poll(TICK_SECONDS):
+                silent_ticks += 1
+            elif (reply := receive(self.connection)) is None:  # the child is making progress
+                silent_ticks = 0
+            else:
+                return reply
+            check_cancelled()
+        raise ChildLostError(f"the decoder made no progress for {self.stall_seconds} s. Re-encode it.")
 
-def _never_cancelled() -> None:
-    pass
+    def _check_memory(self) -> None:
+        used = self.resident_bytes()
+        if used > MAX_CHILD_BYTES or (used > _LARGE_CHILD_BYTES and available_bytes() < _LARGE_CHILD_BYTES / 2):
+            limit = f"the limit of {MAX_CHILD_BYTES / 2**30:g} GiB" if used > MAX_CHILD_BYTES else "what is free"
+            message = f"decoding it takes more memory than {limit}. Scale it down, or leave it out."
+            raise ChildLostError(message, is_certain=len(self.files) <= 1)
 
 
 class Pool:
@@ -122,7 +127,7 @@ class Pool:
 
     @contextmanager
     def turn(self, own: Child | None, check_cancelled: Callable[[], None], *, alone: bool = False) -> Iterator[Child]:
-        """Waits for the child that has the caller's file open, or else for another. With `alone`, it is a new one."""
+        """Waits until a child is free: `own`, unless that is slow or has ended. With `alone`, it is a new child."""
         ticket, moves = object(), 0
         with self._changed:
             child = self._start() if alone else own or self._choose()
@@ -132,7 +137,7 @@ class Pool:
                 while child.is_ended or child.queue[0] is not ticket:
                     check_cancelled()
                     if child.is_ended or child.is_slow:
-                        moves += not child.is_ended
+                        moves += child.is_slow
                         other = self._choose() if moves < _MAX_MOVES else self._start()
                         child.queue.remove(ticket)
                         (child := other).queue.append(ticket)
@@ -141,26 +146,36 @@ class Pool:
             if not child.is_ready:
                 child.wait_until_ready()
             check_cancelled()
-            child.check_cancelled = check_cancelled
             yield child
         finally:
             self._leave(child, ticket)
 
-    def close(self, is_unwanted: Callable[[Key], bool]) -> None:
-        """Closes those files and streams: at once in a child that is free, and else after its present call."""
+    def close(self, file: int) -> None:
+        """Closes the file wherever it is open: at once in a free child, and in a busy one after the present call."""
         for child in list(self.children):
-            with self._changed:
-                child.unwanted.update(filter(is_unwanted, list(child.open)))
-                if child.queue or not child.unwanted:
-                    continue
-                child.queue.append(ticket := object())
-            self._leave(child, ticket)
+            if file in child.files:
+                child.unwanted.add(file)
+                self._close_unwanted_if_free(child)
+
+    def end(self) -> None:
+        """Ends the children that have no caller."""
+        with self._changed:
+            for child in [each for each in self.children if not each.queue]:
+                self.children.discard(child)
+                child.end()
+
+    def forget(self) -> None:
+        """After a fork, the children belong to the other process."""
+        for child in self.children:
+            child.is_ended = True
+            child.connection.close()
+        self.children, self._shared, self._changed = set(), [], threading.Condition()
 
     def _choose(self) -> Child:
-        """The least busy. A slow child loses its place only if there is no free one."""
+        """An unused child, else a new one if the pool has room, else the least busy. Slow ones leave to make room."""
         prompt = [child for child in self._shared if not (child.is_ended or child.is_slow)]
-        child = min(prompt, key=lambda each: (len(each.queue), len(each.open)), default=None)
-        if child is None or ((child.queue or child.open) and len(prompt) < self.size):
+        child = min(prompt, key=lambda each: (len(each.queue), len(each.files)), default=None)
+        if child is None or ((child.queue or child.files) and len(prompt) < self.size):
             self._shared = [*prompt, child := self._start()]
         return child
 
@@ -169,46 +184,26 @@ class Pool:
         return child
 
     def _leave(self, child: Child, ticket: object) -> None:
-        """A caller that had the turn first closes what is unwanted. A child whose call was cut short is ended."""
-        child_was_ours = child.queue[0] is ticket
         try:
-            if child_was_ours:
-                self._close_unwanted(child)
+            if child.queue[0] is ticket:
+                child.close_unwanted()
         finally:
             with self._changed:
                 child.queue.remove(ticket)
-                is_idle = not (child.open or child.queue)
-                is_needless = is_idle and (child not in self._shared or child.resident_bytes() > _LARGE_CHILD_BYTES)
-                if is_needless or (child_was_ours and child.is_in_call):
-                    self.children.discard(child)
+                is_unused = not (child.files or child.queue or child.is_ended)
+                if is_unused and (child not in self._shared or child.resident_bytes() > _LARGE_CHILD_BYTES):
                     child.end()
+                if child.is_ended:
+                    self.children.discard(child)
                 self._changed.notify_all()
-        if child.unwanted and not child.is_ended:  # more came meanwhile
-            self.close(lambda key: False)
+        self._close_unwanted_if_free(child)  # another thread may have closed a file in the meantime
 
-    def _close_unwanted(self, child: Child) -> None:
-        child.check_cancelled = _never_cancelled
-        if child.unwanted and not (child.is_in_call or child.is_ended):
-            with self._changed:
-                keys = {key for key in child.open if child.unwanted & {key, Key(key.file)}}
-                child.unwanted = set()
-                child.open = {key: done for key, done in child.open.items() if key not in keys}
-            with suppress(ChildLostError):
-                child.call("close", keys)
-
-    def end(self) -> None:
-        """Ends the children that are in no call."""
+    def _close_unwanted_if_free(self, child: Child) -> None:
         with self._changed:
-            for child in [each for each in self.children if not each.queue]:
-                self.children.discard(child)
-                child.end()
-
-    def forget(self) -> None:
-        """After a fork: the children are the other process's."""
-        for child in self.children:
-            child.is_ended = True
-            child.connection.close()
-        self.children, self._shared, self._changed = set(), [], threading.Condition()
+            if child.queue or child.is_ended or not child.unwanted:
+                return
+            child.queue.append(ticket := object())
+        self._leave(child, ticket)
 
 
 pool = Pool()

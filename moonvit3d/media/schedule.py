@@ -1,15 +1,15 @@
-"""When an input is sampled. `plan` and the encoder share this, which is why they agree."""
+"""Chooses the times at which an input is sampled. `plan` and the encoder share this, which is why they agree."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, groupby
+from itertools import count, groupby, tee
 
 import numpy as np
 
 from moonvit3d.errors import MediaError
-from moonvit3d.media.source import MAX_SAMPLES, Source
+from moonvit3d.media.source import EXACT_TOLERANCE, MAX_SAMPLES, Pixels, Shortcuts, Source
 from moonvit3d.sampling import Sampling
 
 _MAX_TICKS = 2**53  # floats count exactly up to here
@@ -19,27 +19,38 @@ _MAX_TICKS = 2**53  # floats count exactly up to here
 class Schedule:
     """Sample k stands for the time from `seconds(k)` to `seconds(k + 1)`.
 
-    By the clock, samples lie on ticks that are `1 / fps` apart. Of the ticks that show one held frame, only the first
-    is a sample, and it lasts until the frame is replaced.
+    With `fps`, samples lie on ticks that are `1 / fps` apart. If several ticks show one held frame, only the first is
+    a sample, and it lasts until the frame is replaced. Without `fps`, samples lie at `edges`.
     """
 
     samples: int | None  # None for an iterable of unknown length
     span: float | None  # the length of the sampled range, in seconds
     tolerance: float
-    fps: float | None = None  # by the clock, from `start`...
+    fps: float | None = None
     start: float = 0.0
-    edges: tuple[float, ...] = ()  # ...or at the times of chosen frames, followed by the end of the range
+    edges: tuple[float, ...] = ()  # the times of the chosen frames, and then the end of the range
     keyframes_only: bool = False
     held: tuple[int, ...] = ()  # the samples that show a held frame
-    skipped: tuple[int, ...] = (0,)  # the ticks that are left out in all: before those, and after each of them
+    skipped: tuple[int, ...] = (0,)  # entry k is how many ticks the first k held frames leave out together
 
     def seconds(self, sample: int) -> float:
         if self.fps is None:
             return self.edges[sample]
         return self.start + (sample + self.skipped[bisect_left(self.held, sample)]) / self.fps
 
-    def indices(self) -> Iterator[int]:
-        return count() if self.samples is None else iter(range(self.samples))
+
+def sample_frames(
+    source: Source, schedule: Schedule, samples: Iterable[int] | None = None, least_size: tuple[int, int] | None = None
+) -> Iterator[tuple[int, Pixels]]:
+    """Each of these samples, by default all, with its frame. A frame may still have transparency."""
+    if samples is None:
+        samples = count() if schedule.samples is None else range(schedule.samples)
+    numbers, to_look_up = tee(samples)
+    times, pixels = (schedule.seconds(sample) + schedule.tolerance for sample in to_look_up), None
+    for pixels in source.frames_at(times, Shortcuts(least_size, schedule.keyframes_only)):
+        yield next(numbers), pixels
+    if pixels is None:
+        raise MediaError(f"{source.name}: ended before start_seconds ({schedule.start:g}). Start earlier.")
 
 
 def make_schedule(source: Source, sampling: Sampling, default_fps: float) -> Schedule:
@@ -70,7 +81,7 @@ def by_clock(source: Source, start: float, span: float, fps: float) -> Schedule:
     ticks = range(max(1, math.ceil((span - source.tolerance) * fps)))
 
     def first_tick_to_show(seconds: float) -> int:
-        """By the same arithmetic as the sources use, so that a tie is broken the same way."""
+        """It uses the same arithmetic as `sample_frames`, so that both break a tie the same way."""
         return bisect_left(ticks, seconds, key=lambda tick: start + tick / fps + source.tolerance)
 
     held, skipped = [], [0]
@@ -91,7 +102,7 @@ def _by_index(source: Source, sampling: Sampling, fps: float) -> Schedule:
     """Evenly from the first frame of the range to its last, rounding halves to even as Moonshot does."""
     assert source.duration is not None
     start, end = sampling.start_seconds or 0.0, min(sampling.end_seconds or math.inf, source.duration)
-    times, wanted = source.keyframe_times() if sampling.keyframes_only else source.frame_times(), sampling.num_frames
+    times, wanted = source.frame_times(sampling.keyframes_only), sampling.num_frames
     if wanted is None:  # in some codecs every frame is a key frame, so keep the first of each sampling interval
         times = [next(same) for _, same in groupby(times, lambda seconds: int((seconds + source.tolerance) * fps))]
         wanted = len(times)
@@ -102,8 +113,7 @@ def _by_index(source: Source, sampling: Sampling, fps: float) -> Schedule:
         raise MediaError(f"{source.name}: {samples:,} frames is over the limit of {MAX_SAMPLES:,}. Lower num_frames.")
     chosen = first + np.linspace(0, last - first, samples).round().astype(int)
     edges = (*(float(times[index]) for index in chosen), end)
-    exact = 1e-7  # the times are the frames' own
-    return Schedule(samples, end - start, exact, edges=edges, keyframes_only=sampling.keyframes_only)
+    return Schedule(samples, end - start, EXACT_TOLERANCE, edges=edges, keyframes_only=sampling.keyframes_only)
 
 
 def clock(seconds: float) -> str:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.media.sidecars import sidecar_date
+from moonvit3d.media.dates import sidecar_date
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), or (H, W, 4) until the transparency has been blended away
 
@@ -21,7 +22,8 @@ DEFAULT_FPS = 2.0  # where there is no model to set the rate
 MAX_PIXELS = 2**28  # above a 200-megapixel phone photo
 MAX_SIDE = 1_000_000  # resizing takes memory for each row and column
 MAX_SAMPLES = 2_000_000  # 11 days at 2 frames per second
-HOLD_SECONDS = 45  # a frame that lasts longer is sampled once, as at a frame a minute
+HOLD_SECONDS = 45  # a frame that stays on screen for longer is sampled only once
+EXACT_TOLERANCE = 1e-7  # in seconds, for times that are the frames' own and need only allow for rounding
 _SHAPE_TOLERANCE = 0.02
 pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it for its requests
 
@@ -37,7 +39,7 @@ class Strip(NamedTuple):
 class Shortcuts(NamedTuple):
     """What a source may do to be faster."""
 
-    least_size: tuple[int, int] | None = None  # it may shrink a frame, as long as both width and height reach this
+    least_size: tuple[int, int] | None = None  # it may shrink a frame, but not below this width and height
     keyframes_only: bool = False  # each time is that of a key frame
 
 
@@ -51,42 +53,33 @@ class Source(ABC):
     duration: float | None = 0.0  # when the last frame ends; None for an iterable of unknown length
     holds: tuple[tuple[float, float], ...] = ()  # the start and end of each frame that lasts over HOLD_SECONDS
     path: Path | None = None  # if it was opened by its path
-    recorded: datetime | None = None  # as the file itself says
-    edited: datetime | None = None  # the same for its last change
+    recorded: datetime | None = None  # the capture date that the file states
+    edited: datetime | None = None  # the date of its last edit that the file states
     digest: bytes | None = None  # of its content, if whoever opened it knows
-    own_fps: float | None = None  # set where every frame is used by default
+    own_fps: float | None = None  # a Clip's rate, at which it is sampled by default
     tolerance = 0.002  # a frame counts as on screen this early, because Matroska rounds to milliseconds
     warnings: tuple[str, ...] = ()  # the messages of `warn` so far
     _is_quiet = True  # until `issue_warnings`
 
-    @property
+    @cached_property
     def captured(self) -> datetime | None:
-        """When it was recorded: by the file, else by a sidecar, else the last edit that the file notes.
-
-        It has the camera's offset where that is known, and is naive where only the camera's clock is.
-        """
+        """The capture date in the file, else in a sidecar, else the date of the last edit. See `dates.py`."""
         return self.recorded or (self.path and sidecar_date(self.path)) or self.edited
 
     @abstractmethod
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
-        """The frame on screen at each of these rising times. Only an input of unknown length may run out first.
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
+        """The frame on screen at each of these increasing times. Only an input of unknown length may run out early.
 
-        Where a video changes its size, so do its frames. A frame that is shown again may be the same array.
+        Frames can differ in size. A frame that is shown again may be the same array.
         """
 
     def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
-        """A still image from top to bottom. Told the (width, height) that it will be shrunk to, it may come smaller."""
+        """A still image from top to bottom. Given the (width, height) that it will be shrunk to, it may be smaller."""
         raise NotImplementedError
 
-    def frame_times(self) -> Sequence[float]:
-        """When each frame appears, in order."""
+    def frame_times(self, keyframes_only: bool = False) -> Sequence[float]:
+        """When each frame appears, in order. With `keyframes_only`, just those that can be decoded alone."""
         return [0.0]
-
-    def keyframe_times(self) -> Sequence[float]:
-        """The same, for the frames that can be decoded alone."""
-        return self.frame_times()
 
     def assume_fps(self, fps: float) -> None:  # noqa: B027 (files have their own times)
         """Give frames that came without a rate this one. The first call decides."""
@@ -103,12 +96,12 @@ class Source(ABC):
                     warnings.warn(message, MediaWarning, stacklevel=3)
 
     def issue_warnings(self) -> None:
-        """Those that were kept while it was opened, and from now on each as it comes."""
+        """Issue the warnings that were kept while it was being opened, and from now on each new one at once."""
         kept, self.warnings, self._is_quiet = self.warnings, (), False
         self.add_warnings(kept)
 
     def verify(self) -> None:  # noqa: B027 (most inputs are checked as they are opened)
-        """Raise now what would stop the first frame from being read."""
+        """Raise a `MediaError` now if the first frame cannot be read."""
 
 
 def find_holds(frame_times: ArrayLike, duration: float) -> tuple[tuple[float, float], ...]:
@@ -126,7 +119,7 @@ def check_size(name: str, width: int, height: int) -> None:
 
 
 def decoder_options() -> dict[str, str]:
-    """Keeps FFmpeg from a frame far over the limit, which can come in the middle of a video. It counts its padding."""
+    """Stops FFmpeg from allocating a frame far over the limit in mid-video. The factor allows for FFmpeg's padding."""
     return {"max_pixels": str(2 * max(pixel_limit.get(), 2**20))}
 
 
@@ -151,6 +144,11 @@ def letterbox(pixels: Pixels, width: int, height: int) -> Pixels:
     if (rows + below) * (columns + beside) > 4 * max(rows * columns, width * height):  # a sliver: shrink it first
         return letterbox(scale_to(pixels, max(1, columns // 2), max(1, rows // 2)), width, height)
     return np.pad(over_white(pixels), ((below // 2, below - below // 2), (beside // 2, beside - beside // 2), (0, 0)))
+
+
+def fit_inside(pixels: Pixels, width: int, height: int) -> Pixels:
+    """Scales a frame to exactly this size, with black bars if it has another shape."""
+    return scale_to(letterbox(pixels, width, height), width, height)
 
 
 def scale_to(pixels: Pixels, width: int, height: int) -> Pixels:

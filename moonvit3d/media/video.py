@@ -18,7 +18,7 @@ from moonvit3d.media.decoding import Damage, Decoded, Decoder, declares_alpha
 from moonvit3d.media.display import Display
 from moonvit3d.media.files import translating_os_errors
 from moonvit3d.media.schedule import clock
-from moonvit3d.media.source import HOLD_SECONDS, Pixels, Shortcuts, Source, find_holds
+from moonvit3d.media.source import EXACT_TOLERANCE, HOLD_SECONDS, Pixels, Shortcuts, Source, find_holds
 
 _SEEK_GAP_SECONDS = 4.0
 _LONG_PAUSE_SECONDS = 600
@@ -45,7 +45,7 @@ class VideoSource(Source):
             if first is None or first_span is None:
                 raise MediaError(f"{name}: no frame of its video can be decoded. Check that it opens in a player.")
             self._read_display(container, first.frame)
-            # Elsewhere FFmpeg takes for unreferenced what is not, such as one field of a pair.
+            # In other video, FFmpeg skips frames that are still needed, such as one field of a pair.
             self._can_skip = container.stream.codec_context.name == "h264" and not first.frame.interlaced_frame
             self._can_skip &= container.format != "avi"
             self.recorded = container.creation_date(key_packet)
@@ -60,31 +60,24 @@ class VideoSource(Source):
             self._check_continuity(container)
             self.holds = self._find_holds(container, end)
 
-            # A call recording starts small, and must not stay so.
+            # A recorded call starts at a low resolution, so the size may come from a later key frame.
             later = container.largest_key_packet and decoder.alone(container.largest_key_packet)
             sizes = [self._display.size_of(each) for each in (first, later) if each]
             (self.width, self.height), self.changes_size = max(sizes, key=math.prod), sizes[0] != sizes[-1]
 
     def _find_holds(self, container: VideoContainer, end: int) -> tuple[tuple[float, float], ...]:
-        """Without an index, every packet has been read by now. With one, they are read only if it has a gap."""
+        """Without an index, all packets have been read by now. With one, they are read only if the index has a gap."""
         if not container.indexed:
             ticks = np.asarray(container.starts) - self._packet_origin
             return find_holds(ticks * container.tick.numerator / container.tick.denominator, self.duration)
         has_gap = container.has_gap_in_index(self._origin, end, HOLD_SECONDS)
         return find_holds(self.frame_times(), self.duration) if has_gap else ()
 
-    def frame_times(self) -> Sequence[float]:
-        return self._times(keyframes_only=False)
-
-    def keyframe_times(self) -> Sequence[float]:
-        return sorted({0.0, *self._times(keyframes_only=True)})
-
-    def _times(self, keyframes_only: bool) -> list[float]:
+    def frame_times(self, keyframes_only: bool = False) -> Sequence[float]:
         with self._container() as container:
-            starts = (
-                start for start, packet in self._timed_packets(container) if packet.is_keyframe or not keyframes_only
-            )
-            return sorted(seconds for seconds in starts if seconds >= 0) or [0.0]
+            timed = self._timed_packets(container)
+            times = [start for start, packet in timed if start >= 0 and (packet.is_keyframe or not keyframes_only)]
+        return sorted({0.0, *times} if keyframes_only else times) or [0.0]
 
     def _timed_packets(self, container: VideoContainer) -> Iterator[tuple[float, "Packet[Any]"]]:
         packets, to_time = tee(packet for packet in container.packets() if not packet.is_discard)
@@ -102,13 +95,11 @@ class VideoSource(Source):
                     return True
         return False
 
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
         least_size, keyframes_only = shortcuts or Shortcuts()
-        wanted, shown, pixels = [seconds + tolerance for seconds in times], None, None
+        shown, pixels = None, None
         with self._translating_errors():
-            for decoded in self._key_frames(wanted, tolerance) if keyframes_only else self._on_screen(wanted):
+            for decoded in self._key_frames(times) if keyframes_only else self._on_screen(list(times)):
                 if decoded is not shown or pixels is None:
                     shown, pixels = decoded, self._display.show(decoded, least_size)
                 yield pixels
@@ -120,7 +111,7 @@ class VideoSource(Source):
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
-        """PyAV raises many classes on a bad file, so they are told from our own bugs by where they were raised."""
+        """PyAV raises many classes on a bad file, so we tell them from our own bugs by where they were raised."""
         with translating_os_errors(self.name):
             try:
                 yield
@@ -142,10 +133,8 @@ class VideoSource(Source):
             )
 
         pixel_aspect = float(container.stream.sample_aspect_ratio or 1)
-        self._display = Display(self.name, first, pixel_aspect, track.margins)
+        self._display = Display(self, first, pixel_aspect, track.margins)
         self.is_cropped = self._display.is_cropped
-        if self._display.problem:
-            self.warn(self._display.problem)
         if declares_alpha(container) and not self._display.has_alpha and "libvpx" not in av.codecs_available:
             self.warn("its transparency is ignored, since this build of av has no libvpx. Install av's wheel.")
 
@@ -185,17 +174,17 @@ class VideoSource(Source):
                 "Later times count that pause."
             )
 
-    def _key_frames(self, times: list[float], tolerance: float) -> Iterator[Decoded]:
-        """Only their own packets are decoded."""
+    def _key_frames(self, times: Iterable[float]) -> Iterator[Decoded]:
+        """The key frames at these times, each decoded from its own packet alone."""
         with self._container() as container:
             decoder = Decoder(container)
             keys = ((start, packet) for start, packet in self._timed_packets(container) if packet.is_keyframe)
             key = next(keys, None)
             for wanted in times:
-                while key and key[0] < wanted - 2 * tolerance:
+                while key and key[0] < wanted - 2 * EXACT_TOLERANCE:
                     key = next(keys, None)
                 decoded = decoder.alone(key[1]) if key and key[0] <= wanted else None
-                # Some are damaged, or only begin a gradual refresh.
+                # A key frame that is damaged, or only begins a gradual refresh, needs the packets around it.
                 yield from [decoded] if decoded else self._on_screen([wanted])
 
     def _on_screen(self, times: list[float], use_threads: bool = True) -> Iterator[Decoded]:
@@ -215,7 +204,7 @@ class VideoSource(Source):
                     before = upcoming.start
                     current, frames = self._seek(container, decoder, wanted, times)
                     upcoming = next(frames, None)
-                    if current.start < before:  # key frames are further apart than that, and ground was lost
+                    if current.start < before:  # the seek went backwards, so key frames are far apart: seek less often
                         seek_gap = 2 * (wanted - decoder.seconds(current.start))
 
                 while upcoming and decoder.seconds(upcoming.start) <= wanted:

@@ -13,7 +13,7 @@ from itertools import count
 from typing import Any, BinaryIO
 
 from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.media.child import SAME_AGAIN, FileOnDisk, Key, Opener
+from moonvit3d.media.child import SAME_AGAIN, FileOnDisk, Opener
 from moonvit3d.media.pool import Child, ChildLostError, pool
 from moonvit3d.media.source import Pixels, Shortcuts, Source, Strip, pixel_limit
 
@@ -31,7 +31,7 @@ class Cancellation:
         self.is_cancelled = True
 
     def watch(self) -> None:
-        """Apply it to all that the current context opens or decodes from now on."""
+        """Applies it to everything that the current context opens or decodes from now on."""
         _cancellations.set((*_cancellations.get(), self))
 
 
@@ -50,7 +50,7 @@ def isolated_decoding() -> Iterator[Cancellation]:
 
 
 def _content_for_child(file: BinaryIO) -> FileOnDisk | bytes:
-    """A child opens a file on disk by its path. Of anything else, such as an archive's member, it is sent the bytes."""
+    """A child opens a file on disk by its path. For anything else, such as an archive's member, it gets the bytes."""
     if isinstance(getattr(file, "raw", file), io.FileIO):
         file.flush()
         with suppress(OSError, TypeError):  # it has been deleted, or never had a name
@@ -62,59 +62,50 @@ def _content_for_child(file: BinaryIO) -> FileOnDisk | bytes:
 
 
 class IsolatedSource(Source):
-    """Stands for the source that `opener`, which must be picklable, makes of the file in a child.
+    """Forwards each method to the source that `opener`, which must be picklable, makes of the file in a child.
 
-    Any call may get another child than the last one did. The file is then opened there, and its streams go on from
-    where they were.
+    A call may get another child than the last one did. The file is then opened there, and a stream of its frames goes
+    on from where it was.
     """
 
     def __init__(self, name: str, file: BinaryIO, opener: Opener) -> None:
-        self.name, self._key = name, Key(next(_numbers))
+        self.name, self._number = name, next(_numbers)
         self._how_to_open = name, _content_for_child(file), opener, pixel_limit.get()
         self._cancellations = _cancellations.get()
         self._child: Child | None = None
         self._was_retried = False
-        vars(self).update(self._in_child(self._call, "describe", self._key))  # the size, duration and dates
+        vars(self).update(self._in_child(self._call, "describe"))  # the size, duration and dates
 
-    def frames_at(
-        self, times: Iterable[float], tolerance: float, shortcuts: Shortcuts | None = None
-    ) -> Iterator[Pixels]:
-        return self._stream("frames_at", list(times), tolerance, shortcuts)
+    def frames_at(self, times: Iterable[float], shortcuts: Shortcuts | None = None) -> Iterator[Pixels]:
+        wanted = list(times)
+        return self._stream(lambda done: ("frames_at", (wanted[done:], shortcuts), 0))
 
     def strips(self, size: tuple[int, int] | None = None) -> Iterator[Strip]:
-        return self._stream("strips", size)
+        return self._stream(lambda done: ("strips", (size,), done))
 
-    def frame_times(self) -> Sequence[float]:
-        return list(self._ask("frame_times"))
-
-    def keyframe_times(self) -> Sequence[float]:
-        return list(self._ask("keyframe_times"))
+    def frame_times(self, keyframes_only: bool = False) -> Sequence[float]:
+        return list(self._in_child(self._call, "ask", "frame_times", keyframes_only))
 
     def verify(self) -> None:
-        self._ask("verify")
+        self._in_child(self._call, "ask", "verify")
 
     def close(self) -> None:
-        pool.close(lambda key: key.file == self._key.file)
+        pool.close(self._number)
 
-    def _ask(self, method: str) -> Any:
-        return self._in_child(self._call, "ask", self._key, method)
-
-    def _stream(self, method: str, *arguments: Any) -> Iterator[Any]:
-        """The items that this method of the child's source yields, fetched one at a time."""
-        key, done, previous = Key(self._key.file, next(_numbers)), 0, None
+    def _stream(self, resume: Callable[[int], tuple[Any, ...]]) -> Iterator[Any]:
+        """Fetches items one by one. `resume(done)` gives the arguments of the child's `begin` after so many items."""
+        stream, done, previous = next(_numbers), 0, None
 
         def fetch_next(child: Child) -> Any:
-            if child.open.get(key) != done:  # this child has not begun the stream, or is at another place in it
-                self._call(child, "begin", key, method, arguments, done)
-            child.open[key] = done + 1
-            return self._call(child, "advance", key)
+            places = child.files[self._number]
+            if places.get(stream) != done:  # this child has not begun the stream, or is at another place in it
+                self._call(child, "begin", stream, *resume(done))
+            places[stream] = done + 1
+            return self._call(child, "advance", stream)
 
-        try:
-            while (item := self._in_child(fetch_next)) is not None:
-                previous, done = previous if item is SAME_AGAIN else item, done + 1
-                yield previous
-        finally:
-            pool.close(lambda each: each == key)
+        while (item := self._in_child(fetch_next)) is not None:
+            previous, done = previous if item is SAME_AGAIN else item, done + 1
+            yield previous
 
     def _in_child(self, work: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
         """Calls `work(child, *arguments)` with a child that has this file open.
@@ -124,9 +115,9 @@ class IsolatedSource(Source):
         try:
             with pool.turn(self._child, self._check_cancelled, alone=alone) as child:
                 self._child = child
-                if self._key not in child.open:
-                    child.open[self._key] = 0
-                    self._call(child, "open", self._key, *self._how_to_open)
+                if self._number not in child.files:
+                    child.files[self._number] = {}
+                    self._call(child, "open", *self._how_to_open)
                 return work(child, *arguments)
         except ChildLostError as error:
             self.close()
@@ -138,13 +129,9 @@ class IsolatedSource(Source):
         self._was_retried = True
         return self._in_child(work, *arguments, alone=True)
 
-    def _check_cancelled(self) -> None:
-        if any(each.is_cancelled for each in (*self._cancellations, *_cancellations.get())):
-            raise ChildLostError("its decoding was cancelled.")
-
-    def _call(self, child: Child, *request: Any) -> Any:
-        """Calls a method of the child's session. Its warnings are issued here, and its error is raised here."""
-        result, issued = child.call(*request)
+    def _call(self, child: Child, method: str, *arguments: Any) -> Any:
+        """Calls a method of the child's open file, issues its warnings and raises its error."""
+        result, issued = child.call(self._number, method, *arguments, check_cancelled=self._check_cancelled)
         for warning in issued:
             if isinstance(warning, MediaWarning):
                 self.add_warnings([str(warning)])
@@ -153,3 +140,7 @@ class IsolatedSource(Source):
         if isinstance(result, MediaError):
             raise result
         return result
+
+    def _check_cancelled(self) -> None:
+        if any(each.is_cancelled for each in (*self._cancellations, *_cancellations.get())):
+            raise ChildLostError("its decoding was cancelled.")

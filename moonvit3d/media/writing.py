@@ -1,7 +1,7 @@
 """Writes a part of a video as an MP4 that any player opens: H.264 and AAC, upright, in SDR."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from fractions import Fraction
 from heapq import merge
 from itertools import chain
@@ -13,11 +13,10 @@ import numpy as np
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d.errors import MediaError
-from moonvit3d.media.container import open_container
+from moonvit3d.media.container import VideoContainer, open_container
 from moonvit3d.media.opening import open_media
-from moonvit3d.media.reading import sample_frames
-from moonvit3d.media.schedule import make_schedule
-from moonvit3d.media.source import Source, over_white
+from moonvit3d.media.schedule import make_schedule, sample_frames
+from moonvit3d.media.source import Source, fit_inside, over_white
 from moonvit3d.sampling import Sampling
 
 _MAX_FPS, _DEFAULT_FPS, _SAMPLE_RATE = 60, 25, 48_000
@@ -32,17 +31,13 @@ def write_clip(source: str, start_seconds: float, end_seconds: float, output: Pa
         atomic_file(output) as staged,
         av.open(str(staged), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
-        width, height = (max(2, side // 2 * 2) for side in (video.width, video.height))  # 4:2:0 needs even sides
         rate, origin, has_sound = _probe(source)
-        frames = _numbered_frames(
-            video, Sampling(fps=float(rate), start_seconds=start_seconds, end_seconds=end_seconds)
-        )
         picture = container.add_stream("libx264", rate=rate, options={"crf": "20", "preset": "veryfast"})
         if video.holds:  # with frames out of order, players misjudge the length of a pause near the end
             picture.codec_context.max_b_frames = 0
-        picture.width, picture.height, picture.pix_fmt = width, height, "yuv420p"
+        (picture.width, picture.height), picture.pix_fmt = _even_size(video), "yuv420p"
         picture.codec_context.colorspace = picture.codec_context.color_primaries = _BT709
-        tracks = [_encode(picture, (_to_frame(pixels, number, rate, width, height) for number, pixels in frames))]
+        tracks = [_encode(picture, _read_pictures(video, rate, start_seconds, end_seconds))]
         if has_sound:
             sound = container.add_stream("aac", rate=_SAMPLE_RATE, layout="stereo")
             tracks.append(_encode(sound, _read_sound(source, origin + start_seconds, end_seconds - start_seconds)))
@@ -53,23 +48,13 @@ def write_clip(source: str, start_seconds: float, end_seconds: float, output: Pa
             raise MediaError(f"{source}: cannot be encoded as H.264 ({error.strerror}).") from error
 
 
-def _numbered_frames(video: Source, sampling: Sampling) -> Iterator[tuple[int, Any]]:
-    """Each frame to write, and its time in frames. Few are written while one picture is held."""
-    assert sampling.fps
-    schedule, step = make_schedule(video, sampling, sampling.fps), round(_REPEAT_SECONDS * sampling.fps)
-    for sample, pixels in sample_frames(video, schedule, schedule.indices()):
-        first, stop = (round((schedule.seconds(each) - schedule.start) * sampling.fps) for each in (sample, sample + 1))
-        numbers = range(first, max(stop, first + 1))
-        yield from ((number, over_white(pixels)) for number in sorted({*numbers[::step], numbers[-1]}))
-
-
 def _probe(source: str) -> tuple[Fraction, float, bool]:
     """The frame rate, the time of the first frame on the file's own clock, and whether there is sound."""
-    with suppress(av.FFmpegError), Path(source).open("rb") as file, open_container(file) as container:
-        if stream := container.streams.best("video"):
-            rate = Fraction(min(stream.guessed_rate or _DEFAULT_FPS, _MAX_FPS)).limit_denominator(1001)
-            has_sound = any(each.codec_context for each in container.streams.audio[:1])
-            return max(rate, Fraction(1)), float((stream.start_time or 0) * (stream.time_base or 0)), has_sound
+    with suppress(MediaError), Path(source).open("rb") as file, closing(VideoContainer(source, file)) as container:
+        stream = container.stream
+        rate = Fraction(min(stream.guessed_rate or _DEFAULT_FPS, _MAX_FPS)).limit_denominator(1001)
+        has_sound = any(each.codec_context for each in stream.container.streams.audio[:1])
+        return max(rate, Fraction(1)), container.seconds(stream.start_time or 0), has_sound
     return Fraction(_DEFAULT_FPS), 0.0, False  # an animation that only Pillow reads
 
 
@@ -78,11 +63,24 @@ def _encode(stream: Any, frames: Iterator[Any]) -> Iterator[Any]:
         yield from stream.encode(frame)
 
 
-def _to_frame(pixels: Any, number: int, rate: Fraction, width: int, height: int) -> av.VideoFrame:
-    rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[:height, :width]), "rgb24")
-    frame = rgb.reformat(width, height, "yuv420p", dst_colorspace="ITU709")
-    frame.pts, frame.time_base = number, 1 / rate
-    return frame
+def _even_size(video: Source) -> tuple[int, int]:
+    """4:2:0 needs an even width and height."""
+    return max(2, video.width // 2 * 2), max(2, video.height // 2 * 2)
+
+
+def _read_pictures(video: Source, rate: Fraction, start: float, end: float) -> Iterator[av.VideoFrame]:
+    """At this rate, timed from `start`. A held frame comes only a few times."""
+    fps, (width, height) = float(rate), _even_size(video)
+    schedule = make_schedule(video, Sampling(fps=fps, start_seconds=start, end_seconds=end), fps)
+    for sample, pixels in sample_frames(video, schedule):
+        shown = over_white(fit_inside(pixels, video.width, video.height))[:height, :width]
+        rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(shown), "rgb24")
+        first, stop = (round((schedule.seconds(each) - start) * fps) for each in (sample, sample + 1))
+        numbers = range(first, max(stop, first + 1))
+        for number in sorted({*numbers[:: round(_REPEAT_SECONDS * fps)], numbers[-1]}):
+            frame = rgb.reformat(width, height, "yuv420p", dst_colorspace="ITU709")
+            frame.pts, frame.time_base = number, 1 / rate
+            yield frame
 
 
 def _read_sound(source: str, start: float, seconds: float) -> Iterator[av.AudioFrame]:

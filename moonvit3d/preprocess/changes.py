@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
-from moonvit3d.media import Pixels, over_white
+from moonvit3d.media.source import Pixels, over_white
 
 Cells = NDArray[np.int16]  # (rows, columns, 3): the mean colour of each small square of a frame
 
@@ -38,7 +38,7 @@ _BLACK_LEVEL = 16
 
 
 def mark_grid(width: int, height: int) -> tuple[int, int]:
-    """Columns and rows of `Signature.marks`, which is the least that a frame may be scaled to before it is measured."""
+    """The columns and rows of `Signature.marks`. A frame must not be shrunk below this before it is measured."""
     cell = 8 if max(width, height) >= _SMALL_FRAME_PIXELS else 4
     return math.ceil(width / cell), math.ceil(height / cell)
 
@@ -54,7 +54,7 @@ def frame_signature(
 
 
 def is_unchanged(group: Sequence[Signature], reference: Sequence[Signature]) -> bool:
-    """Frame by frame. Groups of different lengths match only if both are still."""
+    """Compares frame by frame. Groups of different lengths match only if all their frames look the same."""
     pairs = zip(group, reference, strict=True) if len(group) == len(reference) else product(group, reference)
     return all(
         ours is theirs or (ours.shape == theirs.shape and np.abs(ours - theirs).max() <= levels)
@@ -85,7 +85,7 @@ def is_cut(before: Cells, after: Cells) -> bool:
         for cells in (before, after)
     )
     both = rearrange(np.stack([a, b]), "two (h bh) (w bw) c -> (h w) (two bh bw) c", bh=_BLOCK, bw=_BLOCK)
-    has_texture = np.ptp(both, axis=1).max(1) > _BLANK_LEVELS  # and so would a plain background
+    has_texture = np.ptp(both, axis=1).max(1) > _BLANK_LEVELS  # a plain background would match across a cut too
     if has_texture.mean() < 0.25:
         return False
     return any(np.quantile(_mismatch(x, y)[has_texture], 0.25) > _CUT_LEVELS for x, y in ((a, b), (b, a)))

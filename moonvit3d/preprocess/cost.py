@@ -2,7 +2,7 @@
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 
-# Patches per batch. A CPU is at full speed early, and gains only memory use from more; a GPU needs many.
+# Patches per batch. A CPU reaches full speed with a small batch, and a larger one only takes memory. A GPU needs many.
 _CPU_BATCH_PATCHES = 1024
 _GPU_BATCH_PATCHES = 32768
 

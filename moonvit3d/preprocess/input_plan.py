@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from moonvit3d.config import Grid, MoonViT3DConfig
 from moonvit3d.errors import MediaError
-from moonvit3d.media import Schedule, Source, make_schedule
-from moonvit3d.media.schedule import by_clock, require_length
+from moonvit3d.media import Schedule, Source
+from moonvit3d.media.schedule import by_clock, make_schedule, require_length
 from moonvit3d.preprocess import cost
 from moonvit3d.preprocess.sizes import Geometry, fit_budget, fit_frame
 from moonvit3d.sampling import Sampling
@@ -34,11 +34,11 @@ class InputPlan:
         return Counter({(frames, *size): count for frames, count in lengths.items()})
 
     def first_samples(self) -> list[int]:
-        """Of each of those groups."""
+        """The first sample of each of those groups."""
         return [first for stretch in pairwise(self._edges) for first in range(*stretch, self.frames_per_group)]
 
     def group_start(self, sample: int) -> int:
-        """The first sample of the group that holds this one. The end of the schedule stays where it is."""
+        """The first sample of the group that holds this one. The end of the schedule maps to itself."""
         edge = self._edges[bisect_right(self._edges, sample) - 1]
         return sample - (sample - edge) % self.frames_per_group
 
@@ -51,7 +51,7 @@ class InputPlan:
 
 
 def _stretch_edges(schedule: Schedule) -> list[int]:
-    """No group crosses one of these. A held frame is a group of its own, so that the others keep their true times."""
+    """The samples at which a group must start. A held frame is a group of its own, so the others keep their times."""
     return sorted({0, *schedule.held, *(sample + 1 for sample in schedule.held), schedule.samples or 0})
 
 
@@ -78,12 +78,6 @@ def _slowed(source: Source, schedule: Schedule, groups: int, per_group: int) -> 
     return by_clock(source, schedule.start, span, fitting)
 
 
-def _exceeds_frame_limit(source: Source, config: MoonViT3DConfig, sampling: Sampling, schedule: Schedule) -> bool:
-    if config.max_video_frames is None or sampling.num_frames:
-        return False
-    return source.duration is not None and (schedule.samples or 0) > config.max_video_frames
-
-
 def _patch_limit(source: Source, config: MoonViT3DConfig, schedule: Schedule) -> int:
     """Moonshot's rule: the frames share the video's limit, and none gets more than a frame's own."""
     if source.is_image:
@@ -101,7 +95,8 @@ def plan_input(source: Source, config: MoonViT3DConfig, sampling: Sampling) -> I
         )
 
     schedule = make_schedule(source, sampling, config.fps)
-    if _exceeds_frame_limit(source, config, sampling, schedule):
+    is_too_long = source.duration is not None and (schedule.samples or 0) > (config.max_video_frames or math.inf)
+    if is_too_long and not sampling.num_frames:
         sampling = replace(sampling, fps=None, num_frames=config.max_video_frames)
         schedule = make_schedule(source, sampling, config.fps)
     max_patches = sampling.max_patches or _patch_limit(source, config, schedule)

@@ -23,7 +23,7 @@ class Packed:
     tokens_per_group: Tensor  # (groups,)
     start_seconds: Tensor  # float64 (groups,)
     end_seconds: Tensor
-    frames_apart: bool | None = None  # the override in the sampling that `pack` was given
+    frames_apart: bool | None = None  # as in the `Sampling` that `pack` was given
 
     def to(self, device: str | torch.device, *, non_blocking: bool = False) -> Self:
         """Move the pixels. The grids, counts and times stay on the host, where the model reads them.

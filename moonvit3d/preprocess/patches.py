@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from moonvit3d.config import Chessboard, MoonViT3DConfig
-from moonvit3d.media import Pixels, Strip
+from moonvit3d.media.source import Pixels, Strip
 from moonvit3d.preprocess.sizes import Geometry
 
 
@@ -55,7 +55,7 @@ def resize_strips(strips: Iterable[Strip], geometry: Geometry, config: MoonViT3D
 
 
 def cut_patches(frames: Sequence[Pixels], geometry: Geometry, config: MoonViT3DConfig) -> Tensor:
-    """uint8 (frames * rows * columns, 3, P, P). From resized frames. What they do not fill is black."""
+    """From resized frames to uint8 (frames * rows * columns, 3, P, P). Any padding is black."""
     size = config.patch_size
     height, width = geometry.rows * size, geometry.columns * size
     canvas = np.zeros((len(frames), height, width, 3), np.uint8)

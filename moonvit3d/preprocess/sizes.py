@@ -20,7 +20,7 @@ def fit_frame(config: MoonViT3DConfig, width: int, height: int, max_patches: int
 
 
 def _shrink_and_pad(config: MoonViT3DConfig, width: int, height: int, max_patches: int) -> Geometry:
-    """Moonshot's rule. Padding comes after the limit, which is why that is soft."""
+    """Moonshot's rule. Padding is added after scaling, so the result can be slightly over `max_patches`."""
     patch, merge = config.patch_size, config.merge_size
     patches = max(1, width // patch) * max(1, height // patch)
     side = config.max_side_patches * patch
@@ -42,8 +42,8 @@ def _stretch(config: MoonViT3DConfig, width: int, height: int, max_patches: int)
     return Geometry(columns * patch + config.crop_pixels, rows * patch + config.crop_pixels, rows, columns)
 
 
-_FLOOR_PATCHES = 256  # 224x224 for K2.5; for smaller frames the floor is half of what they would have had
-_MIN_USE = 0.7
+_FLOOR_PATCHES = 256  # 224x224 for K2.5. A budget shrinks frames to this, or to half their patches if that is less
+_MIN_USE = 0.7  # the share of the budget that a choice must use to be preferred for having more groups
 
 
 class BudgetUse(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import BinaryIO, Literal, NamedTuple
 
+from moonvit3d.media.dates import XMP_STORED, XMP_TAKEN, iptc_date, parse_date, xmp_date
 from moonvit3d.media.headers.boxes import MAX_METADATA_BYTES, read_at
-from moonvit3d.media.headers.dates import XMP_STORED, XMP_TAKEN, iptc_date, parse_date, xmp_date
 
 _ORIENTATION, _PRIMARIES, _XMP, _IPTC, _COLOUR_SPACE = 274, 319, 700, 33723, 40961
 _EXIF_DIRECTORY, _GPS_DIRECTORY, _INTEROP_DIRECTORY = 34665, 34853, 40965

@@ -14,8 +14,8 @@ from typing import BinaryIO, NamedTuple
 
 from moonvit3d.errors import MediaError
 from moonvit3d.media.colour import ColourTags
+from moonvit3d.media.dates import parse_date, xmp_date
 from moonvit3d.media.headers.boxes import MAX_METADATA_BYTES, Box, Margins, clean_aperture
-from moonvit3d.media.headers.dates import parse_date, xmp_date
 from moonvit3d.media.headers.exif import Directory, Exif, exif_from_text, read_exif
 from moonvit3d.media.source import check_size
 
