@@ -4,16 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moonvit3d.config import MoonViT3DConfig
-    from moonvit3d.errors import CheckpointError, MediaError, MediaWarning
-    from moonvit3d.inference.dataset import embed_dataset
-    from moonvit3d.inference.embedding import Embedding
-    from moonvit3d.inference.encoder import Encoder
-    from moonvit3d.inference.planning import plan
-    from moonvit3d.media import Clip, read_frames
-    from moonvit3d.model import MoonViT3D
-    from moonvit3d.preprocess import pack
-    from moonvit3d.sampling import Sampling
+    from moonvit3d.config import MoonViT3DConfig as MoonViT3DConfig
+    from moonvit3d.errors import CheckpointError as CheckpointError
+    from moonvit3d.errors import MediaError as MediaError
+    from moonvit3d.errors import MediaWarning as MediaWarning
+    from moonvit3d.inference.dataset import embed_dataset as embed_dataset
+    from moonvit3d.inference.embedding import Embedding as Embedding
+    from moonvit3d.inference.encoder import Encoder as Encoder
+    from moonvit3d.inference.planning import plan as plan
+    from moonvit3d.media import Clip as Clip
+    from moonvit3d.media import read_frames as read_frames
+    from moonvit3d.model import MoonViT3D as MoonViT3D
+    from moonvit3d.preprocess import pack as pack
+    from moonvit3d.sampling import Sampling as Sampling
 
 __version__ = "0.4.0"
 
@@ -33,21 +36,7 @@ _MODULES = {
     "plan": "inference.planning",
     "read_frames": "media",
 }
-__all__ = [
-    "CheckpointError",
-    "Clip",
-    "Embedding",
-    "Encoder",
-    "MediaError",
-    "MediaWarning",
-    "MoonViT3D",
-    "MoonViT3DConfig",
-    "Sampling",
-    "embed_dataset",
-    "pack",
-    "plan",
-    "read_frames",
-]
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

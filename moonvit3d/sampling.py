@@ -16,7 +16,7 @@ _SWITCHES = ("keyframes_only", "skip_unchanged", "split_at_cuts", "split_at_moti
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """What is unset comes from the checkpoint. Images use only `max_patches` and `max_tokens`.
+    """Unset options come from the checkpoint. Images use only `max_patches` and `max_tokens`.
 
     Attributes:
         fps: Samples per second, by the clock.
@@ -116,7 +116,7 @@ def shows_single_frames(sampling: Sampling, config: MoonViT3DConfig) -> bool:
 def resolve_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
     """Fill in from the config what the caller left unset. The result's `frames_apart` is always set.
 
-    A language model that reads single frames gets only near-identical ones pooled.
+    For a language model that reads single frames, only near-identical frames are pooled.
     """
     sampling = sampling_or_default(sampling)
     trained = math.prod(config.position_table_size)
@@ -137,9 +137,9 @@ def _warn_once_of_few_patches(trained: int) -> None:
 
 
 def search_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampling:
-    """The frames for a job that finds moments: with `config.single_frames`, one group for each frame that has changed.
+    """The sampling for a job that finds moments, such as indexing.
 
-    An option that concerns groups keeps them.
+    With `config.single_frames`, each frame that has changed is a group of its own, unless an option asks for groups.
     """
     sampling = sampling_or_default(sampling)
     if config.num_frames:  # a recording is longer than a training clip
@@ -153,7 +153,7 @@ def search_sampling(sampling: Sampling | None, config: MoonViT3DConfig) -> Sampl
 
 
 def record_training(config: MoonViT3DConfig, sampling: Sampling, *, saw_groups: bool) -> MoonViT3DConfig:
-    """Make the way that a model is trained the way that it runs. Single frames say nothing of how it attends."""
+    """A config that runs the model as it was trained. `frames_apart` is recorded only if training saw groups."""
     record: dict[str, Any] = {"frames_per_group": sampling.frames_per_group or config.frames_per_group}
     if sampling.fps or sampling.num_frames:
         record |= {"fps": sampling.fps or config.fps, "num_frames": sampling.num_frames}

@@ -160,6 +160,11 @@ def test_a_model_without_a_text_side_says_so(tiny):
         tiny.encode_text(["a cat"])
 
 
+def test_a_template_without_a_place_for_the_text_is_refused(tiny):
+    with pytest.raises(ValueError, match="template must hold"):
+        tiny.encode_text(["a cat", "a dog"], template="a photo")
+
+
 def test_a_home_folder_in_an_output_path(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     tiny.encode(noise(28, 28)).save("~/a.safetensors")

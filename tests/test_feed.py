@@ -15,8 +15,10 @@ from PIL import Image
 from helpers import K25, MEDIA, SAMPLE, noise, relative_error, run_python, small_config
 from moonvit3d import Clip, Encoder, MediaError, MoonViT3D, Sampling, plan
 from moonvit3d.inference import pipeline
+from moonvit3d.inference.batcher import FairBatcher
 from moonvit3d.inference.jobs import EncodedGroup, Finished, Job
 from moonvit3d.inference.runner import Runner
+from moonvit3d.media import open_media
 
 
 def decoding_threads():
@@ -125,9 +127,10 @@ def test_inputs_decode_side_by_side_and_while_the_model_runs(tiny):
         assert len(Encoder(tiny.model, workers=2).encode([Clip(frames(index), fps=2) for index in range(4)])) == 4
 
 
-def test_a_long_list_is_read_a_bounded_step_ahead(tiny):
+def test_a_long_list_is_read_a_bounded_step_ahead(tiny, monkeypatch):
     made = []
-    jobs = (made.append(index) or Job(noise(112, 112), Sampling()) for index in count())  # 16 to a batch
+    monkeypatch.setattr("moonvit3d.inference.jobs.open_media", lambda *args: made.append(1) or open_media(*args))
+    jobs = [Job(noise(112, 112), Sampling()) for _ in range(200)]  # 16 to a batch
     results = pipeline.embed_each(tiny.model, jobs, workers=2)
     next(results)
     time.sleep(0.3)  # gives an unbounded thread the chance to run away
@@ -145,26 +148,27 @@ def test_different_samplings_share_a_batch(tiny, batches):
         assert relative_error(result.embedding.tokens, tiny.encode(clip, sampling).tokens) < 1e-5
 
 
-@pytest.mark.parametrize("in_order", [False, True])
-def test_a_lone_job_leaves_an_open_queue(tiny, in_order):
-    batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=in_order)
+def test_a_lone_job_leaves_an_open_queue(tiny):
+    batcher = FairBatcher(tiny.model, decoder="pyav", workers=1)
     events = pipeline.run(batcher, Runner(tiny.model))
     for _ in range(2):
         batcher.submit(Job(noise(28, 28), Sampling()))
         assert [type(event) for _, event in islice(events, 3)][1:] == [EncodedGroup, Finished]
-    batcher.close()
+    batcher.stop()
     assert list(events) == []
 
 
 def test_an_endless_job_does_not_starve_a_short_one_and_can_be_cancelled(tiny):
-    batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False)
+    batcher = FairBatcher(tiny.model, decoder="pyav", workers=1)
     endless, short = Job(Clip((noise(28, 28) for _ in count()), fps=2), Sampling()), Job(noise(28, 28), Sampling())
-    batcher.submit(endless)
+    thread = batcher.submit(endless)
     batcher.submit(short)
-    batcher.close()
     for job, event in pipeline.run(batcher, Runner(tiny.model)):
         if job is short and isinstance(event, Finished):
             batcher.cancel(endless)
+            thread.join(30)
+            assert not thread.is_alive()
+            batcher.stop()
     assert decoding_threads() == []
 
 
@@ -177,13 +181,12 @@ def slow_frames(made, count):
 
 def test_jobs_take_turns_to_decode(tiny):
     """With a model that keeps up, nothing but the turns makes the long job pause."""
-    batcher, made = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False), []
+    batcher, made = FairBatcher(tiny.model, decoder="pyav", workers=1), []
     long, short = Job(Clip(slow_frames(made, 400), fps=2), Sampling()), Job(noise(28, 28), Sampling())
     batcher.submit(long)
     batcher.submit(short)
     before = len(made)
-    while not any(job is short and isinstance(event, Finished) for job, event in batcher.next_batch()):
-        pass
+    assert any(job is short and isinstance(event, Finished) for batch in batcher.batches() for job, event in batch)
     during = len(made) - before
     batcher.stop()
     assert during <= 100
@@ -191,7 +194,7 @@ def test_jobs_take_turns_to_decode(tiny):
 
 def test_a_job_that_is_cancelled_before_its_turn_is_never_opened(tiny, monkeypatch):
     monkeypatch.setattr("moonvit3d.inference.batcher._SLOW_TURN_SECONDS", 30)
-    batcher, made = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False), []
+    batcher, made = FairBatcher(tiny.model, decoder="pyav", workers=1), []
     entered, release = threading.Event(), threading.Event()
 
     def blocked():
@@ -260,6 +263,12 @@ def test_an_input_without_room_fails_alone(tiny, monkeypatch):
     video, image = tiny.encode([SAMPLE, noise(28, 28)], on_error="return")
     assert "tokens=False" in str(video)
     assert len(image.tokens) == 1
+
+
+def test_inputs_that_fail_count_towards_the_progress(tiny):
+    steps, jobs = [], [Job(each, Sampling()) for each in (MEDIA / "empty.mp4", SAMPLE, MEDIA / "absent.mp4")]
+    list(pipeline.embed_each(tiny.model, jobs, advance=steps.append, count_inputs=True))
+    assert sum(steps) == pytest.approx(3)
 
 
 def test_a_file_is_opened_once_and_plan_decodes_no_still(tiny, tmp_path, monkeypatch):

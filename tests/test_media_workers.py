@@ -21,6 +21,7 @@ import faulty_decoder
 from helpers import DATA, MEDIA, ROOT, posix_only
 from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
 from moonvit3d.inference import pipeline
+from moonvit3d.inference.batcher import FairBatcher
 from moonvit3d.inference.jobs import Finished, Job
 from moonvit3d.inference.runner import Runner
 from moonvit3d.media import isolated_decoding, open_media, opening, pool
@@ -228,7 +229,7 @@ def test_cancelling_ends_a_spin_while_opening(faulty):
 
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_jobs_pass_those_that_spin_and_cancelling_ends_these(tiny, tmp_path, faulty, is_slow):
-    batcher = pipeline.make_batcher(tiny.model, decoder="pyav", workers=1, in_order=False)
+    batcher = FairBatcher(tiny.model, decoder="pyav", workers=1)
     with open_media(faulty("late-spin")) as source, closing(pipeline.run(batcher, Runner(tiny.model))) as events:
         spinning = [Job(source, Sampling()), Job(faulty("spin"), Sampling())]
         threads = [batcher.submit(job) for job in spinning]

@@ -40,7 +40,7 @@ def naming_write_errors(path: Path) -> Iterator[None]:
 @contextmanager
 def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """Creates the folder and locks a file in it, since a lock on the folder itself does not hold between NFS hosts."""
-    # Without flock, filelock falls back to a marker file. That outlives a killed run, so nothing may wait for it.
+    # Without flock, filelock uses a marker file. A killed run leaves that behind, so never wait for one.
     lock = filelock.FileLock(folder / _LOCK, blocking=wait, fallback_to_soft=not wait)
 
     def attempt() -> None:
@@ -88,7 +88,7 @@ def _staging_folder(folder: Path, *, wait: bool) -> Iterator[None]:
 def exclusive_folder(folder: Path) -> Iterator[None]:
     """Creates `folder`, keeps other runs out of it, and clears what a killed run left half written.
 
-    Where the file system has locks, this one ends with the process, however that ends.
+    If the file system supports locks, the lock is released even when the process is killed.
     """
     with ExitStack() as stack:
         try:
@@ -111,7 +111,7 @@ def _user() -> str:
 
 @contextmanager
 def _staging_path(target: Path, parent: Path) -> Iterator[Path]:
-    """Yields an unused path in a hidden folder named after the target, where the next write finds what a kill left."""
+    """Yields an unused path in a hidden folder. That is named after the target, so the next write can clear it."""
     key = zlib.crc32(os.fsencode(f"{_user()}/{target.name}"))
     folder = parent / f".{key:08x}{_STAGING}"
     with naming_write_errors(target), _staging_folder(folder, wait=True), utf8_path(folder) as alias:
@@ -141,8 +141,8 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
 def atomic_folder(folder: StrPath) -> Iterator[Path]:
     """Yields a folder to fill, which becomes `folder` when the block succeeds.
 
-    Where `folder` exists, the finished files move into it, and whatever else it holds stays. Its top-level JSON
-    files hold the checksums and move first, so that a kill leaves no mixture of two saves that would load.
+    Where `folder` exists, the finished files move into it, and whatever else it holds stays. The top-level JSON
+    files hold the checksums and move first, so a mixture of two saves, left by a kill, fails to load.
     """
     folder = expand_home(folder).resolve()
     with _staging_path(folder, folder if folder.exists() else folder.parent) as staged:  # it may be a mount point
@@ -158,7 +158,7 @@ def atomic_folder(folder: StrPath) -> Iterator[Path]:
             return
 
         for old in filter(Path.exists, (folder / file.relative_to(staged) for file in files)):
-            when_free(os.rename, old, old)  # on Windows, fails for a file in use while the earlier save is still whole
+            when_free(os.rename, old, old)  # on Windows, finds a file in use before anything is replaced
         files.sort(key=lambda file: (file.parent != staged, file.suffix != ".json", file))
         try:
             _move(files, staged, folder)

@@ -99,7 +99,7 @@ def _tensor_bytes(tensor: "Tensor") -> memoryview:
 
 
 def holds_checksum(values: Mapping[str, Any]) -> bool:
-    """Looks at the values, so that data whose checksum key is damaged does not pass for data without one."""
+    """Searches the values, so that a damaged key does not make the data look like data without a checksum."""
     return re.search(r'"crc32:[0-9a-f]{8}"', json.dumps(values)) is not None
 
 

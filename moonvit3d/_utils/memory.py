@@ -68,12 +68,11 @@ def _slurm_headroom(own_bytes: int) -> Iterator[int]:
         yield mebibytes * 2**20 - own_bytes
 
 
-def require_room_for_tokens(name: str, output_bytes: int, other_bytes: int = 0) -> None:
+def require_room_for_tokens(name: str, needed_bytes: int) -> None:
     """Refuse, before any work is done, output that could not be kept."""
-    free = available_bytes()
-    if output_bytes + other_bytes > free:
+    if needed_bytes > (free := available_bytes()):
         raise MediaError(
-            f"{name}: keeping the tokens needs {(output_bytes + other_bytes) / 1e9:.1f} GB of memory, and "
+            f"{name}: keeping the tokens needs {needed_bytes / 1e9:.1f} GB of memory, and "
             f"{free / 1e9:.1f} GB is free. Keep only vectors (--no-tokens, tokens=False), set a budget "
             "(--max-tokens, max_tokens=), or use Encoder.stream."
         )

@@ -33,9 +33,9 @@ def is_data_url(url: str) -> bool:
 
 
 def read_data_url(url: str, name: str) -> bytes:
-    """The content. Its declared type is ignored, since media are told apart by content.
+    """The URL's content. Its declared type is ignored, since media are recognised by their content.
 
-    It is decoded piece by piece, so that a bad one is refused at once, and other threads are not held up.
+    It is decoded in pieces, so that bad base64 is refused early, and other threads are not held up.
     """
     start, content, rest = url.find(",", 0, _DATA_URL_PIECE) + 1, io.BytesIO(), ""
     try:

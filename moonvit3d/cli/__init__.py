@@ -1,6 +1,7 @@
-"""The command line: it parses, calls and prints. Commands import what they need when they run, not before."""
+"""The command line: it parses, calls and prints. Commands import torch only when they run, so --help is fast."""
 
 import io
+import logging
 import os
 import re
 import sys
@@ -11,16 +12,17 @@ from typing import Annotated, Any
 
 import psutil
 import typer
+from typer import Option
 from typer.core import TyperCommand, TyperGroup
 
 from moonvit3d import __version__
 from moonvit3d._utils.console import printable
 from moonvit3d._utils.memory import usable_cpus
 from moonvit3d.cli import benchmarking, collection, encoding, evaluating, language, training, verifying
-from moonvit3d.cli.logs import Verbose, logger, logging_to_stderr, with_verbose
 from moonvit3d.cli.options import Loading
 from moonvit3d.sampling import Sampling
 
+logger = logging.getLogger("moonvit3d")
 _COMMANDS = {
     "Embed": (encoding.embed, encoding.plan),
     "Search": (collection.index, collection.search, collection.info, collection.timeline),
@@ -43,6 +45,10 @@ class _GroupedCommands(TyperGroup):
 
 
 class _GroupedOptions(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        """Adds the program's own `--verbose`, so that it may also follow the command's name."""
+        return [*super().get_params(ctx), *(each for each in ctx.parent.command.params if each.name == "verbose")]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_OPTIONS)}
         for parameter in self.get_params(ctx):
@@ -64,7 +70,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in chain(*_COMMANDS.values()):
-    app.command(cls=_GroupedOptions)(with_verbose(command))
+    app.command(cls=_GroupedOptions)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -73,10 +79,17 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _log_everything(wanted: bool) -> None:
+    if wanted:
+        logger.setLevel(logging.DEBUG)
+
+
 @app.callback()
 def _before_the_command(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-    verbose: Verbose = False,
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version.")] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", callback=_log_everything, expose_value=False, help="Show the log and tracebacks.")
+    ] = False,
 ) -> None:
     """Embed images and video with MoonViT-3D.
 
@@ -86,12 +99,17 @@ def _before_the_command(
     """
 
 
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)  # looked up each time, since a progress bar replaces it
+
+
 def _one_line(label: str, message: object) -> str:
     return f"{label}: {printable(' '.join(str(message).splitlines()))}\n"
 
 
 def _share_the_hardware() -> None:
-    """These hold for a whole process, so only the command line sets them. torch reads them as it is imported."""
+    """These settings affect the whole process, so only the command line makes them. torch reads them on import."""
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # a waiting thread soon leaves its core to the decoder
     os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")  # cuDNN builds a plan for every new length
     if (cpus := usable_cpus()) < (psutil.cpu_count(logical=False) or 1):  # torch does not see a container's quota
@@ -99,23 +117,28 @@ def _share_the_hardware() -> None:
 
 
 def main() -> None:
-    """Bad input ends in one line on stderr and status 1, or 2 for a wrong option. So does a bug, and says so."""
+    """An error prints one line on stderr, and exits with 1, or with 2 for a wrong option."""
     # Paths are printed as the file system spells them. Windows would give a pipe a code page that lacks most letters.
     for stream, errors in ((sys.stdout, sys.getfilesystemencodeerrors()), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=sys.getfilesystemencoding(), errors=errors)
     _share_the_hardware()
     warnings.formatwarning = lambda message, *_, **__: _one_line("warning", message)
-    with logging_to_stderr():
-        try:
-            status = app(prog_name="moonvit3d", args=sys.argv[1:] or ["--help"], standalone_mode=False)
-        except typer.TyperException as error:
-            sys.stderr.write(_one_line("error", f"{error.format_message().rstrip('.')} (see --help)."))
-            status = 2
-        except Exception as error:
-            logger.debug("The command failed.", exc_info=True)
-            sys.stderr.write(_one_line("error", _explain(error)))
-            status = 1
+    handler, level = _StderrHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)  # such as the line that says that a model is loading
+    try:
+        status = app(prog_name="moonvit3d", args=sys.argv[1:] or ["--help"], standalone_mode=False)
+    except typer.TyperException as error:
+        sys.stderr.write(_one_line("error", f"{error.format_message().rstrip('.')} (see --help)."))
+        status = 2
+    except Exception as error:
+        logger.debug("The command failed.", exc_info=True)
+        sys.stderr.write(_one_line("error", _explain(error)))
+        status = 1
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
     sys.exit(status)
 
 

@@ -52,7 +52,7 @@ class DatasetReport:
 
     Attributes:
         matrix: The path of `vectors.npy`.
-        rows: How many it has. A file that a CSV lists several times has a row for each.
+        rows: How many rows the matrix has. A file that a CSV lists several times has a row for each.
         embedded: Files that this run embedded.
         unchanged: Files whose embedding was there already.
         failures: The cause for each input that has no row.
@@ -91,7 +91,7 @@ class _Settings(NamedTuple):
         return f"{self.model} in {self.model.quantize or self.dtype}, {self.sampling}, {kept} tokens"
 
     def matches(self, other: "_Settings") -> bool:
-        """The model may have moved."""
+        """The model is compared by its fingerprint, since it may have moved."""
         ours, theirs = ((each.model.fingerprint, each.model.quantize, *each[1:]) for each in (self, other))
         return ours == theirs
 
@@ -126,8 +126,8 @@ def embed_dataset(
     if not isinstance(encoder, Encoder):
         raise ValueError(f"encoder must be an Encoder, not {encoder!r}. To load one, use Encoder.from_pretrained.")
     folder, model = expand_home(folder), encoder.model
-    dtype = str(model.dtype).removeprefix("torch.")
-    settings = _Settings(model.identity, dtype, encoder.resolve(sampling), tokens)
+    sampling = encoder.resolve(sampling).over(Sampling(frames_apart=False))  # the manifest always states it
+    settings = _Settings(model.identity, str(model.dtype).removeprefix("torch."), sampling, tokens)
     with exclusive_folder(folder), isolated_decoding():
         known = _read_manifest(folder, settings)
         files, failures = _identify([path for path, _ in listing.rows], known, progress)
@@ -146,13 +146,13 @@ def embed_dataset(
 
 
 def is_dataset(inputs: Sequence[str], output: str) -> bool:
-    """One image or video counts as a data set only if the output ends in a slash, or holds one already."""
+    """A single image or video is a data set only if the output ends in a slash, or already holds a data set."""
     is_for_dataset = output.endswith(("/", os.sep)) or (expand_home(output) / _MANIFEST).exists()
     return is_for_dataset or len(inputs) > 1 or _is_list(inputs[0]) or expand_home(inputs[0]).is_dir()
 
 
 def list_inputs(inputs: StrPath | Iterable[StrPath], folder: StrPath) -> Listing:
-    """The files to embed into `folder`, in order. Raises a ValueError if there are none, or it cannot take them."""
+    """The files to embed into `folder`, in order. Raises a ValueError if there are none, or the folder is unfit."""
     given = _paths(inputs)
     lists, folder = list(filter(_is_list, given)), expand_home(folder)
     if folder.suffix.lower() in {".npy", ".safetensors", *OTHER_FORMATS} and not folder.exists():
@@ -185,7 +185,7 @@ def _find_files(given: list[Path], folder: Path) -> Listing:
     if not any(map(os.path.lexists, found.files)):
         raise ValueError(f"{found.files[0]}: no such file or folder. Check the path.")
     for root in roots if len(roots) > 1 else ():
-        if not find_media([root]).files:  # alone, since a file that is reached twice counts once
+        if not find_media([root]).files:  # searched again, since its files may be listed under another root
             found.failures.setdefault(root, f"{root}: holds no image or video. If it is a drive, is it mounted?")
     rows = [(path, list[str]()) for path in found.files]
     return Listing([], rows, list(found.failures.values()), dict(found.passed_over.most_common()))
@@ -295,9 +295,8 @@ def _write_vectors(folder: Path, listing: Listing, names: Mapping[str, str], wid
     """The matrix is written a row at a time, so that it is never in memory. Gives the number of rows."""
     rows = [row for row in listing.rows if row[0] in names]
     with atomic_file(folder / _MATRIX) as staged, staged.open("wb") as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": "<f4", "fortran_order": False, "shape": (len(rows), width)}
-        )
+        layout = {"descr": "<f4", "fortran_order": False, "shape": (len(rows), width)}
+        np.lib.format.write_array_header_1_0(file, layout)
         for path, _ in rows:
             with open_tensors(folder / _EMBEDDINGS / names[path]) as tensors:
                 file.write(tensors.get_tensor("vector").numpy().astype("<f4").tobytes())

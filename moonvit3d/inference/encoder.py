@@ -2,21 +2,22 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor
 
-from moonvit3d._utils.checks import require_choice, require_int
+from moonvit3d._utils.checks import require_choice, require_int, require_template
 from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import StrPath
 from moonvit3d._utils.text import fill_template
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.inference import pipeline
+from moonvit3d.inference.batcher import Batcher
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.jobs import EncodedGroup, Finished, Job
-from moonvit3d.inference.pipeline import Collector
 from moonvit3d.inference.runner import Runner
 from moonvit3d.inference.text_encoder import TextEncoder
 from moonvit3d.media import DECODERS, Media
@@ -32,8 +33,9 @@ class Encoder:
     Args:
         model: The network.
         decoder: "pyav" or "decord".
-        workers: Threads that open, decode and resize. By default as many as torch uses, up to 8.
-        sampling: The default, over which a call's is laid. A VLM's encoder has the VLM's.
+        workers: Threads that open, decode and resize. By default as many as torch uses, up to 8. The results do not
+            depend on it.
+        sampling: Defaults for the options that a call's sampling leaves unset. A VLM's encoder has the VLM's.
 
     Raises:
         ValueError: An argument is of the wrong kind.
@@ -67,28 +69,10 @@ class Encoder:
         token: str | bool | None = None,
         local_files_only: bool = False,
     ) -> Self:
-        """Load a checkpoint. Only files that hold vision tensors are fetched.
+        """Load a checkpoint from a hub id or a folder. Only files that hold vision tensors are fetched.
 
-        Args:
-            source: A hub id or a folder.
-            device: By default a GPU if there is one.
-            dtype: By default bfloat16 on a GPU that has it, and float32 otherwise.
-            backend: "auto", "cpu", "triton" or "torch".
-            quantize: "int8" for faster, approximate inference on a CPU, or "auto" for the command line's choice.
-            frames_apart: Sets `config.frames_apart`: whether each frame attends only to itself.
-            decoder: "pyav" or "decord".
-            workers: Threads that open, decode and resize. The result does not depend on it.
-            revision: A branch, tag or commit on the hub.
-            cache_dir: Where hub files are kept.
-            token: For a private or gated repository.
-            local_files_only: Use only what is cached.
-
-        Returns:
-            The encoder.
-
-        Raises:
-            CheckpointError: The checkpoint cannot be found, read or matched to its config.
-            ValueError: The options cannot run here.
+        `decoder` and `workers` are as for `Encoder`. `MoonViT3D.from_pretrained` describes the other arguments and
+        the errors.
         """
         check_feed(decoder, workers)
         model = MoonViT3D.from_pretrained(
@@ -111,7 +95,10 @@ class Encoder:
 
     def resolve(self, sampling: Sampling | None) -> Sampling:
         """A call's sampling, filled in from the encoder's own, and then from the config."""
-        return resolve_sampling(sampling_or_default(sampling).over(self.sampling), self.config)
+        given = sampling_or_default(sampling).over(self.sampling)
+        resolved = resolve_sampling(given, self.config)
+        # Joint attention stays unset, so that on Moonshot's models `Embedding.sampling` equals the caller's.
+        return resolved if resolved.frames_apart else replace(resolved, frames_apart=given.frames_apart)
 
     @overload
     def encode(
@@ -183,16 +170,15 @@ class Encoder:
             One `Embedding` per encoded group.
 
         Raises:
-            MediaError: As for `encode`, and so are the other errors.
+            MediaError: The input cannot be read. The other errors are those of `encode`.
         """
         sampling, identity = self.resolve(sampling), self.model.identity
-        batcher = pipeline.make_batcher(self.model, decoder=self.decoder, workers=self.workers, in_order=True)
-        batcher.submit(Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged))
-        batcher.close()
+        job = Job(media, sampling, keep_tokens=True, at_once=sampling.skip_unchanged)
+        batcher = Batcher(self.model, [job], decoder=self.decoder, workers=self.workers)
         with closing(pipeline.run(batcher, Runner(self.model))) as events:
             for _, event in events:
                 if isinstance(event, EncodedGroup):
-                    collector = Collector(self.config, identity, sampling)
+                    collector = pipeline.Collector(self.config, identity, sampling)
                     collector.add(event)
                     yield collector.finish()
                 elif isinstance(event, Finished) and event.error:
@@ -203,30 +189,24 @@ class Encoder:
 
         Args:
             texts: One string counts as a list of one.
-            template: Each text goes in at its `{}`, unless it has that form already. By default the one that the
-                model was trained with, if any.
+            template: Each text replaces the `{}` in it, unless the text already fits the template. The default is
+                the one that the model was trained with, if any.
 
         Returns:
             float32 unit vectors, (texts, width).
 
         Raises:
-            ValueError: The model has no text encoder, or there is no text.
+            ValueError: The model has no text encoder, there is no text, or the template has no `{}`.
         """
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError("encode_text takes a string, or a list of one or more strings.")
+        if template:
+            require_template(template)
         return self.text_encoder(fill_template(template or self.config.text_template, texts))
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write a standalone folder that loads back bit for bit, with the text encoder if there is one.
-
-        Args:
-            folder: May be new, hold other things, or hold an earlier save.
-
-        Raises:
-            CheckpointError: The folder holds another kind of model.
-            ValueError: The model is quantized.
-        """
+        """Write the model and its text encoder to `folder`. See `MoonViT3D.save_pretrained`."""
         self.model.save_pretrained(folder)
 
     @cached_property

@@ -1,7 +1,7 @@
 """One input's way through the model, as events.
 
-A job's events are `Started`, its groups in order, and `Finished`. A failure cuts that short, to a `Finished` that
-carries the error.
+A job's events are `Started`, its groups in order, and `Finished`. After a failure, the next and last event is a
+`Finished` that carries the error.
 """
 
 from collections.abc import Generator, Sequence
@@ -20,14 +20,14 @@ from moonvit3d.sampling import Sampling
 class Job:
     media: Media
     sampling: Sampling
-    samples: Sequence[int] | None = None  # those of whole groups; by default all
+    samples: Sequence[int] | None = None  # the samples to use, in whole groups; by default all
     keep_tokens: bool = False
     shrink_early: bool = False  # see `read_groups`
     at_once: bool = False  # no group waits for others to share its batch; always so for a live input
 
 
 def search_job(media: Media, sampling: Sampling, config: MoonViT3DConfig, samples: Sequence[int] | None = None) -> Job:
-    """For vectors alone. Moonshot's families, and groups, keep Pillow's exact bytes."""
+    """A job for vectors only. For SigLIP's single frames, the decoder does part of the resizing, which is faster."""
     return Job(media, sampling, samples, shrink_early=config.resize == "stretch" and sampling.frames_per_group == 1)
 
 

@@ -1,6 +1,7 @@
 """Joins a batcher to a runner: threads decode and pack, the caller's thread runs the model, and groups are gathered."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -23,7 +24,6 @@ from moonvit3d.preprocess import Group, cost
 from moonvit3d.sampling import Sampling
 
 logger = logging.getLogger(__name__)
-_MAX_DEFAULT_WORKERS = 8  # each may hold a whole photo
 
 
 class Result(NamedTuple):
@@ -32,32 +32,18 @@ class Result(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def make_batcher(model: MoonViT3D, *, decoder: str, workers: int | None, in_order: bool) -> Batcher:
-    workers = workers or min(torch.get_num_threads(), _MAX_DEFAULT_WORKERS)
-    capacity = cost.batch_patches(model.device.type)
-    return Batcher(model.config, capacity, decoder=decoder, workers=workers, in_order=in_order)
-
-
 def run(batcher: Batcher, runner: Runner) -> Generator[tuple[Job, Event], None, None]:
-    """Every job's events after the model, until the batcher is closed and drained. It is stopped at the end."""
+    """Every job's events after the model. The batcher is stopped at the end."""
     launched: deque[Launched] = deque()
-
-    def collect_oldest() -> Generator[tuple[Job, Event], None, None]:
-        for job, event in runner.collect(launched.popleft()):
-            if isinstance(event, Finished) and event.error:
-                batcher.cancel(job)
-            yield job, event
-
     try:
-        while (batch := batcher.next_batch(wait=not launched)) is not None or launched:
-            if batch:
-                launched.append(runner.launch(batch))
-            else:
-                yield from collect_oldest()
-            while launched and (
-                not launched[0].runs or sum(bool(each.runs) for each in launched) > runner.batches_ahead
-            ):
-                yield from collect_oldest()
+        for batch in batcher.batches():
+            launched.append(runner.launch(batch))
+            ahead = runner.batches_ahead if batch else 0  # before the batcher waits, every result is handed over
+            while launched and (not launched[0].runs or sum(bool(each.runs) for each in launched) > ahead):
+                for job, event in runner.collect(launched.popleft()):
+                    if isinstance(event, Finished) and event.error:
+                        batcher.cancel(job)
+                    yield job, event
     finally:
         batcher.stop()
 
@@ -73,38 +59,38 @@ def embed_each(
 ) -> Generator[Result, None, None]:
     """One result per job, in order. An error that is not the input's fault is raised.
 
-    `advance` is told the FLOPs of each group as it is dealt with, or with `count_inputs` its share of its input.
+    `advance` is told each group's FLOPs, or with `count_inputs` the group's share of its input.
     """
     config, identity = model.config, model.identity
-    batcher = make_batcher(model, decoder=decoder, workers=workers, in_order=True)
-    batcher.submit_all(jobs)
-    refused = None
+    batcher = Batcher(model, jobs, decoder=decoder, workers=workers)
+    ended, planned, done = None, 0, 0.0
     with closing(run(batcher, Runner(model))) as events:
         for job, event in events:
-            if job is refused:
+            if job is ended:  # it was refused after some of its groups had been batched
                 continue
             if isinstance(event, Started):
-                planned, done = event.input_plan.flops(config), 0
-                unit = (planned or float("inf")) if count_inputs else 1
+                planned = event.input_plan.flops(config)
                 try:
                     collector = Collector(config, identity, job.sampling, _expected_groups(model, job, event))
                 except MediaError as error:
-                    batcher.cancel(refused := job)
-                    yield Result(None, error)
-            elif not isinstance(event, Finished):
+                    batcher.cancel(job)
+                    event = Finished(error)
+            if isinstance(event, EncodedGroup | Group):
                 collector.add(event)
                 flops = cost.group_flops(config, (event.group if isinstance(event, EncodedGroup) else event).grid)
-                done += flops
-                advance(flops / unit)
-            elif event.error is None:
-                if done < planned:  # groups that were split cost less than whole ones
-                    advance((planned - done) / unit)
-                yield Result(collector.finish(), warnings=event.warnings)
-            elif isinstance(event.error, INPUT_FAILURES):
-                logger.debug("An input failed.", exc_info=event.error)
-                yield Result(None, event.error)
-            else:
-                raise event.error
+                step = flops / (planned or math.inf) if count_inputs else flops
+                advance(step)
+                done += step
+            elif isinstance(event, Finished):
+                advance(max(0, (1 if count_inputs else planned) - done))  # what a failure or split groups left over
+                ended, planned, done = job, 0, 0
+                if event.error is None:
+                    yield Result(collector.finish(), warnings=event.warnings)
+                elif isinstance(event.error, INPUT_FAILURES):
+                    logger.debug("An input failed.", exc_info=event.error)
+                    yield Result(None, event.error)
+                else:
+                    raise event.error
 
 
 def embed_all(model: MoonViT3D, jobs: Sequence[Job], **options: Any) -> list[Embedding]:
@@ -129,6 +115,8 @@ def _expected_groups(model: MoonViT3D, job: Job, started: Started) -> int:
 
 
 class Collector:
+    """Gathers one input's groups into an `Embedding`."""
+
     def __init__(self, config: MoonViT3DConfig, identity: ModelIdentity, sampling: Sampling, room: int = 1) -> None:
         """`room` is the number of groups expected. With the right one, the output is allocated once."""
         self._config, self._identity, self._sampling, self._room = config, identity, sampling, max(1, room)
@@ -137,7 +125,7 @@ class Collector:
         self._vectors: Tensor | None = None
 
     def add(self, event: EncodedGroup | Group) -> None:
-        if isinstance(event, Group):
+        if isinstance(event, Group):  # it was skipped, so the last encoded group lasts longer
             self._groups[-1] = replace(self._groups[-1], end_seconds=event.end_seconds)
             return
         self._vectors = self._append(self._vectors, event.vector)

@@ -68,7 +68,7 @@ def plan(media: Media, source_or_config: StrPath | MoonViT3DConfig, sampling: Sa
 
 
 def read_config(source: StrPath) -> MoonViT3DConfig:
-    """Of a hub id, a folder, or an architecture's name."""
+    """The config of a hub id, a folder, or an architecture's name."""
     return ARCHITECTURES[str(source)] if is_architecture(source) else open_checkpoint(source).config
 
 
@@ -77,7 +77,7 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
     grids = input_plan.grids()
     largest = max(map(math.prod, grids))
     flops = input_plan.flops(config, bool(sampling.frames_apart))
-    if sampling.splits_groups:  # every frame may begin a group; shorter groups cost less, but for their projector
+    if sampling.splits_groups:  # at worst every frame is a group, and each group runs the projector
         grids = Counter({(1, rows, columns): frames})
         flops += (frames - input_plan.grids().total()) * cost.projector_flops(config, rows, columns)
     tokens = grids.total() * config.count_tokens(rows, columns)

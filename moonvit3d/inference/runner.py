@@ -1,4 +1,4 @@
-"""Runs batches through the model, and pins a failure on the input that caused it. It starts no thread."""
+"""Runs batches through the model, and finds the input that caused a failure. It starts no thread."""
 
 import logging
 import traceback
@@ -15,12 +15,12 @@ from moonvit3d.model import MoonViT3D
 from moonvit3d.preprocess import Group, normalise
 
 logger = logging.getLogger(__name__)
-Work = list[tuple[Job, Group]]  # groups that share a method, and so one run of the model
+Work = list[tuple[Job, Group]]  # groups with the same `frames_apart`, which share one run of the model
 
 
 @dataclass(frozen=True)
 class _Outputs:
-    """On the host, but from a GPU only once `copied` has passed."""
+    """CPU tensors. If they come from a GPU, they are valid only after the `copied` event."""
 
     vectors: Tensor
     tokens: Tensor | None

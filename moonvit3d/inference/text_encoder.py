@@ -26,7 +26,7 @@ Tokenize = Callable[[list[str]], list[list[int]]]
 
 
 class TextTower(nn.Module):
-    """Everything after the token embeddings, whose table is larger than all the rest and is hardly read."""
+    """Everything but the token embeddings. Their table is larger than all the rest, and few of its rows are read."""
 
     def __init__(self, config: MoonViT3DConfig, length: int, output_size: int) -> None:
         super().__init__()
@@ -69,11 +69,11 @@ class TextEncoder:
         return F.normalize(torch.cat([self._tower(self._embed(batch)) for batch in batches]).float()).cpu()
 
     def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """As SigLIP was trained: composed, in lower case, and padded to the full length."""
+        """As SigLIP was trained: in Unicode NFC, in lower case, and padded to the full length."""
         length, rows = len(self._tower.positions), self._uncut_ids(texts)
         if any(len(row) > length for row in rows):
             warnings.warn(f"The text encoder reads only the first {length} tokens of a text.", stacklevel=4)
-        ending = self._tokenize([""])[0]  # the end token, which a text that is cut keeps
+        ending = self._tokenize([""])[0]  # a text that is cut keeps its end token
         rows = [row if len(row) <= length else row[: length - len(ending)] + ending for row in rows]
         return [row + [self._pad] * (length - len(row)) for row in rows]
 
@@ -93,7 +93,7 @@ class TextEncoder:
 
 
 def _open_tokenizer(files: TextEncoderFiles) -> tuple[Tokenize, int]:
-    """A function in which special tokens are plain text, and the id of the padding."""
+    """A tokenizer that reads special tokens in a text as plain text, and the id of the padding token."""
     settings_path, path = files.tokenizer_settings(), files.find("tokenizer.json")
     if path is None:  # transformers saves SigLIP 1 with a SentencePiece model alone
         require_extra("transformers", "A text encoder without tokenizer.json")

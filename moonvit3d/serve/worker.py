@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import anyio
 
 from moonvit3d.inference import pipeline
+from moonvit3d.inference.batcher import FairBatcher
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started
@@ -50,7 +51,7 @@ class Worker:
     def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
         model = encoder.model
         self._config, self._identity, self._runner = model.config, model.identity, _CountingRunner(model, metrics)
-        self._batcher = pipeline.make_batcher(model, decoder=encoder.decoder, workers=encoder.workers, in_order=False)
+        self._batcher = FairBatcher(model, decoder=encoder.decoder, workers=encoder.workers)
         self._waiters: dict[Job, _Waiter] = {}
         self._thread = threading.Thread(target=self._run, name="moonvit3d-model", daemon=True)
         self._has_ended = False
