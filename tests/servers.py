@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
@@ -20,9 +20,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client.parser import text_string_to_metric_families
 
 from moonvit3d.serve import app
-from moonvit3d.serve.settings import Limits, ServerSettings
-
-LIMITS = Limits(body_bytes=10**7, pixels=10**7, frames=2048, tokens=10**5, group_patches=None, requests=64)
+from moonvit3d.serve.settings import ServerSettings
 
 
 def data_url(content):
@@ -110,7 +108,7 @@ def on_a_thread(server):
 
 @contextmanager
 def serving(model, limits=None, **options):
-    settings = ServerSettings(**{"limits": replace(LIMITS, **limits or {}), "cache_bytes": 10**8} | options)
+    settings = ServerSettings(**{f"limit_{name}": value for name, value in (limits or {}).items()}, **options)
     with on_a_thread(app.make_server(model, "tiny", settings)) as port, connected(port, settings.api_key) as served:
         yield served
 

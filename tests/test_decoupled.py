@@ -10,7 +10,7 @@ from decoupled_ranks import BATCHES, check
 from helpers import ROOT, noise, relative_error, small_config, torchrun
 from moonvit3d import Clip, MoonViT3D, pack
 from moonvit3d.training import DecoupledEncoder
-from moonvit3d.training.ranks import assign_ranks, buckets
+from moonvit3d.training.ranks import assign_ranks, runs_within
 
 
 @pytest.mark.parametrize("processes", [2, 3])
@@ -30,9 +30,8 @@ def test_the_busiest_rank_has_at_most_the_mean_and_one_group(seed):
     assert np.bincount(assign_ranks(costs, ranks), costs).max() <= sum(costs) / ranks + max(costs)
 
 
-def test_a_bucket_has_one_dtype_and_stays_within_its_limit():
-    tensors = [*map(torch.zeros, (4, 6, 1, 30, 2)), torch.zeros(1).half()]
-    assert [[len(tensor) for tensor in bucket] for bucket in buckets(tensors, 40)] == [[4, 6], [1], [30], [2], [1]]
+def test_a_bucket_or_chunk_stays_within_its_limit():
+    assert list(runs_within([4, 6, 1, 30, 2, 1], lambda size: size, 10)) == [[4, 6], [1], [30], [2, 1]]
 
 
 def test_vectors_and_their_gradients_equal_the_plain_models():

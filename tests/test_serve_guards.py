@@ -37,7 +37,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(tiny, root):
-    limits = {"body_bytes": 2 * 10**6, "pixels": 300_000, "frames": 40, "tokens": 60, "group_patches": 200}
+    limits = {"body_mb": 2, "pixels": 300_000, "frames": 40, "tokens": 60, "group_patches": 200}
     with serving(tiny, limits, media_root=root) as served:
         yield served
 
@@ -254,11 +254,11 @@ def test_a_decoder_that_crashes_or_hangs_costs_only_its_request(served, monkeypa
     [
         (("--host", "0.0.0.0"), "needs an API key"),
         (("--api-key", ""), "An API key must"),
-        (("--port", 70000), "The port"),
-        (("--engine", "localhost:1"), "is no URL"),
+        (("--port", 70000), "--port must"),
+        (("--engine", "localhost:1"), "is not a URL"),
         (("--engine", "http://127.0.0.1:1", "--model", CHECKPOINTS / "kimi-vl-tiny"), "prompt format"),
         (("--media-root", SAMPLE), "not a folder"),
-        (("--limit-frames", 0), "limit on frames"),
+        (("--limit-frames", 0), "--limit-frames must"),
         (("--workers", 0), "workers"),
         (("--fps", 0), "fps"),
     ],

@@ -286,7 +286,7 @@ def test_a_home_folder_that_the_shell_left_unexpanded(folder, tmp_path, capsys, 
 
 
 def test_every_epoch_sees_every_sample_once():
-    seen = [sample for step in range(5) for sample in batch_for(step, list(range(10)), 4, seed=0)]
+    seen = [sample for step in range(5) for sample in batch_for(step, 10, 4, seed=0)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
     assert seen[:10] != seen[10:]
 

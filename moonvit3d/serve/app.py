@@ -32,7 +32,7 @@ from moonvit3d.serve.worker import Worker
 from moonvit3d.vlm import VideoLM
 from moonvit3d.vlm.engine import lone_tower_format
 
-_IDLE_SECONDS = 75  # above the clients' and load balancers' own, or a request could meet a closing connection
+_IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they close it first
 SHUTDOWN_SECONDS = 25  # within the 30 s that Kubernetes gives
 
 
@@ -63,7 +63,7 @@ def create_app(model: Encoder | VideoLM, name: str, settings: ServerSettings) ->
     if settings.engine:
         chat = Engine(settings.engine, settings.engine_api_key, ChatMedia(model, worker, settings, metrics))
     elif isinstance(model, VideoLM):
-        chat = LocalChat(model, name, ChatMedia(model, worker, settings, metrics), settings.limits.tokens)
+        chat = LocalChat(model, name, ChatMedia(model, worker, settings, metrics), settings.limit_tokens)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "moonvit3d"}
 
     @asynccontextmanager
@@ -140,7 +140,7 @@ def make_server(model: Encoder | VideoLM, name: str, settings: ServerSettings) -
 
 
 def bind(settings: ServerSettings) -> socket.socket:
-    """Connections are refused until it listens."""
+    """Takes the port before the model loads. Connections are refused until `listen` is called."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     if sys.platform != "win32":  # there, this option would let two servers share a port
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -148,9 +148,7 @@ def bind(settings: ServerSettings) -> socket.socket:
         listener.bind((settings.host, settings.port))
     except OSError as error:
         listener.close()
-        raise OSError(
-            f"Port {settings.port} of {settings.host} cannot be used ({error.strerror}). Choose another."
-        ) from error
+        raise OSError(f"{settings.host}, port {settings.port}: {error.strerror}. Choose another.") from error
     return listener
 
 
@@ -158,9 +156,10 @@ def serve(source: str, loading: dict[str, Any], settings: ServerSettings) -> Non
     """Serve a checkpoint. SIGTERM and Ctrl-C give running requests some time to finish."""
     with bind(settings) as listener:
         checkpoint = open_checkpoint(source)
+        # Refuse an unknown prompt format before the weights load. Kimi's projector may show only in its weights.
         may_be_kimi = checkpoint.config.time_embedding == "sinusoid" and checkpoint.config.frames_per_group > 1
-        if settings.engine and not (may_be_kimi or checkpoint.is_vlm):  # whose projector may show only in its weights
-            lone_tower_format(checkpoint.files.source, checkpoint.config)  # refuses a model without one before it loads
+        if settings.engine and not (may_be_kimi or checkpoint.is_vlm):
+            lone_tower_format(checkpoint.files.source, checkpoint.config)
         kind = VideoLM if not settings.engine and checkpoint.is_vlm else Encoder
         server = make_server(kind.from_pretrained(source, **loading), source, settings)
 

@@ -18,11 +18,10 @@ from torch import Tensor
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Job
-from moonvit3d.media import Source
-from moonvit3d.serve.inputs import check_frames, check_tokens, open_inputs
+from moonvit3d.serve.inputs import OpenInputs, open_inputs
 from moonvit3d.serve.responses import ApiError, Metrics, Streamed, event, json_response
 from moonvit3d.serve.schemas import ChatRequest, GenerationOptions
-from moonvit3d.serve.settings import ServerSettings
+from moonvit3d.serve.settings import MEGABYTE, ServerSettings
 from moonvit3d.serve.worker import Worker
 from moonvit3d.vlm import VideoLM
 from moonvit3d.vlm.conversations import read_conversation, read_loosely
@@ -35,7 +34,7 @@ from moonvit3d.vlm.selection import FrameChooser
 
 _ANSWERS_AT_ONCE = 4  # each on its own thread, so that a long one does not hold up a short one
 _DEFAULT_ANSWER_TOKENS = 1024
-# What only an engine does, and the value of each that asks for nothing.
+# Fields that only an engine applies, each with the value that means "off".
 _ENGINE_ONLY = {
     "n": 1,
     "response_format": {"type": "text"},
@@ -51,7 +50,7 @@ class ChatMedia:
     def __init__(self, model: Encoder | VideoLM, worker: Worker, settings: ServerSettings, metrics: Metrics) -> None:
         self.format = ChatFormat(model)
         self._encoder, self._worker, self._settings, self._metrics = self.format.encoder, worker, settings, metrics
-        self._cache = EmbeddingCache(settings.cache_bytes)
+        self._cache = EmbeddingCache(settings.cache_mb * MEGABYTE)
         metrics.cache_bytes.set_function(lambda: self._cache.bytes)
         self._chooser = FrameChooser(settings.search_model, device=self._encoder.model.device)
         if self._encoder.config.single_frames:
@@ -60,11 +59,11 @@ class ChatMedia:
     async def encode(
         self, request: ChatRequest, read: Callable[[Any], list[Message]], context_length: int | None
     ) -> tuple[list[Message], Shown, dict[str, Any]]:
-        """The conversation as `read` parses it, its media encoded, and what the reply should say of them."""
+        """Gives the conversation as `read` parses it, its encoded media, and the reply's `warnings` and `looked_at`."""
         urls, planner = request.media_urls(), replace(self.format.planner(context_length), chooser=self._chooser)
-        async with open_inputs(urls, self._settings, self._encoder.decoder, digests=True) as inputs:
+        async with open_inputs(urls, self._settings, self._encoder, digests=True) as inputs:
             turns = read(request.messages_with(inputs.sources))
-            work = await inputs.run(self._plan, request, turns, inputs.sources, planner)
+            work = await inputs.run(self._plan, request, turns, inputs, planner)
             self._metrics.cache_hits.inc(work.cache_hits)
             shown = work.finish(await self._worker.embed(work.jobs))
 
@@ -73,17 +72,14 @@ class ChatMedia:
         notes = {"warnings": messages, "looked_at": looked_at}
         return turns, shown, {name: value for name, value in notes.items() if value}
 
-    def _plan(
-        self, request: ChatRequest, turns: list[Message], sources: list[Source], planner: Planner
-    ) -> PendingMedia:
-        model, sampling = self._encoder.model, request.sampling_over(self._settings.sampling).over(planner.sampling)
-        # First, and without a token budget: to see which frames move or match, the planner may decode them all.
-        check_frames(sources, replace(sampling, max_tokens=None), model.config, self._settings)
-        planner = planner if sources else replace(planner, count_tokens=lambda _: 0)
+    def _plan(self, request: ChatRequest, turns: list[Message], inputs: OpenInputs, planner: Planner) -> PendingMedia:
+        sampling = request.sampling_over(self._settings.sampling).over(planner.sampling)
+        # Count frames first, and without a token budget: the planner may decode them all, to see which move or match.
+        inputs.check_frames(replace(sampling, max_tokens=None))
+        planner = planner if inputs.sources else replace(planner, count_tokens=lambda _: 0)  # there is nothing to fit
         fit = planner.fit([turns], sampling, request.answer_tokens or USUAL_ANSWER_TOKENS)
-        views = zip(sources, fit.views.values(), strict=True)
-        check_tokens([Job(source, view.sampling, view.samples) for source, view in views], model.config, self._settings)
-        return PendingMedia(fit, model, self._cache)
+        inputs.check_tokens([Job(each.media, view.sampling, view.samples) for each, view in fit.views.items()])
+        return PendingMedia(fit, self._encoder.model, self._cache)
 
 
 class LocalChat:
@@ -95,7 +91,7 @@ class LocalChat:
         options = GenerationOptions.model_validate(request.model_extra)
         decoding = self._decoding(request, options)
         turns, shown, notes = await self._media.encode(request, read_conversation, self._vlm.context_length)
-        inputs = await to_thread.run_sync(self._tokenize, turns, shown)  # a bad one is refused before a stream begins
+        inputs = await to_thread.run_sync(self._tokenize, turns, shown)  # may refuse, so before a stream begins
         header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._name}
 
         if not request.stream:
@@ -104,21 +100,19 @@ class LocalChat:
             return json_response(header | {"object": "chat.completion", "choices": [choice], "usage": usage} | notes)
 
         async def stream(send: Send) -> None:
-            async def write(data: bytes, is_last: bool = False) -> None:
-                await send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
-            def chunk(delta: dict[str, str], reason: str | None = None, **others: Any) -> bytes:
+            async def write(delta: dict[str, str], reason: str | None = None, **others: Any) -> None:
                 choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
-                return event(header | {"object": "chat.completion.chunk", "choices": choices} | others)
+                chunk = header | {"object": "chat.completion.chunk", "choices": choices} | others
+                await send({"type": "http.response.body", "body": event(chunk), "more_body": True})
 
             headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await write(chunk({"role": "assistant", "content": ""}, **notes))
-            _, reason, usage = await self._generate(inputs, decoding, lambda text: write(chunk({"content": text})))
-            await write(chunk({}, reason))
+            await write({"role": "assistant", "content": ""}, **notes)
+            _, reason, usage = await self._generate(inputs, decoding, lambda text: write({"content": text}))
+            await write({}, reason)
             if options.stream_options and options.stream_options.include_usage:
-                await write(chunk({}, choices=[], usage=usage))
-            await write(b"data: [DONE]\n\n", is_last=True)
+                await write({}, choices=[], usage=usage)
+            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
         return Streamed(stream)
 
@@ -157,17 +151,6 @@ class LocalChat:
         return done.text, done.finish_reason, usage | {"total_tokens": sum(usage.values())}
 
 
-class EngineError(ApiError):
-    """The engine's own refusal, which reaches the client as it is."""
-
-    def __init__(self, reply: httpx.Response) -> None:
-        super().__init__(reply.status_code, reply.text)
-        self._reply = reply
-
-    def response(self) -> Response:
-        return Response(self._reply.content, self.status, media_type=self._reply.headers.get("content-type"))
-
-
 class Engine:
     def __init__(self, url: str, api_key: str | None, media: ChatMedia) -> None:
         self._media = media
@@ -186,7 +169,8 @@ class Engine:
         async with self._request("GET", "/v1/models") as reply:
             await reply.aread()
         if reply.is_error:
-            raise EngineError(reply)
+            relayed = Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
+            raise ApiError(reply.status_code, reply.text, relayed)
         try:
             return [dict(model) for model in reply.json()["data"]]
         except (ValueError, KeyError, TypeError) as error:
@@ -208,7 +192,7 @@ class Engine:
         return Streamed(relay)
 
     async def _context_length(self, request: ChatRequest) -> int | None:
-        """Less about what the tools take. Asking each time also finds a dead engine before a video is encoded."""
+        """Minus an estimate for the tools. Asking each time also finds a dead engine before a video is encoded."""
         lengths = {model.get("id"): model.get("max_model_len") for model in await self.models()}
         length: int | None = lengths.get(request.model) or next(filter(None, lengths.values()), None)
         tools = (request.model_extra or {}).get("tools")

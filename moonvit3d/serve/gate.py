@@ -1,4 +1,4 @@
-"""What every request passes through: who may ask, how much may wait, and the end of work for a client that left."""
+"""Authorization, limits on bodies and on the queue, and cancellation if the client leaves."""
 
 import asyncio
 import hashlib
@@ -15,13 +15,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from moonvit3d.serve.responses import ApiError, Metrics, event
-from moonvit3d.serve.settings import ServerSettings
+from moonvit3d.serve.settings import MEGABYTE, ServerSettings
 
 WORK_ROUTES = ("/v1/embeddings", "/v1/chat/completions")
 HEADER_SECONDS = 10.0
 STALL_SECONDS = 60.0  # a client that neither sends nor reads for this long loses its place in the queue
 MIN_UPLOAD_RATE = 50_000  # bytes a second, on average, that a body must keep up after those first seconds
-_OPEN_ROUTES = ("/health", "/docs", "/openapi.json")  # probes and browsers send no key, and these tell nothing
+_OPEN_ROUTES = ("/health", "/docs", "/openapi.json")  # probes and browsers send no key; nothing here is secret
 _LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _CLIENT_LEFT = 499
 
@@ -30,7 +30,8 @@ class Gate:
     """ASGI middleware. It also turns every failure into OpenAI's error form."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
-        self._app, self._api_key, self._limits, self._metrics = app, settings.api_key, settings.limits, metrics
+        self._app, self._api_key, self._metrics = app, settings.api_key, metrics
+        self._max_bytes, self._max_requests = settings.limit_body_mb * MEGABYTE, settings.limit_requests
         self._active = self._arriving_bytes = 0
         metrics.active.set_function(lambda: self._active)
 
@@ -64,7 +65,7 @@ class Gate:
                 raise ApiError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A request takes its place only once its body is whole, so that slow senders keep nobody out."""
+        """A request counts as active only once its whole body has arrived, so that slow senders keep nobody out."""
         headers = Headers(scope=scope)
         self._check_size(int(headers.get("content-length", 0)))
         if "json" not in headers.get("content-type", "").lower():
@@ -80,15 +81,13 @@ class Gate:
             self._active -= 1
 
     def _check_room(self) -> None:
-        """Bodies that are arriving count by their bytes, so the queue bounds their memory too."""
-        if self._active + self._arriving_bytes // self._limits.body_bytes >= self._limits.requests:
-            raise ApiError(
-                429, f"{self._limits.requests} requests are running or waiting, which is the limit. Try again."
-            )
+        """Bodies that are still arriving count in proportion to their size, so the limit bounds their memory too."""
+        if self._active + self._arriving_bytes // self._max_bytes >= self._max_requests:
+            raise ApiError(429, f"{self._max_requests} requests are running or waiting, which is the limit. Try again.")
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._limits.body_bytes):
-            raise ApiError(413, f"The body is over the limit of {limit:,} bytes. Send less, or a file: URL.")
+        if size > self._max_bytes:
+            raise ApiError(413, f"The body is over the limit of {self._max_bytes:,} bytes. Send less, or a file: URL.")
 
     async def _read(self, receive: Receive) -> list[Message] | None:
         """The body's messages, or None if the client left."""
@@ -131,7 +130,7 @@ class Gate:
 
 
 class Connection(H11Protocol):
-    """uvicorn's HTTP, with a deadline for each request's headers, which it would wait for without end."""
+    """uvicorn's HTTP protocol, plus a deadline for each request's headers. uvicorn itself would wait for ever."""
 
     header_timer: asyncio.TimerHandle | None = None
 
@@ -140,8 +139,8 @@ class Connection(H11Protocol):
         self._await_request(HEADER_SECONDS)
         descriptors = 1024
         if sys.platform != "win32":
-            descriptors = os.sysconf("SC_OPEN_MAX")
-        if 0 < descriptors // 2 < len(self.connections):  # files and decoders need some too; -1 means no limit
+            descriptors = os.sysconf("SC_OPEN_MAX")  # -1 means no limit
+        if 0 < descriptors // 2 < len(self.connections):  # leave half of them for files and decoders
             idle = [each for each in self.connections if isinstance(each, Connection) and each.is_idle()]
             oldest = min(idle, key=lambda each: each.header_timer.when() if each.header_timer else 0, default=self)
             oldest.transport.abort()
@@ -183,7 +182,7 @@ class _Reply:
         self.is_whole = message["type"] == "http.response.body" and not message.get("more_body")
 
     async def fail(self, error: ApiError, scope: Scope, receive: Receive) -> None:
-        """Once a stream has begun, the error is its last event. Any other begun response is left broken off."""
+        """Once a stream has begun, the error is its last event. Any other response that has begun is cut off."""
         if self.status is None:
             await error.response()(scope, receive, self)
         elif self._is_stream and error.status != _CLIENT_LEFT:

@@ -19,15 +19,15 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class ApiError(Exception):
-    """A failure with its HTTP status. Any ValueError is a 400 without this."""
+    """A failure with its HTTP status. A plain ValueError gives 400. `relayed` is an engine's own error response."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, relayed: Response | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self._relayed = status, relayed
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
-        """What to tell the client. A bug is logged, and its text is kept from them."""
+        """What to tell the client. A bug is logged, and the client does not see its message."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, ApiError):
@@ -46,11 +46,11 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": None, "code": None}}
 
     def response(self) -> Response:
-        return json_response(self.body(), self.status, _ERROR_HEADERS.get(self.status))
+        return self._relayed or json_response(self.body(), self.status, _ERROR_HEADERS.get(self.status))
 
 
 class Streamed(Response):
-    """A response that a coroutine sends. Unlike a generator, that unwinds at once when its client leaves."""
+    """A response that a coroutine sends. Unlike a generator, a coroutine is cleaned up as soon as its client leaves."""
 
     def __init__(self, write: Callable[[Send], Awaitable[None]]) -> None:
         super().__init__()
@@ -71,16 +71,13 @@ def event(value: Any) -> bytes:
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter(
-            "moonvit3d_requests", "Requests that ended. 499: the client left.", ["route", "status"], registry=registry
-        )
-        self.seconds = Histogram(
-            "moonvit3d_request_seconds", "Time of successful requests.", ["route"], buckets=_SECONDS, registry=registry
-        )
-        self.active = Gauge("moonvit3d_active_requests", "Requests running or waiting.", registry=registry)
-        self.groups = Counter("moonvit3d_groups", "Groups encoded.", registry=registry)
-        self.batches = Counter("moonvit3d_batches", "Batches that the tower ran.", registry=registry)
-        self.cache_hits = Counter("moonvit3d_cache_hits", "Chat media found in the cache.", registry=registry)
-        self.cache_bytes = Gauge("moonvit3d_cache_bytes", "The size of that cache.", registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "moonvit3d", "registry": self.registry}
+        self.requests = Counter("requests", "Requests that ended. 499: the client left.", ["route", "status"], **ours)
+        self.seconds = Histogram("request_seconds", "Time of successful requests.", ["route"], buckets=_SECONDS, **ours)
+        self.active = Gauge("active_requests", "Requests running or waiting.", **ours)
+        self.groups = Counter("groups", "Groups encoded.", **ours)
+        self.batches = Counter("batches", "Batches that the tower ran.", **ours)
+        self.cache_hits = Counter("cache_hits", "Chat media found in the cache.", **ours)
+        self.cache_bytes = Gauge("cache_bytes", "The size of that cache.", **ours)

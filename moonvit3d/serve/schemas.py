@@ -15,6 +15,7 @@ MAX_TEXTS = MAX_MESSAGES = 2048  # as OpenAI has it
 MAX_PARTS = 256  # of one message
 MAX_CHARACTERS = 2**21  # of text that this server tokenizes
 MAX_VALUES = 200_000  # in a body. Once parsed, each takes up to 30 times its bytes
+_StopText = Annotated[str, Field(min_length=1)]
 _LONG_STRING_BYTES = 2**12
 _TOKEN_IDS = re.compile(rb'"input"\s{0,99}:[\s\[]{1,99}\d')
 _NO_TOKEN_IDS = (
@@ -27,7 +28,7 @@ SamplingOptions = create_model("Sampling", __config__=ConfigDict(extra="forbid",
 
 
 def parse_body(body: bytes) -> Any:
-    """JSON, once a scan has shown that parsing takes little more time and memory than the body's size."""
+    """Parses JSON, after a scan has shown that the result will not take far more memory than the body."""
     values = wide_bytes = position = 0
     while position < len(body) and values <= MAX_VALUES:
         start = end = _find(body, b'"', position)
@@ -96,7 +97,7 @@ class ThinkingPart(BaseModel):
     thinking: str
 
 
-# No other kind of part, and no other key of one, goes on: it could have an engine fetch a URL or load a tensor.
+# Only these parts and their keys are passed on. Others could make an engine fetch a URL or load a tensor.
 ContentPart = Annotated[TextPart | ImagePart | VideoPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
 
 
@@ -112,7 +113,7 @@ class ToolCall(BaseModel):
 
 
 class ChatMessage(BaseModel):
-    """Other keys are dropped, and these are checked: vLLM loads a tensor from a `reasoning` that is no text."""
+    """Other keys are dropped. Types are checked, since vLLM would load a tensor from a `reasoning` that is a list."""
 
     role: str = Field(pattern="^[a-z_]{1,32}$")
     name: str | None = None
@@ -126,10 +127,10 @@ class ChatMessage(BaseModel):
 class _Request(BaseModel):
     model: str | None = Field(None, description="An engine checks it. Otherwise the server's one model answers.")
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    sampling: SamplingOptions | None = Field(None, description="Laid over the server's own.")  # type: ignore[valid-type]
+    sampling: SamplingOptions | None = Field(None, description="Overrides the server's options.")  # type: ignore[valid-type]
 
     def media_urls(self) -> dict[str, str]:
-        """In reading order, by where each stands in the request."""
+        """In reading order. Each key says where the URL stands in the request."""
         return {
             f"messages[{turn}].content[{index}]": part.media.url
             for turn, message in enumerate(self.messages)
@@ -189,7 +190,7 @@ class StreamOptions(BaseModel):
 
 
 class ChatRequest(_Request):
-    """What an engine is sent includes every other field."""
+    """Every other field is passed on to the engine, if there is one."""
 
     model_config = ConfigDict(
         extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello."}]}]}
@@ -225,9 +226,7 @@ class GenerationOptions(BaseModel):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_as_list)] = Field(
-        None, max_length=16
-    )
+    stop: Annotated[list[_StopText] | None, BeforeValidator(_as_list)] = Field(None, max_length=16)
     stream_options: StreamOptions | None = None
 
 

@@ -1,10 +1,9 @@
 """The one thread that runs the tower, on batches that all requests share."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
 
 import anyio
 
@@ -13,26 +12,13 @@ from moonvit3d.inference.batcher import FairBatcher
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import Batch, Event, Finished, Job, Started
-from moonvit3d.inference.pipeline import Collector
 from moonvit3d.inference.runner import Launched, Runner
 from moonvit3d.model import MoonViT3D
-from moonvit3d.serve.responses import ApiError, Metrics
-
-logger = logging.getLogger(__name__)
+from moonvit3d.serve.responses import ApiError, Metrics, logger
 
 
-@dataclass
-class _Waiter:
-    outcome: "asyncio.Future[Embedding | BaseException]"
-    collector: Collector | None = None
-
-    def settle(self, outcome: Embedding | BaseException) -> None:
-        """From any thread."""
-        self.outcome.get_loop().call_soon_threadsafe(self._set, outcome)
-
-    def _set(self, outcome: Embedding | BaseException) -> None:
-        if not self.outcome.done():
-            self.outcome.set_result(outcome)
+class _Result(Future[Embedding]):
+    collector: pipeline.Collector  # from the job's first event on
 
 
 class _CountingRunner(Runner):
@@ -52,7 +38,7 @@ class Worker:
         model = encoder.model
         self._config, self._identity, self._runner = model.config, model.identity, _CountingRunner(model, metrics)
         self._batcher = FairBatcher(model, decoder=encoder.decoder, workers=encoder.workers)
-        self._waiters: dict[Job, _Waiter] = {}
+        self._results: dict[Job, _Result] = {}
         self._thread = threading.Thread(target=self._run, name="moonvit3d-model", daemon=True)
         self._has_ended = False
 
@@ -69,22 +55,17 @@ class Worker:
 
     async def embed(self, jobs: Sequence[Job]) -> list[Embedding]:
         """If one job fails or the caller is cancelled, all stop. Afterwards no thread reads their inputs."""
-        waiters = {job: _Waiter(asyncio.get_running_loop().create_future()) for job in jobs}
-        self._waiters.update(waiters)
+        for job in jobs:
+            self._results[job] = _Result()
+            self._results[job].set_running_or_notify_cancel()  # from here on, only the model's thread can finish it
         decoders: list[threading.Thread | None] = []
         try:
             self.check_health()
             decoders.extend(map(self._batcher.submit, jobs))
-            pending = {waiter.outcome for waiter in waiters.values()}
-            while pending:
-                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                for outcome in done:
-                    if isinstance(error := outcome.result(), BaseException):
-                        raise error
-            return [each for waiter in waiters.values() if isinstance(each := waiter.outcome.result(), Embedding)]
+            return await asyncio.gather(*(asyncio.wrap_future(self._results[job]) for job in jobs))
         finally:
             for job in jobs:
-                del self._waiters[job]
+                del self._results[job]
                 self._batcher.cancel(job)
             with anyio.CancelScope(shield=True):
                 while any(thread and thread.is_alive() for thread in decoders):
@@ -93,26 +74,26 @@ class Worker:
     def _run(self) -> None:
         try:
             for job, event in pipeline.run(self._batcher, self._runner):
-                if waiter := self._waiters.get(job):
-                    self._deliver(job, event, waiter)
+                if (result := self._results.get(job)) and not result.done():
+                    self._deliver(job, event, result)
         except Exception:
             logger.exception("The model's thread failed.")
         finally:
             self._has_ended = True
-            for waiter in list(self._waiters.values()):
-                waiter.settle(ApiError(503, "The model has stopped."))
+            for result in list(self._results.values()):
+                if not result.done():
+                    result.set_exception(ApiError(503, "The model has stopped."))
 
-    def _deliver(self, job: Job, event: Event, waiter: _Waiter) -> None:
+    def _deliver(self, job: Job, event: Event, result: _Result) -> None:
         try:
             if isinstance(event, Started):
                 groups = 1 if job.sampling.content_aware or job.samples else event.input_plan.grids().total()
-                waiter.collector = Collector(self._config, self._identity, job.sampling, groups)
-            elif isinstance(event, Finished) and event.error:
-                waiter.settle(event.error)
-            elif waiter.collector and isinstance(event, Finished):
-                waiter.settle(waiter.collector.finish())
-            elif waiter.collector and not isinstance(event, Finished):
-                waiter.collector.add(event)
+                result.collector = pipeline.Collector(self._config, self._identity, job.sampling, groups)
+            elif not isinstance(event, Finished):
+                result.collector.add(event)
+            elif event.error:
+                result.set_exception(event.error)
+            else:
+                result.set_result(result.collector.finish())
         except Exception as error:  # such as no memory for its tokens, which must not end other requests
-            waiter.collector = None
-            waiter.settle(error)
+            result.set_exception(error)

@@ -16,11 +16,11 @@ from moonvit3d.model.loading import resolve_dtype
 from moonvit3d.preprocess.packing import PackInput
 from moonvit3d.sampling import Sampling, record_training, resolve_sampling, shows_single_frames
 from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
-from moonvit3d.training.conversations import Conversation
-from moonvit3d.training.data import check_lines
+from moonvit3d.training.conversations import Conversation, read_conversations_file
+from moonvit3d.training.data import Sample, check_lines
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.training.stages import CachedStage, Forward, LiveStage, Minibatch, autocast
+from moonvit3d.training.stages import CachedStage, Encoded, LiveStage, autocast
 from moonvit3d.vlm import VideoLM, load_language_model
 from moonvit3d.vlm.conversations import Attachment, substitute
 from moonvit3d.vlm.fitting import View
@@ -33,7 +33,7 @@ def answer_loss(vlm: VideoLM, rows: Sequence[Labelled], tokens: Tensor) -> tuple
     """The cross-entropy summed over all labels, and for each row whether every labelled token is the likeliest."""
     inputs = vlm.prompts.inputs([ids[:-1] for ids, _ in rows], [tokens], labels=[labels[1:] for _, labels in rows])
     labels = inputs.pop("labels")
-    positions = (labels != IGNORED_LABEL).any(0).nonzero()[:, 0]  # rows end together, so there are few
+    positions = (labels != IGNORED_LABEL).any(0).nonzero()[:, 0]  # few, since the rows are padded on the left
     logits = vlm.model.logits_at(inputs, positions)
     labels = labels[:, positions].to(logits.device)
     is_right = ((logits.argmax(2) == labels) | (labels == IGNORED_LABEL)).all(1).tolist()
@@ -43,55 +43,39 @@ def answer_loss(vlm: VideoLM, rows: Sequence[Labelled], tokens: Tensor) -> tuple
 class AnswerObjective:
     """Cross-entropy on the assistant's turns."""
 
-    def __init__(
-        self,
-        options: Options,
-        samples: list[Conversation],
-        device: torch.device,
-        ranks: Ranks,
-        resumed: RunIdentity | None,
-    ) -> None:
-        self._options, self._samples, self._ranks, self._device = options, samples, ranks, device
-        self._dtype = resolve_dtype(options.dtype, device)
+    def __init__(self, options: Options, device: torch.device, resumed: RunIdentity | None) -> None:
+        self.examples = read_conversations_file(options.data)
+        self._options, self._device, self._dtype = options, device, resolve_dtype(options.dtype, device)
         self._vlm, fingerprint = self._load()
         self._vlm.language_model.requires_grad_(False)
         model = self._vlm.encoder.model
 
-        self.media: Sequence[Sequence[Path]] = [sample.files for sample in samples]
         sampling = settle_sampling(options, model, resumed)
         self._vlm.model.configure_vision(model.config)
         self._plan(sampling.over(self._vlm.sampling))
-        self.stage = (
-            LiveStage(model, "tokens", options.workers)
-            if options.train == "tower"
-            else CachedStage(model, "tokens", self._dtype, options.cache, ranks)
-        )
+        self.stage = (LiveStage if options.train == "tower" else CachedStage)(model, "tokens", self._dtype, options)
 
-        lines = [sample.describe() for sample in samples]
-        frozen = {"language_model_weights": weights_digest(self._vlm.language_model.parameters())}
-        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
+        lines = [example.describe() for example in self.examples]
+        media = [path for example in self.examples for path in example.files]
+        frozen = weights_digest(self._vlm.language_model.parameters())
+        self.run = identify_run(options, model.config, fingerprint, lines, media, language_model_weights=frozen)
 
-    def inputs(self, sample: int, is_budgeted: bool) -> list[PackInput]:
-        views = self._views[sample][-1 if is_budgeted else 0]
+    def inputs(self, sample: Sample) -> list[PackInput]:
+        views = self._views[sample.number][sample.is_budgeted]
         return [PackInput(each.media, view.sampling, view.samples) for each, view in views.items()]
 
-    def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
+    def compute_gradients(self, samples: list[Sample], encoded: Encoded) -> tuple[float, list[bool]]:
         """The loss is the mean over all answer tokens of the global batch, however that is split up.
 
         An answer is right if each of its tokens is the likeliest, so that greedy decoding would give it.
         """
-        ranks, prompts = self._ranks, self._vlm.prompts
-        with autocast(self._device, self._dtype):
-            placeholders, tokens = forward()
-        unused, chosen = iter(placeholders), (each.samples for each in batch.own_inputs)
-        rows = []
-        for index in batch.own_samples:
-            sample, views = self._samples[index], self._views[index][0]
-            own = {
-                each: view.placeholder if next(chosen) else made
-                for (each, view), made in zip(views.items(), unused, strict=False)
-            }
-            rows.append(prompts.label(substitute(sample.messages, own), **sample.template))
+        ranks, prompts, tokens = Ranks(), self._vlm.prompts, encoded.values
+        rows, unused = [], iter(encoded.placeholders)
+        for number, is_budgeted in ranks.share(samples):
+            example, views = self.examples[number], self._views[number][is_budgeted]
+            placeholders = {each: next(unused) for each in views}
+            placeholders |= {each: view.placeholder for each, view in views.items() if view.samples}  # chosen frames
+            rows.append(prompts.label(substitute(example.messages, placeholders), **example.template))
         answer_tokens = sum(ranks.all_gather(sum(len(labels) - labels.count(IGNORED_LABEL) for _, labels in rows)))
 
         total, used, is_right = 0.0, 0, list[bool]()
@@ -103,7 +87,6 @@ class AnswerObjective:
             if count:
                 (summed / answer_tokens * ranks.world_size).backward()  # gradients are averaged over the ranks
             total, used, is_right = total + summed.item() / answer_tokens, used + count, is_right + results
-        self.stage.backward()
         return total, is_right
 
     def score_held_out(self) -> dict[str, Accuracy]:
@@ -121,26 +104,25 @@ class AnswerObjective:
         encoder = Encoder.from_pretrained(options.model, device=self._device, dtype=torch.float32)
         language_model, tokenizer = load_language_model(options.lm, device=self._device, dtype=self._dtype)
         torch.manual_seed(options.seed)  # every rank draws the same projector
-        vlm = VideoLM.attach(
-            encoder, language_model, tokenizer, merge=options.merge, frames_apart=encoder.config.frames_apart
-        )
+        frames_apart = encoder.config.frames_apart
+        vlm = VideoLM.attach(encoder, language_model, tokenizer, merge=options.merge, frames_apart=frames_apart)
         return vlm, encoder.model.identity.fingerprint
 
     def _plan(self, sampling: Sampling) -> None:
-        """Chooses every sample's frames as the VLM's processor does, and makes that the way that the VLM runs."""
+        """Chooses every sample's frames as the VLM's processor does, and stores that sampling in the VLM."""
         vlm, budget = self._vlm, self._options.toggle_tokens
         samplings = [sampling, *([Sampling(max_tokens=budget).over(sampling)] if budget else [])]
 
-        def fit(_line: int, sample: Conversation) -> list[dict[Attachment, View]]:
-            planner = replace(vlm.planner, count_tokens=partial(vlm.prompts.count, **sample.template))
-            fits = [planner.fit([sample.messages], each, 0).views for each in samplings]
+        def fit(_line: int, example: Conversation) -> list[dict[Attachment, View]]:
+            planner = replace(vlm.planner, count_tokens=partial(vlm.prompts.count, **example.template))
+            fits = [planner.fit([example.messages], each, 0).views for each in samplings]
             placeholders = {each: view.placeholder for each, view in fits[0].items()}
-            planner.check_length([sample.messages], placeholders, 0)
-            vlm.prompts.label(substitute(sample.messages, placeholders), **sample.template)  # it must have an answer
+            planner.check_length([example.messages], placeholders, 0)
+            vlm.prompts.label(substitute(example.messages, placeholders), **example.template)  # it must have an answer
             return fits
 
-        # For each sample, its free views, and then those under Toggle's budget.
-        self._views = check_lines(self._options.data, ((sample.line, sample) for sample in self._samples), fit)
+        # For each example: at index 0 its free views, and at index 1 those under Toggle's budget.
+        self._views = check_lines(self._options.data, ((each.line, each) for each in self.examples), fit)
         plans = (view.input_plan for fits in self._views for view in fits[0].values() if view.input_plan)
         config = vlm.encoder.config
         saw_groups = not shows_single_frames(sampling, config) and any(max(each.grids())[0] > 1 for each in plans)

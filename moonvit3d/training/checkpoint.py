@@ -1,12 +1,12 @@
-"""The training checkpoint, and what tells one run from another: content, not paths, so that its files may move."""
+"""The training checkpoint. It identifies its run by content and not by paths, so the run's files may move."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,15 +23,13 @@ from moonvit3d.training.ranks import Ranks
 
 FORMAT = "moonvit3d.training"
 FORMAT_VERSION = 4
-# What version 2 adds, with the values that version 1 implies.
-LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
+# The settings that version 2 added, with the values that they have in a run of version 1.
+_LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
 _REMEDY = "Restore it, or delete it to train from the start."
 _ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
 _FIXED_OPTIONS = ("lm", "batch_size", "tower_learning_rate", "merge", "seed")
 _VALUES_PER_TENSOR = 251
 _BLOCKS_PER_FILE, _BLOCK_BYTES = 16, 2**18  # files up to 4 MiB are read whole
-
-Parameters = Mapping[str, nn.Parameter]
 
 
 @dataclass(frozen=True)
@@ -44,90 +42,82 @@ class RunIdentity:
     method: dict[str, bool]  # the config's `frames_apart` and `single_frames`
 
 
-def save_state(
-    path: Path,
-    step: int,
-    run: RunIdentity,
-    parameters: Parameters,
-    optimizer: torch.optim.Optimizer,
-    buffers: Mapping[str, Tensor],
-) -> None:
-    """Replace the checkpoint atomically."""
-    tensors = {f"weights/{name}": parameter.data for name, parameter in parameters.items()} | dict(buffers)
-    for name, parameter in parameters.items():
-        tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(parameter, {}).items()}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "step": str(step)}
-    save_tensors(path, tensors, metadata | {name: json.dumps(values) for name, values in vars(run).items()})
-
-
 @dataclass(frozen=True)
-class SavedState:
-    """A checkpoint in memory: its file, the steps that are done, the run it belongs to, and its tensors."""
+class Checkpoint:
+    """A run's state, and the file that keeps it. The optimizer holds the parameters in the same order."""
 
     path: Path
-    step: int
     run: RunIdentity
-    tensors: dict[str, Tensor]
+    parameters: dict[str, nn.Parameter]
+    optimizer: torch.optim.Optimizer
+    buffers: dict[str, Tensor]
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        """Read and check a checkpoint."""
-        tensors, metadata = load_tensors(
-            path, FORMAT, FORMAT_VERSION, kind="a training checkpoint", remedy=_REMEDY, error=CheckpointError
-        )
-        try:
-            limits = json.loads(metadata.get("video_limits", "{}"))
-            run = RunIdentity(
-                settings={**LATER_SETTINGS, **json.loads(metadata["settings"])},
-                contents={**json.loads(metadata.get("contents", "{}"))},
-                video_limits={name: limits.get(name) for name in VIDEO_LIMITS},
-                method={**json.loads(metadata.get("method", "{}"))},
-            )
-            if int(metadata["format_version"]) < 4:
-                run, tensors = _upgrade(run, tensors)
-            return cls(path, require_int("step", int(metadata["step"])), run, tensors)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise CheckpointError(f"{path}: has a damaged header ({error!r}). {_REMEDY}") from error
+    def save(self, step: int) -> None:
+        """Replaces the file atomically."""
+        tensors = self._weights_and_buffers()
+        for name, parameter in self.parameters.items():
+            tensors |= {f"{kind}/{name}": value for kind, value in self.optimizer.state.get(parameter, {}).items()}
+        metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "step": str(step)}
+        save_tensors(self.path, tensors, metadata | {name: json.dumps(each) for name, each in vars(self.run).items()})
 
-    def restore(
-        self, run: RunIdentity, parameters: Parameters, optimizer: torch.optim.Optimizer, buffers: Mapping[str, Tensor]
-    ) -> None:
-        """Load the weights and the optimizer's state."""
+    def restore(self) -> int:
+        """Loads the file into the run's state, and gives the number of steps that are done."""
+        step, run, tensors = read_checkpoint(self.path)
         self._check_run(run)
-        self._check_tensors(parameters, buffers)
+        self._check_tensors(tensors)
+        for name, tensor in self._weights_and_buffers().items():
+            tensor.copy_(tensors[name])
+        stepped = {number: name for number, name in enumerate(self.parameters) if f"step/{name}" in tensors}
+        state = {number: {kind: tensors[f"{kind}/{name}"] for kind in _ADAMW_STATE} for number, name in stepped.items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        return step
 
-        for name, buffer in buffers.items():
-            buffer.copy_(self.tensors[name])
-        state = {}
-        for number, (name, parameter) in enumerate(parameters.items()):
-            parameter.detach().copy_(self.tensors[f"weights/{name}"])
-            if f"step/{name}" in self.tensors:
-                state[number] = {kind: self.tensors[f"{kind}/{name}"] for kind in _ADAMW_STATE}
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    def _weights_and_buffers(self) -> dict[str, Tensor]:
+        return {f"weights/{name}": parameter.detach() for name, parameter in self.parameters.items()} | self.buffers
 
-    def _check_run(self, run: RunIdentity) -> None:
-        if self.run.settings.keys() != run.settings.keys():
+    def _check_run(self, saved: RunIdentity) -> None:
+        if saved.settings.keys() != self.run.settings.keys():
             raise CheckpointError(f"{self.path}: has a damaged header (its settings are not all there). {_REMEDY}")
 
         remedy = "Resume with the same, or use another output folder."
-        for name, stored in self.run.settings.items():
-            if run.settings[name] != stored:
-                values = f"{stored!r}, not {run.settings[name]!r}"
+        for name, stored in saved.settings.items():
+            if self.run.settings[name] != stored:
+                values = f"{stored!r}, not {self.run.settings[name]!r}"
                 raise CheckpointError(f"{self.path}: belongs to a run with other {name} ({values}). {remedy}")
-        for name, stored in self.run.contents.items():
-            if run.contents.get(name) != stored:
+        for name, stored in saved.contents.items():
+            if self.run.contents.get(name) != stored:
                 raise CheckpointError(f"{self.path}: belongs to a run with other {name.replace('_', ' ')}. {remedy}")
 
-    def _check_tensors(self, parameters: Parameters, buffers: Mapping[str, Tensor]) -> None:
-        expected = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in buffers.items()}
-        for name, parameter in parameters.items():
-            has_state = f"step/{name}" in self.tensors  # a parameter that never had a gradient has none
-            for kind in ("weights", *(_ADAMW_STATE if has_state else ())):
-                expected[f"{kind}/{name}"] = (() if kind == "step" else tuple(parameter.shape), torch.float32)
+    def _check_tensors(self, tensors: dict[str, Tensor]) -> None:
+        expected = {name: (tuple(each.shape), each.dtype) for name, each in self._weights_and_buffers().items()}
+        for name, parameter in self.parameters.items():
+            if f"step/{name}" in tensors:  # a parameter that never had a gradient has no optimizer state
+                for kind in _ADAMW_STATE:
+                    expected[f"{kind}/{name}"] = (() if kind == "step" else tuple(parameter.shape), torch.float32)
 
-        found = {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in self.tensors.items()}
+        found = {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
         if wrong := [key for key in sorted(expected | found) if expected.get(key) != found.get(key)]:
             raise CheckpointError(f"{self.path}: is damaged, since {wrong[0]!r} does not fit the model. {_REMEDY}")
+
+
+def read_checkpoint(path: Path) -> tuple[int, RunIdentity, dict[str, Tensor]]:
+    """The steps that are done, the run, and the tensors, all in today's format."""
+    tensors, metadata = load_tensors(
+        path, FORMAT, FORMAT_VERSION, kind="a training checkpoint", remedy=_REMEDY, error=CheckpointError
+    )
+    try:
+        limits = json.loads(metadata.get("video_limits", "{}"))
+        run = RunIdentity(
+            settings={**_LATER_SETTINGS, **json.loads(metadata["settings"])},
+            contents={**json.loads(metadata.get("contents", "{}"))},
+            video_limits={name: limits.get(name) for name in VIDEO_LIMITS},
+            method={**json.loads(metadata.get("method", "{}"))},
+        )
+        if int(metadata["format_version"]) < 4:
+            run, tensors = _upgrade(run, tensors)
+        return require_int("step", int(metadata["step"])), run, tensors
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"{path}: has a damaged header ({error!r}). {_REMEDY}") from error
 
 
 def _upgrade(run: RunIdentity, tensors: dict[str, Tensor]) -> tuple[RunIdentity, dict[str, Tensor]]:
@@ -145,25 +135,18 @@ def _upgrade(run: RunIdentity, tensors: dict[str, Tensor]) -> tuple[RunIdentity,
 
 
 def identify_run(
-    options: Options,
-    lines: object,
-    media: Sequence[Sequence[Path]],
-    frozen: dict[str, str],
-    fingerprint: str,
-    config: MoonViT3DConfig,
-    ranks: Ranks,
+    options: Options, config: MoonViT3DConfig, fingerprint: str, lines: object, media: Sequence[Path], **frozen: str
 ) -> RunIdentity:
     """Every rank must call this, since they share the reading of the media.
 
-    `lines` are the samples' texts and base names, `frozen` holds digests of the language model or text encoder, and
-    `fingerprint` is of the model that training starts from.
+    `fingerprint` is that of the model that training starts from, `lines` are the samples' texts and base names, and
+    `frozen` is the digest of the language model or text encoder.
     """
-    settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *LATER_SETTINGS)}
+    settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *_LATER_SETTINGS)}
     settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}
     settings |= {"data": _json_digest(lines), "model": fingerprint, "sampling": options.sampling.to_dict()}
-    contents = {"media": _media_digest(media, ranks), **frozen}
     method = {"frames_apart": config.frames_apart, "single_frames": config.single_frames}
-    return RunIdentity(settings, contents, config.video_limits, method)
+    return RunIdentity(settings, {"media": _media_digest(media), **frozen}, config.video_limits, method)
 
 
 def settle_sampling(options: Options, model: MoonViT3D, resumed: RunIdentity | None) -> Sampling:
@@ -181,7 +164,7 @@ def _json_digest(values: object) -> str:
 
 
 def _file_digest(path: Path) -> str:
-    """Of its size and of blocks spread evenly over it, so that long videos do not slow every start."""
+    """Hashes only the size and evenly spaced blocks, so that long videos do not slow every start."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
@@ -191,18 +174,15 @@ def _file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _media_digest(media: Sequence[Sequence[Path]], ranks: Ranks) -> str:
-    paths = [path for paths in media for path in paths]
-    distinct = list(dict.fromkeys(paths))
+def _media_digest(paths: Sequence[Path]) -> str:
+    distinct, ranks = list(dict.fromkeys(paths)), Ranks()
     with ThreadPoolExecutor(4) as pool:
-        by_rank = ranks.all_gather(list(pool.map(_file_digest, distinct[ranks.rank :: ranks.world_size])))
-
-    digests = {path: by_rank[i % ranks.world_size][i // ranks.world_size] for i, path in enumerate(distinct)}
+        digests = dict(zip(distinct, ranks.join_shares(pool.map(_file_digest, ranks.share(distinct))), strict=True))
     return _json_digest([digests[path] for path in paths])
 
 
 def weights_digest(tensors: Iterable[Tensor]) -> str:
-    """Of a sample of every tensor, in bfloat16, so that it is quick and the same on a CPU and a GPU.
+    """Hashes a sample of every tensor, in bfloat16, so that it is quick and the same on a CPU and a GPU.
 
     Names and order do not count, since they change between versions of transformers.
     """

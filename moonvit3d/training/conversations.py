@@ -1,4 +1,4 @@
-"""The training file for answers. It is apart from `data.py`, since only this needs transformers."""
+"""The training file for answers. Unlike `data.py`, this module needs transformers."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -36,7 +36,7 @@ class Conversation:
         turns = [[message.role, list(map(describe_part, message.parts))] for message in self.messages]
         options: list[Any] = [self.template] * any(self.template.values())
         options += [turn for turn, each in enumerate(self.messages) if each.role == "assistant" and not each.is_trained]
-        match turns:
+        match turns:  # one question and its answer keep the form that earlier checkpoints hashed
             case [["user", [*media, str(question)]], ["assistant", [str(answer)]]]:
                 if all(isinstance(each, list) for each in media):
                     return [question, answer, [name for each in media for name in each], *options]
@@ -53,7 +53,7 @@ def read_conversations_file(path: Path) -> list[Conversation]:
         return verify_media(listed_path(name, path.absolute().parent))
 
     def locate(media: Any) -> Any:
-        """Also inside a column, which may hold lists of frames."""
+        """Makes every path absolute, also in a list of inputs or of frames."""
         if isinstance(media, list):
             return list(map(locate, media))
         if isinstance(media, Clip):
@@ -69,12 +69,9 @@ def read_conversations_file(path: Path) -> list[Conversation]:
                 raise ValueError('has "text" and no "question". For such pairs, add --objective retrieval.')
             parts = [{"type": "video", "path": name} for name in media_names(values, MEDIA_COLUMNS)]
             parts.append({"type": "text", "text": require_text(values, "question")})
-            turns = [
-                {"role": "user", "content": parts},
-                {"role": "assistant", "content": require_text(values, "answer")},
-            ]
+            answer = require_text(values, "answer")
             values = {key: each for key, each in values.items() if key not in ("question", "answer", "media")}
-            values["messages"] = turns
+            values["messages"] = [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]
         messages, template = read_row(values | {key: locate(values[key]) for key in MEDIA_COLUMNS if values.get(key)})
         for each in attachments(messages):
             each.media = locate(each.media)

@@ -6,15 +6,12 @@ import random
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.files import listed_path
-from moonvit3d.config import MoonViT3DConfig
-from moonvit3d.errors import MediaError
 from moonvit3d.labels import (
     TRAINING_SPLITS,
     VALIDATION_SPLITS,
@@ -24,8 +21,6 @@ from moonvit3d.labels import (
     warn_of_unknown_splits,
 )
 from moonvit3d.media import Clip, open_media
-from moonvit3d.preprocess import InputPlan, plan_input
-from moonvit3d.sampling import Sampling
 
 _HELD_OUT_SPLITS = (*VALIDATION_SPLITS, "test")  # in order of preference
 _MIN_CLIPS_TO_HOLD_OUT, _MAX_HELD_OUT_CLIPS = 50, 500
@@ -74,7 +69,6 @@ def read_json_lines(path: Path, example: str, parse: Callable[[int, dict[str, An
 
 
 def require_text(values: dict[str, Any], key: str) -> str:
-    """A line's text under this key, or a ValueError."""
     text = values.get(key)
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f'needs "{key}" as a text in quotes that is not empty.')
@@ -103,16 +97,9 @@ def verify_media(path: Path) -> Path:
     return path
 
 
-def plan_media(path: Path, config: MoonViT3DConfig, sampling: Sampling, budget: int | None) -> InputPlan:
-    """A file's plan at its free size, or a MediaError if it is over a limit or cannot fit Toggle's budget."""
-    with open_media(path) as source:
-        free = plan_input(source, config, sampling)
-        if budget:
-            try:
-                plan_input(source, config, replace(sampling, max_tokens=budget))
-            except MediaError as error:
-                raise MediaError(str(error).replace(f"max_tokens={budget}", f"--toggle-tokens {budget}")) from error
-        return free
+class Sample(NamedTuple):
+    number: int  # its place among the training samples
+    is_budgeted: bool  # by Toggle
 
 
 class Pairs(NamedTuple):
@@ -131,9 +118,7 @@ def read_pairs(path: Path, held_out: str | None) -> Pairs:
 
     training, scored = _split(labels, held_out)
     if len({example.text for example in training}) < 2:
-        raise ValueError(
-            f"{path}: training needs rows of two or more different texts, in the split 'train' or in none."
-        )
+        raise ValueError(f"{path}: training needs two or more different texts in rows whose split is 'train' or empty.")
     warn_of_unknown_splits(labels, scored)
     trained_clips, scored_rows, verify = {example.path for example in training}, set(scored), cache(verify_media)
 
@@ -181,7 +166,7 @@ def _split(labels: Labels, held_out: str | None) -> tuple[list[LabelledClip], li
 
 
 def write_split(pairs: Pairs, path: Path) -> None:
-    """As a file for `evaluate`, which then scores the held-out clips alone."""
+    """Writes a CSV file with which `evaluate` scores only the held-out clips."""
     with atomic_file(path) as staged, staged.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
         splits = (("train", pairs.training), ("test", pairs.held_out))
         rows = [(each.path, each.text, split) for split, examples in splits for each in examples]
@@ -201,7 +186,7 @@ def _epoch_order(samples: int, seed: int, epoch: int) -> list[int]:
     return random.Random(f"{seed}/{epoch}").sample(range(samples), samples)
 
 
-def batch_for(step: int, samples: Sequence[Item], batch_size: int, seed: int) -> list[Item]:
-    """A step's global batch, from a new shuffle each epoch. It has no state, so resumed runs and all ranks agree."""
-    places = (divmod(place, len(samples)) for place in range(step * batch_size, (step + 1) * batch_size))
-    return [samples[_epoch_order(len(samples), seed, epoch)[index]] for epoch, index in places]
+def batch_for(step: int, samples: int, batch_size: int, seed: int) -> list[int]:
+    """A step's samples, from a new shuffle each epoch. It has no state, so resumed runs and all ranks agree."""
+    places = (divmod(place, samples) for place in range(step * batch_size, (step + 1) * batch_size))
+    return [_epoch_order(samples, seed, epoch)[index] for epoch, index in places]

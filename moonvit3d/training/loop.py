@@ -5,9 +5,8 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,22 +18,22 @@ from moonvit3d._utils.console import progress_bar
 from moonvit3d._utils.files import expand_home
 from moonvit3d.checkpoints import check_save_folder
 from moonvit3d.evaluation import Accuracy
-from moonvit3d.training.checkpoint import SavedState, save_state
-from moonvit3d.training.data import batch_for, read_pairs
+from moonvit3d.training.checkpoint import Checkpoint, RunIdentity, read_checkpoint
+from moonvit3d.training.data import Sample, batch_for
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks, join_torchrun
 from moonvit3d.training.retrieval import RetrievalObjective
-from moonvit3d.training.stages import Forward, Minibatch, make_batch
+from moonvit3d.training.stages import Encoded
 
 if TYPE_CHECKING:
     from moonvit3d.training.answers import AnswerObjective
 
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
-_MAX_GRADIENT_NORM = 1.0
-_NEW_PARAMETERS = ("projector.", "vector_head.projection.")
+_MAX_GRADIENT_NORM, _WARMUP_RATIO, _FINAL_RATE_RATIO = 1.0, 0.03, 0.1
+_HEADS = ("projector.", "vector_head.projection.")
 
 
-def train(options: Options, *, progress: bool = False) -> bool:
+def train(options: Options) -> bool:
     """Trains and saves, resuming from the output folder's checkpoint if it has one. True on the rank that saved."""
     check_save_folder(options.output, for_vlm=options.objective == "answers")
     resuming = (options.output / CHECKPOINT).exists()
@@ -43,17 +42,9 @@ def train(options: Options, *, progress: bool = False) -> bool:
     if options.output.resolve() == expand_home(options.model).resolve():
         raise ValueError(f"{options.output}: is the model that training starts from. Choose a new folder.")
 
-    build: Callable[..., AnswerObjective | RetrievalObjective]
-    if options.objective == "retrieval":
-        build = partial(RetrievalObjective, options, read_pairs(options.data, options.held_out))
-    else:
-        from moonvit3d.training import answers, conversations  # only these need transformers
-
-        build = partial(answers.AnswerObjective, options, conversations.read_conversations_file(options.data))
-    resumed = SavedState.read(options.output / CHECKPOINT).run if resuming else None
+    resumed = read_checkpoint(options.output / CHECKPOINT)[1] if resuming else None
     with join_torchrun(options.device) as device:
-        ranks = Ranks()
-        trainer = Trainer(options, build(device, ranks, resumed), ranks, progress and ranks.rank == 0)
+        trainer, ranks = Trainer(options, device, resumed), Ranks()
         with exclusive_folder(options.output) if ranks.rank == 0 else nullcontext():
             ranks.barrier()  # nobody reads the folder before rank 0 holds it
             trainer.run()
@@ -61,139 +52,132 @@ def train(options: Options, *, progress: bool = False) -> bool:
 
 
 class Trainer:
-    """Holds the optimizer of one rank."""
+    """One rank's part of a run. Only rank 0 writes files and prints."""
 
-    def __init__(
-        self, options: Options, objective: "AnswerObjective | RetrievalObjective", ranks: Ranks, progress: bool
-    ) -> None:
-        self._options, self._objective, self._ranks, self._progress = options, objective, ranks, progress
-        self._parameters = objective.stage.parameters
-        self._toggle = Toggle(len(objective.media), options.toggle_every)
+    def __init__(self, options: Options, device: torch.device, resumed: RunIdentity | None) -> None:
+        self._objective: AnswerObjective | RetrievalObjective
+        if options.objective == "retrieval":
+            self._objective = RetrievalObjective(options, device, resumed)
+        else:
+            from moonvit3d.training import answers  # only this needs transformers
+
+            self._objective = answers.AnswerObjective(options, device, resumed)
+        self._options, self._ranks, self._stage = options, Ranks(), self._objective.stage
+        self._toggle = Toggle(len(self._objective.examples), options.toggle_every)
+
         # One group per parameter, in order, so that the checkpoint can name each one's state.
+        parameters = self._stage.parameters
         rates = {True: options.head_learning_rate, False: options.tower_learning_rate}
-        groups = [
-            {"params": [p], "peak_lr": rates[name.startswith(_NEW_PARAMETERS)]} for name, p in self._parameters.items()
-        ]
+        groups = [{"params": [p], "peak_lr": rates[name.startswith(_HEADS)]} for name, p in parameters.items()]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
-        self._state = objective.run, self._parameters, self._optimizer, self._toggle.tensors
-        self._checkpoint, self._saved_step = options.output / CHECKPOINT, 0
+        path, self._saved_step = options.output / CHECKPOINT, 0
+        self._checkpoint = Checkpoint(path, self._objective.run, parameters, self._optimizer, self._toggle.tensors)
 
     def run(self) -> None:
-        """Do the steps that are left, and save the model. It raises what `train` raises."""
-        options, is_main_rank, metrics = self._options, self._ranks.rank == 0, self._options.output / METRICS
-        before = after = self._score(0)  # of the model as it was given, also in a resumed run
-        done = self._resume()
+        """Does the steps that are left, and saves the model."""
+        options, is_main_rank, log = self._options, self._ranks.rank == 0, self._options.output / METRICS
+        before = self._score(0)  # of the model as it was given, also in a resumed run
+        self._saved_step = done = self._resume()
         if is_main_rank:
-            _rewind_log(metrics, done)
-            self._check_toggle_has_effect()
-        if done and self._progress:
+            _rewind_log(log, done)
+            self._toggle.warn_if_unused(options.steps, options.batch_size)
+        if done and is_main_rank:
             print(f"Resuming: {done:,} of {options.steps:,} steps are done.", file=sys.stderr)
 
-        with progress_bar("Training", options.steps - done, show=self._progress) as advance:
+        after = self._score(done) if done == options.steps else {}
+        with progress_bar("Training", options.steps - done, show=is_main_rank) as advance:
             start = time.perf_counter()
-            for step, batch, forward in self._load_steps(done):
-                record = self._step(step, batch, forward)
-                seconds = time.perf_counter() - start
-                rate = options.head_learning_rate * options.learning_rate_factor(step)
+            for step, encoded in self._encode_steps(done):
+                record = self._step(step, encoded) | {"seconds": time.perf_counter() - start}
                 is_saved = (step + 1) % options.save_every == 0 or step + 1 == options.steps
                 after = self._score(step + 1) if is_saved else {}
                 for key, scores in (("held_out_before", before if step == 0 else {}), ("held_out", after)):
                     record |= {key: {name: score.value for name, score in scores.items()}} if scores else {}
                 if is_main_rank:
-                    with naming_write_errors(metrics), metrics.open("a") as log:
-                        log.write(
-                            json.dumps({"step": step + 1, **record, "learning_rate": rate, "seconds": seconds}) + "\n"
-                        )
-                if is_saved:
-                    self._saved_step = step + 1
-                    if is_main_rank:
-                        save_state(self._checkpoint, step + 1, *self._state)
+                    with naming_write_errors(log), log.open("a") as file:
+                        file.write(json.dumps(record) + "\n")
+                    if is_saved:
+                        self._checkpoint.save(step + 1)
+                self._saved_step = step + 1 if is_saved else self._saved_step
                 advance(1)
                 start = time.perf_counter()
-        after = self._score(done) if done == options.steps else after
         if is_main_rank:
             self._objective.save(options.output)
-            self._report_gain(before, after)
+            _report_gain(before, after)
 
     def _resume(self) -> int:
         """Gives the number of steps that are done."""
-        if self._checkpoint.exists():
-            saved = SavedState.read(self._checkpoint)
-            saved.restore(*self._state)
-            self._saved_step = saved.step
-        done = self._saved_step
+        path = self._checkpoint.path
+        done = self._checkpoint.restore() if path.exists() else 0
         if len(set(self._ranks.all_gather(done))) > 1:
-            raise ValueError(
-                f"{self._options.output}: the ranks see different checkpoints. Use a folder that all of them share."
-            )
+            raise ValueError(f"{path.parent}: the ranks see different checkpoints. Use a folder that they all share.")
         if done > self._options.steps:
-            raise ValueError(
-                f"{self._checkpoint}: has {done} steps done already. Raise --steps, or use another folder."
-            )
+            raise ValueError(f"{path}: has {done} steps done already. Raise --steps, or use another folder.")
         return done
 
-    def _check_toggle_has_effect(self) -> None:
-        options, every = self._options, self._options.toggle_every
-        if every and (options.steps <= every or options.steps * options.batch_size <= len(self._objective.media)):
-            warnings.warn(
-                "Toggle budgets only samples that were right in an earlier phase, so this run will budget none. "
-                "Raise --steps above --toggle-every and above one epoch.",
-                stacklevel=2,
-            )
+    def _samples(self, step: int) -> list[Sample]:
+        numbers = batch_for(step, len(self._objective.examples), self._options.batch_size, self._options.seed)
+        return [Sample(number, bool(self._toggle.budgeted[number])) for number in numbers]
 
-    def _load_steps(self, first: int) -> Iterator[tuple[int, Minibatch, Forward]]:
+    def _encode_steps(self, first: int) -> Iterator[tuple[int, Encoded]]:
         for steps in self._toggle.phases(first, self._options.steps):
-            for step, (batch, forward) in zip(steps, self._objective.stage.load(map(self._batch, steps)), strict=True):
-                yield step, batch, forward
+            batches = (list(map(self._objective.inputs, self._samples(step))) for step in steps)
+            yield from zip(steps, self._stage.encode(batches), strict=True)
 
-    def _batch(self, step: int) -> Minibatch:
-        options, media = self._options, self._objective.media
-        samples = batch_for(step, range(len(media)), options.batch_size, options.seed)
-        inputs = [self._objective.inputs(sample, self._toggle.is_budgeted(sample)) for sample in samples]
-        return make_batch(samples, inputs, self._ranks)
-
-    def _step(self, step: int, batch: Minibatch, forward: Forward) -> dict[str, Any]:
+    def _step(self, step: int, encoded: Encoded) -> dict[str, Any]:
         """Updates the weights, and gives the figures for the log."""
+        samples, factor = self._samples(step), _rate_factor(step, self._options.steps)
         self._optimizer.zero_grad()
-        shares = self._ranks.all_gather(self._objective.compute_gradients(batch, forward))
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
-        record = {"loss": sum(loss for loss, _ in shares), "gradient_norm": norm.item()}
-        if not all(map(math.isfinite, record.values())):
+        own_loss, own_results = self._objective.compute_gradients(samples, encoded)
+        self._stage.backward()
+        loss = sum(self._ranks.all_gather(own_loss))
+        norm = torch.nn.utils.clip_grad_norm_(self._stage.parameters.values(), _MAX_GRADIENT_NORM).item()
+        if not math.isfinite(loss + norm):
             saved = self._saved_step
-            kept = f"{self._checkpoint} still holds step {saved}" if saved else "No checkpoint had been saved yet"
+            kept = f"{self._checkpoint.path} still holds step {saved}" if saved else "No checkpoint had been saved yet"
             raise ValueError(
                 f"The loss or its gradient is NaN or infinite at step {step + 1}, so training stopped. "
                 f"{kept}. Lower the learning rate, or check the models' weights."
             )
         for group in self._optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * self._options.learning_rate_factor(step)
+            group["lr"] = group["peak_lr"] * factor
         self._optimizer.step()
 
+        rate = self._options.head_learning_rate * factor
+        record = {"step": step + 1, "loss": loss, "gradient_norm": norm, "learning_rate": rate}
         if self._options.toggle_every:
-            is_right = [shares[place % len(shares)][1][place // len(shares)] for place in range(len(batch.samples))]
-            self._toggle.record(list(zip(batch.samples, is_right, strict=True)))
-            record |= {"right": sum(is_right), "budgeted": sum(map(self._toggle.is_budgeted, batch.samples))}
+            results = self._ranks.join_shares(own_results)
+            for sample, is_right in zip(samples, results, strict=True):
+                self._toggle.solved[sample.number] = is_right
+            record |= {"right": sum(results), "budgeted": sum(sample.is_budgeted for sample in samples)}
         return record
 
     def _score(self, steps_done: int) -> dict[str, Accuracy]:
         scores = self._objective.score_held_out()
-        if scores and self._progress:
+        if scores and self._ranks.rank == 0:
             listed = ", ".join(f"{name} {score}" for name, score in scores.items())
             print(f"Held out, after {steps_done:,} steps, in percent: {listed}", file=sys.stderr)
         return scores
 
-    def _report_gain(self, before: dict[str, Accuracy], after: dict[str, Accuracy]) -> None:
-        if (name := next(iter(before), None)) is None:
-            return
-        change = f"{name} went from {100 * before[name].value:.1f}% to {100 * after[name].value:.1f}%"
-        if self._progress:
-            print(f"On the held-out clips, {change}.")
-        if after[name].value <= before[name].high:
-            warnings.warn(
-                f"Training shows no gain on the held-out clips: {change}, which is not beyond the 95% interval of the "
-                "first figure. Add more clips, and more varied ones, before you use this model.",
-                stacklevel=2,
-            )
+
+def _rate_factor(step: int, steps: int) -> float:
+    """A short linear warm-up from step 0, then a cosine down to a tenth."""
+    warmup = min(1.0, (step + 1) / math.ceil(_WARMUP_RATIO * steps))
+    cosine = (1 + math.cos(math.pi * step / steps)) / 2
+    return warmup * (_FINAL_RATE_RATIO + (1 - _FINAL_RATE_RATIO) * cosine)
+
+
+def _report_gain(before: dict[str, Accuracy], after: dict[str, Accuracy]) -> None:
+    if (name := next(iter(before), None)) is None:
+        return
+    change = f"{name} went from {before[name].value:.1%} to {after[name].value:.1%}"
+    print(f"On the held-out clips, {change}.")
+    if after[name].value <= before[name].high:
+        warnings.warn(
+            f"Training shows no gain on the held-out clips: {change}, which is not beyond the 95% interval of the "
+            "first figure. Add more clips, and more varied ones, before you use this model.",
+            stacklevel=2,
+        )
 
 
 def _rewind_log(path: Path, steps: int) -> None:
@@ -208,14 +192,14 @@ def _rewind_log(path: Path, steps: int) -> None:
 class Toggle:
     """Decides which samples get the token budget. Every rank holds the same record, and checkpoints keep `tensors`.
 
-    A phase lasts `every` steps. It settles its samples as it begins, so that its batches can be decoded ahead.
+    A phase lasts `every` steps. Its budgeted samples are fixed when it begins, so its batches can be decoded ahead.
     """
 
     def __init__(self, samples: int, every: int | None) -> None:
         self._every = every
-        self._solved = torch.zeros(samples, dtype=torch.bool)  # right when it was last seen
-        self._budgeted = torch.zeros(samples, dtype=torch.bool)  # in the current phase
-        self.tensors = {"toggle/solved": self._solved, "toggle/budgeted": self._budgeted} if every else {}
+        self.solved = torch.zeros(samples, dtype=torch.bool)  # right when it was last seen
+        self.budgeted = torch.zeros(samples, dtype=torch.bool)  # in the current phase
+        self.tensors = {"toggle/solved": self.solved, "toggle/budgeted": self.budgeted} if every else {}
 
     def phases(self, first: int, end: int) -> Iterator[range]:
         """The steps of each phase, from step `first`. Take the next one only when these are done."""
@@ -223,16 +207,15 @@ class Toggle:
         while first < end:
             phase, within = divmod(first, every)
             if not within:
-                self._budgeted.copy_(self._solved & (phase % 2 == 1))
+                self.budgeted.copy_(self.solved & (phase % 2 == 1))
             stop = min(end, (phase + 1) * every)
             yield range(first, stop)
             first = stop
 
-    def is_budgeted(self, sample: int) -> bool:
-        """Whether the current phase holds the sample with this index to the budget."""
-        return bool(self._budgeted[sample])
-
-    def record(self, results: Sequence[tuple[int, bool]]) -> None:
-        """Each sample's index, and whether the model got it right."""
-        for sample, is_right in results:
-            self._solved[sample] = is_right
+    def warn_if_unused(self, steps: int, batch_size: int) -> None:
+        if self._every and (steps <= self._every or steps * batch_size <= len(self.solved)):
+            warnings.warn(
+                "Toggle budgets only samples that were right in an earlier phase, so this run will budget none. "
+                "Raise --steps above --toggle-every and above one epoch.",
+                stacklevel=2,
+            )

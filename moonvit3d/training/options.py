@@ -1,20 +1,19 @@
-"""The options of a training run."""
+"""The options of `moonvit3d train`. `--help` imports this file, so it must not need torch."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
 
 from moonvit3d._utils.checks import require_choice, require_int, require_number, require_template
 from moonvit3d._utils.files import expand_home
+from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
 
-_WARMUP_RATIO, _MIN_LR_RATIO = 0.03, 0.1
 _HEADS = {"answers": "projector", "retrieval": "head"}
 _LEARNING_RATES = {"answers": 5e-4, "retrieval": 2e-4}
-_ONLY_FOR = {
-    "answers": ("lm", "merge", "gradient_accumulation"),
-    "retrieval": ("text_model", "template", "held_out"),
-}
+_ONLY_FOR = {"answers": ("lm", "merge", "gradient_accumulation"), "retrieval": ("text_model", "template", "held_out")}
 
 
 def _flag(name: str) -> str:
@@ -23,30 +22,30 @@ def _flag(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of `moonvit3d train`, whose help describes them."""
-
-    data: Path
-    output: Path
-    model: str
-    objective: str = "answers"
-    lm: str | None = None
-    text_model: str | None = None
-    template: str | None = None
-    held_out: str | None = None
-    steps: int
-    batch_size: int
-    train: str | None = None
-    learning_rate: float | None = None
-    tower_learning_rate: float = 2e-5
-    gradient_accumulation: int = 1
-    merge: int = 2
-    toggle_tokens: int | None = None
-    toggle_every: int | None = None
-    save_every: int = 100
-    seed: int = 0
-    device: str | None = None
-    dtype: str | None = None
-    workers: int = 2
+    data: Annotated[Path, Argument(metavar="DATA", help="JSON lines of questions or messages. Retrieval: a CSV file.")]
+    output: Annotated[Path, Option("--output", "-o", help="The folder for checkpoint, log and result.")]
+    steps: Annotated[int, Option(help="Optimizer steps.")]
+    objective: Annotated[str, Option(help="answers, through a language model; or retrieval, for search.")] = "answers"
+    batch_size: Annotated[int, Option(help="Samples per step, over all ranks.")] = 64
+    model: Annotated[str, Option(help="The tower; or, for answers without --lm, a VLM.")] = DEFAULT_MODEL
+    lm: Annotated[str | None, Option(help="Answers: a causal language model to attach the tower to.")] = None
+    text_model: Annotated[str | None, Option(help="Retrieval: a SigLIP, if the tower has no text encoder.")] = None
+    template: Annotated[str | None, Option(help="Retrieval: a label's text. Default: 'a video of {}'.")] = None
+    held_out: Annotated[
+        str | None, Option(help="Retrieval: the split to score, or none. Default: val, test, or a tenth of the clips.")
+    ] = None
+    train: Annotated[str | None, Option(help="tower, to train it too. Default: only the projector or head.")] = None
+    learning_rate: Annotated[float | None, Option(help="Default: 5e-4 for the projector, 2e-4 for the head.")] = None
+    tower_learning_rate: Annotated[float, Option(help="For the tower.")] = 2e-5
+    gradient_accumulation: Annotated[int, Option(help="Answers: micro-batches of each rank's batch.")] = 1
+    merge: Annotated[int, Option(help="With --lm, a token is this many patches square.")] = 2
+    toggle_tokens: Annotated[int | None, Option(help="Toggle: the tokens per input of a budgeted sample.")] = None
+    toggle_every: Annotated[int | None, Option(help="Toggle: steps per phase. Every second one is budgeted.")] = None
+    save_every: Annotated[int, Option(help="Steps between checkpoints, and between held-out scores.")] = 100
+    seed: Annotated[int, Option(help="For a new projector or head, and the order of the data.")] = 0
+    device: Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")] = None
+    dtype: Annotated[str | None, Option(help="bfloat16 or float32. Default: bfloat16 on a GPU, else float32.")] = None
+    workers: Annotated[int, Option(help="With --train tower, the processes that decode. 0 for none.")] = 2
     sampling: Sampling = field(default_factory=Sampling)
 
     def __post_init__(self) -> None:
@@ -66,11 +65,10 @@ class Options:
             given = [name for name in names if getattr(self, name) != getattr(Options, name)]
             if given and objective != self.objective:
                 raise ValueError(f"{_flag(given[0])} is only for --objective {objective}.")
-        self._check_toggle()
+        if self.toggle_tokens is not None or self.toggle_every is not None:
+            self._check_toggle()
 
     def _check_toggle(self) -> None:
-        if self.toggle_tokens is None and self.toggle_every is None:
-            return
         if self.toggle_tokens is None or self.toggle_every is None:
             raise ValueError("Toggle needs both --toggle-tokens and --toggle-every.")
         require_int("--toggle-tokens", self.toggle_tokens)
@@ -87,14 +85,3 @@ class Options:
     @property
     def head_learning_rate(self) -> float:
         return _LEARNING_RATES[self.objective] if self.learning_rate is None else self.learning_rate
-
-    @property
-    def cache(self) -> Path:
-        """The folder for the frozen tower's output."""
-        return self.output / "cache"
-
-    def learning_rate_factor(self, step: int) -> float:
-        """A short linear warm-up from step 0, then a cosine down to a tenth."""
-        warmup = min(1.0, (step + 1) / math.ceil(_WARMUP_RATIO * self.steps))
-        cosine = (1 + math.cos(math.pi * step / self.steps)) / 2
-        return warmup * (_MIN_LR_RATIO + (1 - _MIN_LR_RATIO) * cosine)

@@ -2,8 +2,7 @@
 
 import heapq
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,7 +14,6 @@ from moonvit3d.model.loading import resolve_device
 
 Value = TypeVar("Value")
 _BUCKET_BYTES = 25 * 2**20  # as in DistributedDataParallel
-_BUCKETS_IN_FLIGHT = 4  # each is a copy of its gradients
 
 
 class Ranks:
@@ -35,23 +33,35 @@ class Ranks:
         return values
 
     def barrier(self) -> None:
-        """Wait for all ranks."""
         self.all_gather(None)
 
-    def all_to_all(
-        self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[int]], like: Tensor
-    ) -> list[Tensor]:
-        """Sends each rank its tensors, and receives tensors of the `incoming` lengths, in order of rank.
+    def share(self, items: list[Value]) -> list[Value]:
+        """This rank's items, when they are dealt out in turn."""
+        return items[self.rank :: self.world_size]
 
-        `like` has no rows, and gives the rest of the shape, the dtype and the device.
+    def join_shares(self, own: Iterable[Value]) -> list[Value]:
+        """Inverts `share`: takes a result for each of this rank's items, and gives those of all items, in order."""
+        shares, size = self.all_gather(list(own)), self.world_size
+        return [shares[index % size][index // size] for index in range(sum(map(len, shares)))]
+
+    def exchange(
+        self, own: dict[int, Tensor], sources: list[int], targets: list[int], rows: list[int], like: Tensor
+    ) -> dict[int, Tensor]:
+        """Moves each tensor `i`, which has `rows[i]` rows, from rank `sources[i]` to rank `targets[i]`.
+
+        It takes this rank's tensors by their `i`, and gives those that arrive. `like` has no rows, and gives the rest
+        of the shape, the dtype and the device.
         """
-        if self.world_size == 1:
-            return list(outgoing[0])
-        sent = torch.cat([like, *(tensor.to(like) for tensors in outgoing for tensor in tensors)])
-        received = like.new_empty(sum(map(sum, incoming)), *like.shape[1:])
-        sent_rows = [sum(map(len, tensors)) for tensors in outgoing]
-        dist.all_to_all_single(received, sent, list(map(sum, incoming)), sent_rows, group=self._group)
-        return list(torch.split(received, [rows for counts in incoming for rows in counts]))
+        if self.world_size == 1 or not rows:
+            return own
+        ranks, incoming = range(self.world_size), [i for i, target in enumerate(targets) if target == self.rank]
+        leaving, arriving = sorted(own, key=lambda i: (targets[i], i)), sorted(incoming, key=lambda i: sources[i])
+        sent_rows = [sum(rows[i] for i in leaving if targets[i] == rank) for rank in ranks]
+        received_rows = [sum(rows[i] for i in arriving if sources[i] == rank) for rank in ranks]
+        sent = torch.cat([like, *(own[i].to(like) for i in leaving)])
+        received = like.new_empty(sum(received_rows), *like.shape[1:])
+        dist.all_to_all_single(received, sent, received_rows, sent_rows, group=self._group)
+        return dict(zip(arriving, received.split([rows[i] for i in arriving]), strict=True))
 
     def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         """In place and in buckets, as DistributedDataParallel does. A parameter that no rank used keeps None."""
@@ -65,33 +75,24 @@ class Ranks:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 gradients.append(parameter.grad)
 
-        pending: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
-        for bucket in buckets(gradients, _BUCKET_BYTES):
+        for bucket in runs_within(gradients, lambda gradient: gradient.nbytes, _BUCKET_BYTES):
             flat = torch.cat([gradient.flatten() for gradient in bucket]).div_(self.world_size)
-            pending.append((dist.all_reduce(flat, group=self._group, async_op=True), flat, bucket))
-            if len(pending) == _BUCKETS_IN_FLIGHT:
-                _copy_back(*pending.popleft())
-        for each in pending:
-            _copy_back(*each)
+            dist.all_reduce(flat, group=self._group)
+            for gradient, mean in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
+                gradient.copy_(mean.view_as(gradient))
 
 
-def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor]]:
-    """Runs of tensors of one dtype that stay within the limit. A larger tensor is a bucket of its own."""
-    bucket, size = list[Tensor](), 0
-    for tensor in tensors:
-        if bucket and (size + tensor.nbytes > limit_bytes or tensor.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
-
-
-def _copy_back(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
-    work.wait()
-    for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-        tensor.copy_(values.view_as(tensor))
+def runs_within(items: Iterable[Value], size: Callable[[Value], int], limit: int) -> Iterator[list[Value]]:
+    """Cuts the items into runs whose sizes add up to at most `limit`. A larger item is a run of its own."""
+    run, total = list[Value](), 0
+    for item in items:
+        if run and total + size(item) > limit:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    if run:
+        yield run
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The retrieval objective: SigLIP's sigmoid loss between clips and the texts of a frozen text encoder."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,44 +9,40 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint
+from moonvit3d.errors import MediaError
 from moonvit3d.evaluation import DEFAULT_TEMPLATE, Accuracy, score_vectors
 from moonvit3d.inference.text_encoder import TextEncoder
+from moonvit3d.media import open_media
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.heads import Projector
 from moonvit3d.model.loading import resolve_dtype
+from moonvit3d.preprocess import plan_input
 from moonvit3d.preprocess.packing import PackInput
 from moonvit3d.sampling import Sampling, record_training, resolve_sampling
 from moonvit3d.training.checkpoint import RunIdentity, identify_run, settle_sampling, weights_digest
-from moonvit3d.training.data import Pairs, check_lines, plan_media, write_split
+from moonvit3d.training.data import Sample, check_lines, read_pairs, write_split
 from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
-from moonvit3d.training.stages import CachedStage, Forward, LiveStage, Minibatch, autocast, make_batch
+from moonvit3d.training.stages import CachedStage, Encoded, LiveStage
 
 SPLIT_FILE = "moonvit3d-split.csv"
 _TEXTS_PER_CHUNK = 256
 
 
-def sigmoid_loss(logits: Tensor, is_match: Tensor) -> Tensor:
-    """SigLIP's loss, summed over all (clips, texts). Any number of a clip's texts may match."""
-    return -F.logsigmoid(torch.where(is_match, logits, -logits)).sum()
-
-
 class RetrievalObjective:
     """Trains the vectors to find their texts. SigLIP's logit scale and bias stay frozen, like its text encoder."""
 
-    def __init__(
-        self, options: Options, pairs: Pairs, device: torch.device, ranks: Ranks, resumed: RunIdentity | None
-    ) -> None:
+    def __init__(self, options: Options, device: torch.device, resumed: RunIdentity | None) -> None:
+        pairs = read_pairs(options.data, options.held_out)
         if options.template is not None and pairs.kind != "label":
             raise ValueError(f"{options.data}: has whole texts, and --template is only for a label column. Drop it.")
-        self._options, self._pairs, self._ranks = options, pairs, ranks
+        self._options, self._pairs, self.examples, self._ranks = options, pairs, pairs.training, Ranks()
         text_files = _text_encoder_files(options)
         self._scale, self._bias = text_files.scale_and_bias()
         self._model = model = MoonViT3D.from_pretrained(options.model, device=device, dtype=torch.float32)
         fingerprint, model.text_encoder_files = model.identity.fingerprint, text_files
 
-        self.media: Sequence[Sequence[Path]] = [[example.path] for example in pairs.training]
-        self.sampling = resolve_sampling(settle_sampling(options, model, resumed), model.config)
+        self._sampling = resolve_sampling(settle_sampling(options, model, resumed), model.config)
         self._record_training()
 
         examples, dtype = pairs.training + pairs.held_out, resolve_dtype(options.dtype, device)
@@ -55,33 +50,28 @@ class RetrievalObjective:
         self._text_vectors = self._encode_texts(TextEncoder(text_files, device, dtype))
         self._matches = {(example.path, example.text) for example in pairs.training}
         self._add_head(is_aligned=not options.text_model)
-        self.stage: CachedStage | LiveStage
         if options.train == "tower":
             self._drop_projector()
-            self.stage, self._dtype = LiveStage(model, "vectors", options.workers), dtype
-        else:
-            self.stage, self._dtype = CachedStage(model, "vectors", dtype, options.cache, ranks), torch.float32
+        self.stage = (LiveStage if options.train == "tower" else CachedStage)(model, "vectors", dtype, options)
 
         lines = [[self._prompt(example.text), example.path.name] for example in pairs.training]
-        frozen = {"text_encoder_weights": weights_digest(text_files.tensors().values())}
-        self.run = identify_run(options, lines, self.media, frozen, fingerprint, model.config, ranks)
+        media, frozen = [example.path for example in pairs.training], weights_digest(text_files.tensors().values())
+        self.run = identify_run(options, model.config, fingerprint, lines, media, text_encoder_weights=frozen)
 
-    def inputs(self, sample: int, is_budgeted: bool) -> list[PackInput]:
-        budget = Sampling(max_tokens=self._options.toggle_tokens if is_budgeted else None)
-        return [PackInput(path, budget.over(self.sampling)) for path in self.media[sample]]
+    def inputs(self, sample: Sample) -> list[PackInput]:
+        budget = Sampling(max_tokens=self._options.toggle_tokens if sample.is_budgeted else None)
+        return [PackInput(self.examples[sample.number].path, budget.over(self._sampling))]
 
-    def compute_gradients(self, batch: Minibatch, forward: Forward) -> tuple[float, list[bool]]:
-        """Each clip meets every different text of the global batch. It is right if one of its own ranks first."""
-        clips, examples = self._forward(forward), self._pairs.training
-        texts = list(dict.fromkeys(examples[index].text for index in batch.samples))
-        text_vectors = self._text_vectors[[self._text_index[text] for text in texts]].to(clips.device)
-        logits = self._scale * clips @ text_vectors.T + self._bias  # (own clips, texts)
-        rows = [[(examples[index].path, text) in self._matches for text in texts] for index in batch.own_samples]
+    def compute_gradients(self, samples: list[Sample], encoded: Encoded) -> tuple[float, list[bool]]:
+        """Scores each clip against every different text of the global batch. It is right if a match ranks first."""
+        clips, examples = encoded.values, [self.examples[sample.number] for sample in samples]
+        texts = list(dict.fromkeys(example.text for example in examples))
+        logits = self._scale * clips @ self._vectors_of(texts).to(clips.device).T + self._bias  # (own clips, texts)
+        rows = [[(example.path, text) in self._matches for text in texts] for example in self._ranks.share(examples)]
         is_match = torch.tensor(rows, dtype=torch.bool, device=clips.device).view_as(logits)
 
-        loss = sigmoid_loss(logits, is_match) / len(batch.samples)
+        loss = -F.logsigmoid(torch.where(is_match, logits, -logits)).sum() / len(samples)
         (loss * self._ranks.world_size).backward()  # gradients are averaged over the ranks
-        self.stage.backward()
         return loss.item(), is_match.gather(1, logits.argmax(1, keepdim=True))[:, 0].tolist()
 
     @torch.no_grad()
@@ -91,36 +81,28 @@ class RetrievalObjective:
         if not examples:
             return {}
         if 2 * len(self._text_index) <= len({example.path for example in training + examples}):
-            kind = "label"  # texts that repeat are classes, and with those a recall flatters: any one clip will do
+            kind = "label"  # texts that repeat are classes, for which recall would be high if any one clip ranked well
         clips, size = list(dict.fromkeys(example.path for example in examples)), self._options.batch_size
-        chunks = (list(range(len(clips))[first : first + size]) for first in range(0, len(clips), size))
-        batches = (make_batch(c, [[PackInput(clips[i], self.sampling)] for i in c], self._ranks) for c in chunks)
-        own: dict[int, Tensor] = {}
-        for batch, forward in self.stage.load(batches):
-            own |= zip(batch.own_samples, self._forward(forward).cpu(), strict=True)
-        vectors = {index: vector for share in self._ranks.all_gather(own) for index, vector in share.items()}
+        inputs = [[PackInput(clip, self._sampling)] for clip in clips]
+        batches = self.stage.encode(inputs[first : first + size] for first in range(0, len(inputs), size))
+        vectors = torch.tensor([row for each in batches for row in self._ranks.join_shares(each.values.tolist())])
 
-        # A class is a rival even if no held-out clip has it.
+        # Every class competes, even one that no held-out clip has.
         texts = list(self._text_index if kind == "label" else dict.fromkeys(example.text for example in examples))
         clip_rows, text_rows = ({each: row for row, each in enumerate(items)} for items in (clips, texts))
-        return score_vectors(
-            kind,
-            torch.stack([vectors[index] for index in range(len(clips))]),
-            self._text_vectors[[self._text_index[text] for text in texts]],
-            [(clip_rows[example.path], text_rows[example.text]) for example in examples],
-        )
+        matches = [(clip_rows[example.path], text_rows[example.text]) for example in examples]
+        return score_vectors(kind, vectors, self._vectors_of(texts), matches)
 
     def save(self, folder: Path) -> None:
         self._model.save_pretrained(folder)
         if self._pairs.held_out:
             write_split(self._pairs, folder / SPLIT_FILE)
 
-    def _forward(self, forward: Forward) -> Tensor:
-        with autocast(self._model.device, self._dtype):
-            return forward().values
+    def _vectors_of(self, texts: list[str]) -> Tensor:
+        return self._text_vectors[[self._text_index[text] for text in texts]]
 
     def _drop_projector(self) -> None:
-        """This loss does not reach it, so it would no longer fit the tower."""
+        """This loss does not train the projector, so it would no longer fit the tower."""
         model = self._model
         if model.config.projector != "none":
             if self._ranks.rank == 0:
@@ -132,19 +114,24 @@ class RetrievalObjective:
         return (self._model.config.text_template or "{}").replace("{}", text)
 
     def _encode_texts(self, encoder: TextEncoder) -> Tensor:
-        """The ranks share the work, in chunks that do not depend on how many they are."""
-        prompts, (rank, size) = list(map(self._prompt, self._text_index)), (self._ranks.rank, self._ranks.world_size)
+        """The ranks share the work, in chunks that do not depend on the number of ranks."""
+        prompts = list(map(self._prompt, self._text_index))
         chunks = [prompts[first : first + _TEXTS_PER_CHUNK] for first in range(0, len(prompts), _TEXTS_PER_CHUNK)]
-        by_rank = self._ranks.all_gather([encoder(chunk) for chunk in chunks[rank::size]])
-        return torch.cat([by_rank[index % size][index // size] for index in range(len(chunks))])
+        return torch.cat(self._ranks.join_shares(map(encoder, self._ranks.share(chunks))))
 
     def _record_training(self) -> None:
         """Checks every clip's plan, and puts the sampling and the template into the model's config."""
-        options, model, sampling = self._options, self._model, self.sampling
+        options, model, sampling = self._options, self._model, self._sampling
 
-        def group_frames(line: int, path: Path) -> int:
-            budget = options.toggle_tokens if path in trained else None
-            return max(frames for frames, _, _ in plan_media(path, model.config, sampling, budget).grids())
+        def group_frames(_line: int, path: Path) -> int:
+            with open_media(path) as source:
+                grids = plan_input(source, model.config, sampling).grids()
+                if (budget := options.toggle_tokens) and path in trained:
+                    try:
+                        plan_input(source, model.config, replace(sampling, max_tokens=budget))
+                    except MediaError as error:
+                        raise MediaError(str(error).replace("max_tokens=", "--toggle-tokens ")) from error
+            return max(frames for frames, _, _ in grids)
 
         trained, held_out = ({each.path: each.line for each in examples} for examples in self._pairs[1:])
         frames = check_lines(options.data, ((line, path) for path, line in (trained | held_out).items()), group_frames)
