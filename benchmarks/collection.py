@@ -19,7 +19,7 @@ from moonvit3d.benchmark.isolation import PeakMemory
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index
 from moonvit3d.index.header import IndexHeader
-from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
 from moonvit3d.index.store import Store
 
 WIDTH = 768
@@ -53,9 +53,9 @@ def _search_in_this_process(folder: Path) -> dict[str, Any]:
 def search(rows: int, rows_per_file: int) -> dict[str, Any]:
     """The parts are in the page cache. The filter keeps a hundredth of the files. The peer only scores."""
     rng, starts = np.random.default_rng(0), 2.0 * np.arange(rows_per_file)
-    header = IndexHeader(IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH))
+    settings = IndexSettings(ModelIdentity("random vectors"), Sampling(), WIDTH)
     with tempfile.TemporaryDirectory() as folder:
-        store = Store(Path(folder), header)
+        store = Store(IndexHeader(Path(folder), settings))
         for file in range(rows // rows_per_file):
             vectors = rng.random((rows_per_file, WIDTH), np.float32) - 0.5
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -106,8 +106,8 @@ def label_timeline(
     Raises:
         MediaError: The video cannot be read.
         CheckpointError: The model was saved without its logit scale and bias.
-        ValueError: An option is invalid, the model has no text encoder, or another model or method made the
-            embedding.
+        ValueError: An option is invalid, the model has no text encoder, or the embedding was made by another
+            model or with another sampling.
     """
     check_options(video, labels, sampling, min_score=min_score, smoothing=smoothing)
     labels = list(dict.fromkeys(labels))
@@ -139,7 +139,7 @@ def check_options(
     min_score: float = MIN_SCORE,
     smoothing: float = SMOOTHING,
 ) -> None:
-    """Everything that can be refused without a model."""
+    """Refuses bad arguments of `label_timeline`. It needs no model, so a command can call it before loading one."""
     if isinstance(video, list | tuple):
         raise ValueError("A timeline is of one video. For frames in a list, pass Clip(frames).")
     if isinstance(labels, str) or not labels or not all(isinstance(text, str) and text.strip() for text in labels):
@@ -211,7 +211,7 @@ def plot_timeline(segments: Sequence[Segment], path: StrPath, *, video: StrPath 
 def _draw_thumbnails(
     strip: Any, bars: Any, segments: Sequence[Segment], colours: dict[str | None, str], video: StrPath
 ) -> None:
-    """Evenly spaced, each with a line to the moment that it shows."""
+    """The thumbnails are evenly spaced, and a line joins each to the moment that it shows."""
     longest = sorted(segments, key=lambda segment: segment.start_seconds - segment.end_seconds)[:_THUMBNAILS]
     for place, segment in enumerate(sorted(longest, key=lambda segment: segment.start_seconds)):
         # From a little before the middle, since the last segment can end after the video does.

@@ -145,7 +145,7 @@ def damage(index, rng):
 
 def contents(library):
     """The hash of the content that each file's rows were made from, by its path."""
-    opened = store.Store(library / "index", require_header(library / "index"))
+    opened = store.Store(require_header(library / "index"))
     return {Path(path): record.sha256 for path, record in opened.records.items()}
 
 

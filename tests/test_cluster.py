@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import threading
-from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -77,19 +76,20 @@ def test_workers_take_a_gpu_each_and_the_callers_dtype(client, library, tmp_path
 
 def test_workers_choose_their_own_precision_unless_one_is_asked_for(client, library, tmp_path, monkeypatch):
     """The caller's machine has fast int8, and the workers have GPUs."""
-    monkeypatch.setattr("moonvit3d.model.moonvit.fastest_cpu_precision", lambda *_: (torch.float32, "int8"))
-    recipes, submit = [], Client.submit
-    monkeypatch.setattr(Client, "submit", lambda *a, **k: recipes.append(a[2]) or submit(*a, **k))
+    monkeypatch.setattr("moonvit3d.model.loading.fastest_cpu_precision", lambda *_: (torch.float32, "int8"))
+    sent, submit = [], Client.submit
+    monkeypatch.setattr(Client, "submit", lambda *a, **k: sent.append(a[2:4]) or submit(*a, **k))
     for name, options in enumerate([{"quantize": "auto"}, {"quantize": "auto", "dtype": "float32"}]):
         folder, address = tmp_path / str(name), client.scheduler.address
         assert build_index(library / "grey.jpg", folder, K25, scheduler=address, load_options=options).indexed == 1
-    assert recipes[0].model.quantize == "int8"
+    (model, automatic), (_, in_float32) = sent
+    assert model.quantize == "int8"
 
     monkeypatch.setattr(cluster, "choose_device", lambda: "cuda:0")
     asked, loaded = [], Encoder.from_pretrained(K25)
     monkeypatch.setattr(Encoder, "from_pretrained", lambda _, **options: asked.append(options) or loaded)
-    for recipe in [*recipes, replace(recipes[0], quantize="int8")]:
-        cluster.load.__wrapped__(recipe)
+    for options in (automatic, in_float32, automatic | {"quantize": "int8"}):
+        cluster.load.__wrapped__(model, **options)
     assert [(each["device"], each["dtype"], each["quantize"]) for each in asked] == [
         ("cuda:0", None, "auto"),
         ("cuda:0", "float32", "auto"),

@@ -27,7 +27,7 @@ from moonvit3d.config import ModelIdentity
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index import Index, build, build_index, encoding, store
 from moonvit3d.index.header import IndexHeader
-from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
 
 
 def test_the_rows_are_the_embeddings_and_any_reader_opens_them(library, tmp_path, tiny):
@@ -286,6 +286,20 @@ def test_a_run_leaves_changed_files_outside_its_paths_alone(library, tmp_path, t
     assert (report.indexed, report.reused, report.missing) == (1, 1, [])
 
 
+def test_load_options_may_name_a_revision(library, tmp_path, tiny, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Encoder, "from_pretrained", lambda _, **options: asked.append(options) or tiny)
+    build_index(library / "0.png", tmp_path / "index", "some/model", load_options={"revision": "v2"})
+    assert asked == [{"revision": "v2"}]
+
+
+def test_a_deleted_folder_is_pruned_through_a_link_to_its_parent(library, tmp_path, tiny):
+    build_index(library, tmp_path / "index", tiny)
+    (tmp_path / "link").symlink_to(library)
+    shutil.rmtree(library / "отпуск 2024")
+    assert build_index(tmp_path / "link" / "отпуск 2024", tmp_path / "index", prune=True).removed == 1
+
+
 def test_the_new_place_of_a_model_is_saved(library, tmp_path):
     build_index(library, tmp_path / "index", model := shutil.copytree(K25, tmp_path / "model"))
     moved = model.rename(tmp_path / "moved")
@@ -360,10 +374,10 @@ def test_a_commit_costs_what_it_adds(tmp_path, monkeypatch):
         write_part(path, settings, entries, **values)
 
     monkeypatch.setattr(store, "write_part", counting)
-    header = IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 2))
+    header = IndexHeader(tmp_path, IndexSettings(ModelIdentity("test"), Sampling(), 2))
     entry = Entry(Record(Stamp(0, 0)), Rows(np.zeros(40), np.zeros(40), np.ones((40, 2), np.float32)))
     for run in range(64):
-        writing = store.Store(tmp_path, header)
+        writing = store.Store(header)
         writing.put(f"/{run}.mp4", entry)
         writing.commit()
     assert (max(written), sum(written), len(writing.rows)) == (640, 3 * 64 * 40, 4)

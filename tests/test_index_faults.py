@@ -24,7 +24,7 @@ from moonvit3d._utils.atomic import exclusive_folder
 from moonvit3d.config import ModelIdentity
 from moonvit3d.index import Index, build_index, encoding, hits, scanning, search, store
 from moonvit3d.index.header import HEADERS, IndexHeader
-from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
 
 QUERY = np.ones(144)
 
@@ -56,7 +56,7 @@ def test_old_rows_stay_until_their_replacements_are_committed(index, library, ti
     for number in range(5):
         Image.fromarray(noise(20, 20, seed=number)).save(library / f"{number}.png")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(encoding, "encode_here", interrupted)
+        patch.setattr(encoding, "encode_pieces", interrupted)
         build_index([library, SAMPLE], index, tiny)
     assert [replace(hit, missing=False) for hit in every_hit(index)] == before
     assert build_index([library, SAMPLE], index, tiny).indexed == 6
@@ -164,7 +164,7 @@ def test_a_damaged_header_forgets_no_exclusion(library, tmp_path, tiny, names, h
 def test_a_search_decodes_no_vectors_and_writes_nothing(index, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     before = sorted(tmp_path.rglob("*"))
-    monkeypatch.setattr(scanning, "open_part", None)
+    monkeypatch.setattr(IndexHeader, "open_part", None)
     assert len({hit.path for hit in every_hit(index)}) == 8
     assert sorted(tmp_path.rglob("*")) == before
 
@@ -173,13 +173,13 @@ def test_a_search_decodes_no_vectors_and_writes_nothing(index, tmp_path, monkeyp
 def test_vectors_are_read_in_place_and_damage_that_keeps_their_length_is_noticed(tmp_path, width, monkeypatch):
     vectors = np.random.default_rng(0).standard_normal((600, width), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    writing = store.Store(tmp_path, IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), width)))
+    writing = store.Store(IndexHeader(tmp_path, IndexSettings(ModelIdentity("test"), Sampling(), width)))
     record = Record(Stamp(SAMPLE.stat().st_size, 0), duration=600)
     writing.put(str(SAMPLE), Entry(record, Rows(np.r_[0.0:600], np.r_[1.0:601], vectors)))
     writing.commit()
     writing.save_header()
     with monkeypatch.context() as patch:
-        patch.setattr(scanning, "open_part", None)
+        patch.setattr(IndexHeader, "open_part", None)
         for row in (0, 255, 256, 599):
             (hit,) = search(tmp_path, like=vectors[row], top=1)
             assert (hit.best_seconds, hit.score) == (row, pytest.approx(1))
@@ -193,7 +193,7 @@ def test_vectors_are_read_in_place_and_damage_that_keeps_their_length_is_noticed
 
 
 def test_the_stored_index_of_todays_version_is_read_in_place(monkeypatch):
-    monkeypatch.setattr(scanning, "open_part", None)
+    monkeypatch.setattr(IndexHeader, "open_part", None)
     assert len(search(DATA / "formats" / "index-v4", like=np.ones(8), per_file=1, missing=True)) == 2
 
 
@@ -212,14 +212,14 @@ def test_a_part_that_is_replaced_during_a_search_is_scored_again(index, library,
 def test_info_starts_again_when_a_build_merges_parts_away(library, tmp_path, tiny, monkeypatch, parts_read):
     for number in range(3):
         build_index(library / f"{number}.png", tmp_path / "index", tiny)
-    calls, open_part = count(), store.open_part
+    calls, open_part = count(), IndexHeader.open_part
 
     def merging_meanwhile(*arguments):
         if next(calls) == parts_read:
             build_index(library / "3.png", tmp_path / "index", tiny)
         return open_part(*arguments)
 
-    monkeypatch.setattr(store, "open_part", merging_meanwhile)
+    monkeypatch.setattr(IndexHeader, "open_part", merging_meanwhile)
     about = Index(tmp_path / "index").info()
     assert (about.files, about.parts, about.damaged_parts) == (4, 1, [])
 

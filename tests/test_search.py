@@ -21,10 +21,10 @@ from helpers import DATA, MEDIA, SAMPLE, noise, run_cli, small_config
 from material import footage, photo, slide, write_video
 from moonvit3d import Encoder, MoonViT3D, Sampling, read_frames
 from moonvit3d.config import ModelIdentity
-from moonvit3d.errors import MediaWarning
+from moonvit3d.errors import CheckpointError, MediaWarning
 from moonvit3d.index import Hit, Index, build_index, draw_sheet, search, store, write_clips
 from moonvit3d.index.header import IndexHeader
-from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, Stamp
+from moonvit3d.index.parts import Entry, IndexSettings, Record, Rows, Stamp
 from moonvit3d.inference.jobs import search_job
 from moonvit3d.inference.pipeline import embed_each
 
@@ -67,6 +67,12 @@ def test_a_text_search_gives_probabilities_and_loads_no_vision_tower(real_index,
     monkeypatch.setattr(Encoder, "from_pretrained", None)
     out = run_cli(capsys, "search", real_index, "a photo of a cat", "--top", 1)[1]
     assert out.split()[:2] == [f"{expected.score:.3f}", f"p={expected.probability:.3f}"]
+
+
+def test_a_text_search_passes_the_hub_options_on(real_index, tmp_path):
+    index = Index(real_index, load_options={"cache_dir": tmp_path, "local_files_only": True})
+    with pytest.raises(CheckpointError):  # that cache is empty
+        index.search("a cat")
 
 
 def test_an_embedding_by_another_method_is_a_query_too(real_index, siglip):
@@ -184,7 +190,7 @@ def test_a_shot_is_one_hit_and_the_next_shot_is_another(tmp_path):
     scores = np.float32([0, 0.1, 0.2, 0.3, 0.2, 0.1, 0.2, 0.2, 0, 0, 0, 0.15, 0, 0, 0, 0, 0])
     vectors, seconds = np.zeros((len(scores), 4), np.float32), np.arange(len(scores), dtype=float)
     vectors[:, 0], vectors[np.arange(len(scores)), [1] * 6 + [2] * 2 + [3] * 9] = scores, np.sqrt(1 - scores**2)
-    writing = store.Store(tmp_path, IndexHeader(IndexSettings(ModelIdentity("test"), Sampling(), 4)))
+    writing = store.Store(IndexHeader(tmp_path, IndexSettings(ModelIdentity("test"), Sampling(), 4)))
     writing.put(
         str(SAMPLE), Entry(Record(Stamp(SAMPLE.stat().st_size, 0), duration=17), Rows(seconds, seconds + 1, vectors))
     )
@@ -289,6 +295,7 @@ def test_hits_and_vectors_are_examples_that_need_no_model(index, capsys, monkeyp
 def test_bad_queries_are_refused(index):
     for options, message in [
         ({"like": np.ones(5)}, "has 5 values"),
+        ({"like": np.ones((3, 144))}, "holds 3 vectors"),
         ({"like": np.zeros(144)}, "is zero"),
         ({"like": Hit("/no/such.mp4", 0, 1, 1)}, "not in the index"),
         ({"like": Hit(str(SAMPLE), 90, 91, 1)}, "indexed from 0 to 6 s"),

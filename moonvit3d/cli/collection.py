@@ -27,20 +27,16 @@ _LISTED = 20  # of each kind of problem, by `info`
 Folder = Annotated[Path, Argument(metavar="DIR", help="The index's folder.")]
 
 
-@dataclass(frozen=True)
-class IndexLoading(Loading):
-    model: Annotated[
-        str | None, Option(help=f"A hub id or a folder. Default: the index's own, or for a new one {DEFAULT_MODEL}.")
-    ] = None  # type: ignore[assignment]
-
-
 @with_option_groups
 def index(
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The index's folder.")],
-    loading: IndexLoading,
+    loading: Loading,
     sampling: Sampling,
     paths: Annotated[
         list[Path] | None, Argument(metavar="PATH", help="Files and folders. Default: those of earlier runs.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help=f"A hub id or a folder. Default: the index's own, or for a new one {DEFAULT_MODEL}.")
     ] = None,
     exclude: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Leave out what matches, from now on, and remove its rows.")
@@ -62,7 +58,7 @@ def index(
     report = build_index(
         paths or None,
         output,
-        loading.model,
+        model,
         sampling,
         exclude=exclude or (),
         include=include or (),
@@ -79,8 +75,24 @@ def index(
         raise Exit(SOME_FILES_FAILED)
 
 
+@dataclass(frozen=True)
+class _Filters:
+    """The options of `Index.search` that choose among the hits."""
+
+    top: Annotated[int, Option(help="How many moments to list.")] = 10
+    under: Annotated[Path | None, Option(metavar="DIR", help="Only files in this folder.")] = None
+    kind: Annotated[str | None, Option(metavar="image|video", help="Only files of this kind.")] = None
+    min_score: Annotated[float | None, Option(help="Only hits with at least this cosine.")] = None
+    per_file: Annotated[int | None, Option(help="At most this many hits from one file.")] = None
+    after: Annotated[str | None, Option(metavar="DATE", help="Only files captured from then on, as 2024-06-30.")] = None
+    before: Annotated[str | None, Option(metavar="DATE", help="Only files captured before then.")] = None
+    missing: Annotated[bool, Option("--missing", help="Also list absent and changed files, marked.")] = False
+
+
+@with_option_groups
 def search(
     folder: Folder,
+    filters: _Filters,
     text: Annotated[str | None, Argument(metavar="TEXT", help="What to look for.")] = None,
     like: Annotated[
         str | None,
@@ -89,16 +101,6 @@ def search(
     at: Annotated[
         float | None, Option(metavar="SECONDS", help="With --like, use this moment of an indexed file, such as a hit.")
     ] = None,
-    top: Annotated[int, Option(help="How many moments to list.")] = 10,
-    under: Annotated[Path | None, Option(metavar="DIR", help="Only files in this folder.")] = None,
-    kind: Annotated[str | None, Option(metavar="image|video", help="Only files of this kind.")] = None,
-    min_score: Annotated[float | None, Option(help="Only hits with at least this cosine.")] = None,
-    per_file: Annotated[int | None, Option(help="At most this many hits from one file.")] = None,
-    after: Annotated[
-        str | None, Option(metavar="DATE", help="Only files captured from then on, as 2024-06-30.")
-    ] = None,
-    before: Annotated[str | None, Option(metavar="DATE", help="Only files captured before then.")] = None,
-    missing: Annotated[bool, Option("--missing", help="Also list absent and changed files, marked.")] = False,
     sheet: Annotated[Path | None, Option(metavar="PNG", help="Also draw the hits, up to 200, into this file.")] = None,
     clips: Annotated[Path | None, Option(metavar="DIR", help="Also write each hit as a clip or a picture.")] = None,
     model: Annotated[str | None, Option(help="Where the index's model is now, if it has moved.")] = None,
@@ -113,30 +115,18 @@ def search(
       moonvit3d search ~/Videos/index "a dog on a beach" --clips hits
     """
     from moonvit3d.index import Index, draw_sheet, write_clips
-    from moonvit3d.index.hits import time_range
-    from moonvit3d.index.outputs import check_clips_folder
+    from moonvit3d.index.outputs import time_range
 
     if at is not None and like is None:
         raise BadParameter("it needs --like, the file that the moment is in", param_hint="--at")
     if sheet:
         check_output_file(sheet, inputs=[like] if like else [])
     if clips:
-        check_clips_folder(clips)
+        check_output_file(clips / "001.mp4")
 
     example = None if like is None else _example(like, at)
     opened = Index(folder, encoder=model, load_options={"device": device, "dtype": dtype, "quantize": "auto"})
-    hits = opened.search(
-        text,
-        like=example,
-        top=top,
-        under=under,
-        kind=kind,
-        min_score=min_score,
-        per_file=per_file,
-        after=after,
-        before=before,
-        missing=missing,
-    )
+    hits = opened.search(text, like=example, **vars(filters))
     if as_json:
         print(printable_json([{name: value for name, value in vars(hit).items() if value is not None} for hit in hits]))
     else:
@@ -211,19 +201,15 @@ def _print_list(title: str, lines: list[str]) -> None:
         print(f"  and {len(lines) - _LISTED:,} more, which --json lists")
 
 
-@dataclass(frozen=True)
-class TimelineLoading(Loading):
-    model: Annotated[
-        str | None, Option(help=f"A hub id or a folder. Default: an embedding's own, or else {DEFAULT_MODEL}.")
-    ] = None  # type: ignore[assignment]
-
-
 @with_option_groups
 def timeline(
     video: Annotated[str, Argument(metavar="VIDEO", help="A video, or its saved embedding.")],
     labels: Annotated[list[str], Argument(metavar="TEXT", help="What it may show.")],
-    loading: TimelineLoading,
+    loading: Loading,
     sampling: Sampling,
+    model: Annotated[
+        str | None, Option(help=f"A hub id or a folder. Default: an embedding's own, or else {DEFAULT_MODEL}.")
+    ] = None,
     min_score: Annotated[
         float | None, Option(help="The probability below which no text fits. With 0, the best always does.")
     ] = None,
@@ -248,7 +234,7 @@ def timeline(
     check_options(media, labels, sampling, **given)
 
     own_model = None if isinstance(media, str) else media.model.source
-    encoder = replace(loading, model=loading.model or own_model or DEFAULT_MODEL).load(fastest=True)
+    encoder = replace(loading, model=model or own_model or DEFAULT_MODEL).load(fastest=True)
     segments = label_timeline(media, labels, encoder, sampling, progress=True, **given)
     if as_json:
         print(printable_json([asdict(segment) for segment in segments]))

@@ -27,7 +27,7 @@ from moonvit3d._utils.console import Advance
 from moonvit3d.config import ModelIdentity
 from moonvit3d.errors import MediaWarning
 from moonvit3d.index.encoding import Estimate, FileResult, Piece, encode_pieces
-from moonvit3d.index.records import join_rows
+from moonvit3d.index.parts import join_rows
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import isolated_decoding
 from moonvit3d.sampling import Sampling
@@ -35,8 +35,9 @@ from moonvit3d.sampling import Sampling
 _CONNECT_SECONDS, _POLL_SECONDS = 10.0, 1.0
 _WARN_SECONDS, _GIVE_UP_SECONDS = 5.0, 300.0  # without any worker
 _KEPT = "Finished files are kept; run again to do the rest."
+_KILLED = "every worker that was given it died. It may need more memory than they have."
 _TASKS_PER_WORKER = 8  # the last task to finish is then at most an eighth of a worker's share
-_MAX_TASK_FLOPS = 2e15  # seconds on a GPU; bounds what a lost worker costs
+_MAX_TASK_FLOPS = 2e15  # a few seconds on a GPU, which is then the most that a lost worker costs
 _MAX_TASK_FILES = 256
 
 
@@ -67,19 +68,16 @@ def make_tasks(estimates: Mapping[str, Estimate], workers: int, *, split_videos:
 def encode_on_cluster(
     scheduler: str,
     encoder: Encoder,
-    precision: tuple[str | None, str | None],
+    precision: Mapping[str, Any],
     estimates: Mapping[str, Estimate],
     sampling: Sampling,
     advance: Advance,
-    busy_seconds: dict[str, float],
-) -> Generator[tuple[str, FileResult], None, None]:
+    busy_seconds: defaultdict[str, float],
+) -> Generator[FileResult, None, None]:
     """Yields each file when all of it is done. Adds each worker thread's time to `busy_seconds`."""
-    model = encoder.model
-    if model.identity.source is None:
-        raise ValueError(
-            "Workers load the model by name, and this one is saved nowhere. Save it, and load it from there."
-        )
-    recipe = Recipe(model.identity, *precision, model.tower.backend, encoder.decoder, encoder.workers)
+    if (model := encoder.model.identity).source is None:
+        raise ValueError("Workers load the model by name, but it is saved nowhere. Save it, and load it from there.")
+    options = dict(precision, backend=encoder.model.tower.backend, decoder=encoder.decoder, workers=encoder.workers)
 
     with _connect(scheduler) as client:
         threads = _wait_for_threads(client, scheduler)
@@ -91,20 +89,25 @@ def encode_on_cluster(
             # One task per thread: Dask assigns what it is given at once, and would undo the longest-first order.
             for _ in range(min(len(tasks), _wait_for_threads(client, scheduler) - len(running))):
                 task = tasks.popleft()
-                running[client.submit(run_task, recipe, task.pieces, sampling, pure=False)] = task
+                running[client.submit(run_task, model, options, task.pieces, sampling, pure=False)] = task
             with suppress(TimeoutError):
                 wait(list(running), timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
 
             for future in [future for future in running if future.done()]:
                 task = running.pop(future)
-                if (results := _collect(future, task, busy_seconds)) is None:
-                    tasks.extendleft(Task([piece], task.flops / len(task.pieces)) for piece in task.pieces)
-                    continue
+                try:
+                    results, thread, seconds = future.result()
+                    busy_seconds[thread] += seconds
+                except KilledWorker:
+                    if len(task.pieces) > 1:  # try its files one by one, to find the one to blame
+                        tasks.extendleft(Task([piece], task.flops / len(task.pieces)) for piece in task.pieces)
+                        continue
+                    results = [FileResult(path, failure=f"{path}: {_KILLED}") for path, _ in task.pieces]
                 advance(task.flops)
                 for (path, samples), result in zip(task.pieces, results, strict=True):
                     done[path][samples.start if samples else 0] = result
                     if len(done[path]) == segments_of[path]:
-                        yield path, _join(done.pop(path))
+                        yield _join(done.pop(path))
 
 
 @contextmanager
@@ -130,7 +133,7 @@ def _answers(client: Client) -> bool:
 
 
 def _wait_for_threads(client: Client, scheduler: str) -> int:
-    """The workers' threads, once there are any."""
+    """Gives the number of worker threads, once there are any."""
     start, warned = time.monotonic(), False
     while not (threads := sum(client.nthreads().values())):
         waited = time.monotonic() - start
@@ -143,28 +146,15 @@ def _wait_for_threads(client: Client, scheduler: str) -> int:
     return int(threads)
 
 
-def _collect(future: Any, task: Task, busy_seconds: dict[str, float]) -> list[FileResult] | None:
-    """None for a bundle that kills its workers: its files must be tried one by one, to find the one to blame."""
-    try:
-        results, thread, seconds = future.result()
-    except KilledWorker:
-        if len(task.pieces) > 1:
-            return None
-        cause = "every worker that was given it died. It may need more memory than they have."
-        return [FileResult(failure=f"{task.pieces[0].path}: {cause}")]
-    busy_seconds[thread] = busy_seconds.get(thread, 0) + seconds
-    return list(results)
-
-
 def _join(segments: Mapping[int, FileResult]) -> FileResult:
     ordered = [segments[first] for first in sorted(segments)]
     if failed := [each for each in ordered if each.rows is None]:
         return failed[0]
     pieces = [each.rows for each in ordered if each.rows]
     messages = tuple(dict.fromkeys(message for each in ordered for message in each.warnings))
-    for message in messages:  # so far, only a worker's log has them
+    for message in messages:  # the workers issued them only in their own logs
         warnings.warn(message, MediaWarning, stacklevel=1)
-    return FileResult(join_rows(pieces, pieces[0].vectors.shape[1]), messages)
+    return FileResult(ordered[0].path, join_rows(pieces, pieces[0].vectors.shape[1]), messages)
 
 
 # What runs on a worker.
@@ -172,21 +162,9 @@ def _join(segments: Mapping[int, FileResult]) -> FileResult:
 _loading = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How a worker loads the model. It picks its own device and precision, so a laptop can drive GPUs."""
-
-    model: ModelIdentity
-    dtype: str | None  # this and the next are what the caller asked for, not what its own machine chose
-    quantize: str | None
-    backend: str
-    decoder: str
-    decoding_threads: int | None
-
-
 @cache
 def _rank_on_host() -> tuple[int, filelock.BaseFileLock]:
-    """The lowest number that no living worker on this host has, and its lock, which the cache keeps until the end."""
+    """The lowest number that no living worker on this host has. Its lock is returned so that the cache keeps it."""
     user = psutil.Process().username().replace("\\", "-")  # Windows puts the domain before it
     for rank in count():
         path = Path(tempfile.gettempdir(), f"moonvit3d-worker-{user}-{rank}.lock")
@@ -203,30 +181,21 @@ def choose_device() -> str:
 
 
 @lru_cache(maxsize=1)
-def load(recipe: Recipe) -> Encoder:
-    model = recipe.model
-    assert model.source is not None
-    encoder = Encoder.from_pretrained(
-        model.source,
-        revision=model.revision,
-        quantize=recipe.quantize,
-        device="cpu" if recipe.quantize == "int8" or recipe.backend == "cpu" else choose_device(),
-        dtype=recipe.dtype,
-        backend=recipe.backend,
-        decoder=recipe.decoder,
-        workers=recipe.decoding_threads,
-    )
-    if encoder.model.identity.fingerprint != model.fingerprint:
-        raise ValueError(
-            f"A worker finds {encoder.model.identity} where this machine has {model}. Copy the model there."
-        )
+def load(model: ModelIdentity, **options: Any) -> Encoder:
+    """Each worker picks its own device, and its own precision unless one was asked for, so a laptop can drive GPUs."""
+    device = "cpu" if options["quantize"] == "int8" or options["backend"] == "cpu" else choose_device()
+    encoder = Encoder.from_pretrained(str(model.source), revision=model.revision, device=device, **options)
+    if (found := encoder.model.identity).fingerprint != model.fingerprint:
+        raise ValueError(f"A worker finds {found} where this machine has {model}. Copy the model there.")
     return encoder
 
 
-def run_task(recipe: Recipe, pieces: list[Piece], sampling: Sampling) -> tuple[list[FileResult], str, float]:
+def run_task(
+    model: ModelIdentity, options: dict[str, Any], pieces: list[Piece], sampling: Sampling
+) -> tuple[list[FileResult], str, float]:
     """The results, the thread that made them, and its seconds."""
     with _loading:
-        encoder = load(recipe)
+        encoder = load(model, **options)
     if encoder.model.device.type == "cuda":
         torch.cuda.set_device(encoder.model.device)  # Triton launches on the thread's current device
 

@@ -1,14 +1,13 @@
-"""Encoding files for an index, here or on a worker, and what that is expected to cost."""
+"""Encodes files for an index, here or on a worker, and estimates what that will cost."""
 
-import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 from moonvit3d._utils.console import Advance
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import MediaError
-from moonvit3d.index.records import Rows
+from moonvit3d.index.parts import Rows
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.inference.jobs import search_job
 from moonvit3d.inference.pipeline import embed_each
@@ -18,13 +17,14 @@ from moonvit3d.sampling import Sampling
 
 
 class Piece(NamedTuple):
-    """A file, or some of its samples, beginning where a group does."""
+    """A whole file, or a range of its samples that starts at the start of a group."""
 
     path: str
     samples: range | None = None
 
 
 class FileResult(NamedTuple):
+    path: str
     rows: Rows | None = None
     warnings: tuple[str, ...] = ()
     failure: str = ""  # the cause, if there are no rows
@@ -54,31 +54,9 @@ def encode_pieces(
     jobs = [search_job(path, sampling, encoder.config, samples) for path, samples in pieces]
     results = embed_each(encoder.model, jobs, decoder=encoder.decoder, workers=encoder.workers, advance=advance)
     with closing(results):
-        for embedding, error, messages in results:
+        for (path, _), (embedding, error, messages) in zip(pieces, results, strict=True):
             if embedding is None:
-                yield FileResult(failure=str(error))
+                yield FileResult(path, failure=str(error))
             else:
                 rows = Rows(embedding.start_seconds.numpy(), embedding.end_seconds.numpy(), embedding.vectors.numpy())
-                yield FileResult(rows, messages)
-
-
-def encode_here(
-    encoder: Encoder,
-    estimates: Mapping[str, Estimate],
-    sampling: Sampling,
-    advance: Advance,
-    busy_seconds: dict[str, float],
-) -> Generator[tuple[str, FileResult], None, None]:
-    start, unaccounted = time.perf_counter() - busy_seconds.get("local", 0.0), 0.0
-
-    def advance_in_file(flops: float) -> None:
-        nonlocal unaccounted
-        unaccounted += flops
-        advance(flops)
-
-    with closing(encode_pieces(encoder, [Piece(path) for path in estimates], sampling, advance_in_file)) as results:
-        for path, result in zip(estimates, results, strict=True):
-            advance(max(0.0, estimates[path].flops - unaccounted))  # what a failure left undone
-            unaccounted = max(0.0, unaccounted - estimates[path].flops)
-            busy_seconds["local"] = time.perf_counter() - start
-            yield path, result
+                yield FileResult(path, rows, messages)

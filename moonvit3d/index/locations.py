@@ -4,7 +4,7 @@ import ntpath
 import os
 import posixpath
 import unicodedata
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePath, PureWindowsPath
@@ -13,12 +13,12 @@ from moonvit3d._utils.files import StrPath, expand_home
 
 
 def absolute(path: StrPath) -> Path:
-    """Links stay as they are named."""
+    """Unlike `Path.resolve`, this does not follow links."""
     return Path(os.path.abspath(expand_home(path)))  # noqa: PTH100
 
 
 def is_absolute(path: str) -> bool:
-    """On any system, since an index may have been built on another."""
+    """By the rules of any system, since the index may have been built on another one."""
     return bool(PureWindowsPath(path).root)
 
 
@@ -28,7 +28,7 @@ def composed(text: str) -> str:
 
 
 def folders_of(path: str) -> Iterator[str]:
-    """From the innermost outwards. pathlib would take most of the time of a run with nothing to do."""
+    """The folders that hold `path`, innermost first. `Path.parents` is too slow to call for every file."""
     folder = path
     while folder := folder.rpartition(os.sep)[0]:
         yield folder
@@ -40,12 +40,20 @@ def lies_under(path: str, folders: Container[str]) -> bool:
     return path in folders or any(folder in folders for folder in folders_of(path))
 
 
-def absolute_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
-    return [str(absolute(path)) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+def under_any(folders: Iterable[str]) -> Callable[[str], bool]:
+    """`lies_under` for folders that the user typed, which may be links or be spelled unlike the stored paths."""
+    names = {os.path.normcase(composed(name)) for folder in folders for name in (folder, os.path.realpath(folder))}
+    return lambda path: lies_under(os.path.normcase(composed(path)), names)
+
+
+def size_of(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_size  # noqa: PTH116 (pathlib is slow)
+    return None
 
 
 def check_globs(name: str, globs: str | Iterable[str]) -> list[str]:
-    """In the one spelling in which they are stored and compared."""
+    """Gives the globs in the spelling in which they are stored and compared."""
     patterns = [globs] if isinstance(globs, str) else list(globs)
     if bad := [pattern for pattern in patterns if not isinstance(pattern, str) or not PurePath(pattern).parts]:
         raise ValueError(f"{name} takes globs, such as '*.gif' or 'drafts', not {bad[0]!r}.")
@@ -91,34 +99,23 @@ class Relocation:
         )
 
     def locate(self, path: str, roots: Container[str] = (), size: int | None = None) -> str:
-        """A file in both places was copied with the index, and a file in neither goes with its root.
+        """Where a file is now: beside the index, if a file of the right size is there, or else at `path`.
 
-        One beside the index must have the `size` that was recorded, or without that, the size of any at `path`.
+        The right size is the recorded `size`, or else that of the file at `path`. A file that is in neither place
+        goes with the root that holds it.
         """
         if not self._has_moved:
             return path
-        beside = self._beside_index(path)
-        size_here, size_beside = _size(path), _size(beside)
+        beside = self.beside_index(path)
+        size_here, size_beside = size_of(path), size_of(beside)
         if size_beside is not None:
             return beside if (size_here if size is None else size) in (None, size_beside) else path
         return beside if size_here is None and lies_under(beside, roots) and not lies_under(path, roots) else path
 
-    def locate_root(self, root: str, moved_places: Container[str]) -> str:
-        """A folder moved if its files did. That one exists beside the index proves nothing: its parent always does."""
-        beside = self._beside_index(root)
-        return beside if self._has_moved and beside in moved_places else root
-
-    def _beside_index(self, path: str) -> str:
-        """The index may have been on another system, whose rules then say how the path relates to it."""
-        rules = posixpath if self._old.startswith("/") else ntpath
-        if path.startswith("/") == self._old.startswith("/"):
+    def beside_index(self, path: str) -> str:
+        """Where `path` would be if it had moved with the index."""
+        rules = posixpath if self._old.startswith("/") else ntpath  # of the system that the index was on
+        if self._has_moved and path.startswith("/") == self._old.startswith("/"):
             with suppress(ValueError):  # it is on another drive
                 return os.path.normpath(Path(self._new, *rules.relpath(path, self._old).split(rules.sep)))
         return path
-
-
-def _size(path: str) -> int | None:
-    try:
-        return Path(path).stat().st_size
-    except OSError:
-        return None

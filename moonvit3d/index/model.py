@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
@@ -13,13 +12,15 @@ from moonvit3d._utils.text import fill_template
 from moonvit3d.config import DEFAULT_MODEL, ModelIdentity, MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.index.locations import is_absolute
-from moonvit3d.index.records import Floats
+from moonvit3d.index.parts import Floats
 from moonvit3d.sampling import Sampling
 
 if TYPE_CHECKING:
     from moonvit3d.checkpoints import Checkpoint, TextEncoderFiles
     from moonvit3d.inference.encoder import Encoder
     from moonvit3d.inference.text_encoder import TextEncoder
+
+_HUB_OPTIONS = ("cache_dir", "token", "local_files_only")
 
 
 class IndexModel:
@@ -38,9 +39,7 @@ class IndexModel:
         if self._given is not None and not hasattr(self._given, "encode_text"):
             raise ValueError(f"encoder must be an Encoder, a hub id or a folder, not {given!r}.")
         # A commit on the hub cannot change, so nothing has to be loaded to know that it is still the same model.
-        self._is_pinned = bool(
-            stored and stored.revision and self._given is None and self._name in (None, stored.source)
-        )
+        self._is_pinned = bool(stored and stored.revision and not self._given and self._name in (None, stored.source))
         self.needs_checking = given is not None and not self._is_pinned
 
     @cached_property
@@ -49,15 +48,15 @@ class IndexModel:
 
         if (encoder := self._given) is None:
             source, revision = self._source_and_revision()
-            encoder = Encoder.from_pretrained(source, revision=revision, **self._options)
+            encoder = Encoder.from_pretrained(source, **{"revision": revision, **self._options})
         self.check(encoder.model.identity)
         return encoder
 
-    def asked_precision(self) -> tuple[str | None, str | None]:
-        """The dtype and the quantization as the caller gave them. A loaded model asks for its own."""
+    def asked_precision(self) -> dict[str, Any]:
+        """What the caller asked for, not what this machine chose. Passing a loaded model asks for its precision."""
         if self._given:
-            return str(self._given.model.dtype), self._given.model.identity.quantize
-        return self._options.get("dtype"), self._options.get("quantize")
+            return {"dtype": str(self._given.model.dtype), "quantize": self._given.model.identity.quantize}
+        return {name: self._options.get(name) for name in ("dtype", "quantize")}
 
     def check(self, used: ModelIdentity) -> None:
         if self._stored and used.fingerprint != self._stored.fingerprint:
@@ -67,13 +66,13 @@ class IndexModel:
             )
 
     def config(self) -> MoonViT3DConfig:
-        """Without reading any weights."""
+        """This reads no weights."""
         return self._given.config if self._given else self._checkpoint.config
 
     def encode_text(self, text: str) -> Floats:
         if self._is_pinned:  # the vision tower is not needed
             return self._text_encoder(fill_template(self.config().text_template, [text]))[0].numpy()
-        self._require_text_files()
+        self._require_text_files()  # for its error message
         return self.encoder.encode_text(text)[0].numpy()
 
     @cached_property
@@ -104,7 +103,8 @@ class IndexModel:
         from moonvit3d.checkpoints import open_checkpoint
 
         source, revision = self._source_and_revision()
-        return open_checkpoint(source, revision=revision)
+        options = {name: self._options[name] for name in _HUB_OPTIONS if name in self._options}
+        return open_checkpoint(source, revision=revision, **options)
 
     def _source_and_revision(self) -> tuple[str, str | None]:
         stored = self._stored
@@ -121,20 +121,19 @@ class IndexModel:
     def check_sampling(self, given: Sampling, stored: Sampling) -> None:
         """An index keeps its sampling. An option may be given again, or may spell out a default of the checkpoint."""
         for name, value in given.to_dict().items():
-            if value != getattr(stored, name) and value != _with_defaults(stored, self.config())[name]:
+            own = getattr(stored, name)
+            if value != (self._default(name, stored) if own is None else own):
                 raise ValueError(
                     f"{self._folder}: was built with {stored}, and this run has {name}={value!r}. "
                     "Leave that option out, or use another folder."
                 )
 
-
-def _with_defaults(sampling: Sampling, config: MoonViT3DConfig) -> dict[str, Any]:
-    """An unset option has the value of the config's field of the same name, with these exceptions."""
-    defaults = {
-        **config.to_dict(),
-        "start_seconds": 0,
-        "fps": None if sampling.num_frames else config.fps,
-        "max_patches": config.max_frame_patches if config.max_frame_patches == config.max_image_patches else None,
-    }
-    values = {field.name: getattr(sampling, field.name) for field in fields(sampling)}
-    return {name: defaults.get(name) if value is None else value for name, value in values.items()}
+    def _default(self, name: str, sampling: Sampling) -> object:
+        """An unset option has the value of the config's field of the same name, with these exceptions."""
+        config = self.config()
+        exceptions = {
+            "start_seconds": 0,
+            "fps": None if sampling.num_frames else config.fps,
+            "max_patches": config.max_frame_patches if config.max_frame_patches == config.max_image_patches else None,
+        }
+        return exceptions.get(name, getattr(config, name, None))

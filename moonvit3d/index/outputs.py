@@ -12,14 +12,19 @@ from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.console import printable
 from moonvit3d._utils.files import StrPath, check_output_file, expand_home
 from moonvit3d.errors import MediaError, MediaWarning
-from moonvit3d.index.hits import Hit, time_range
+from moonvit3d.index.hits import Hit
 from moonvit3d.media import read_frames
+from moonvit3d.media.schedule import clock
 from moonvit3d.sampling import Sampling
 
 _MAX_STEM_BYTES = 200  # of the 255 that a name may have
 _MAX_HITS = 200  # 1,310 by 12,306 pixels, which take 65 MB
 _PICTURE = (320, 200)
 _CAPTION_HEIGHT, _GAP, _COLUMNS = 40, 6, 4
+
+
+def time_range(hit: Hit) -> str:
+    return f"{clock(hit.start_seconds)} - {clock(hit.end_seconds)}" if hit.end_seconds else "image"
 
 
 def _path_of(hit: Hit) -> str:
@@ -64,10 +69,6 @@ def draw_sheet(hits: Sequence[Hit], path: StrPath) -> None:
         sheet.save(staged, "PNG")
 
 
-def check_clips_folder(folder: StrPath) -> None:
-    check_output_file(Path(folder) / "001.mp4")
-
-
 def write_clips(hits: Sequence[Hit], folder: StrPath) -> list[Path]:
     """Write each video hit as an H.264 MP4 with its sound, and each image as a JPEG, upright and in sRGB.
 
@@ -83,10 +84,9 @@ def write_clips(hits: Sequence[Hit], folder: StrPath) -> list[Path]:
     Raises:
         ValueError: The folder cannot be written to, or a name is that of one of the hits' own files.
     """
-    check_clips_folder(folder)
     outputs = [expand_home(folder) / _name(rank, hit) for rank, hit in enumerate(hits, 1)]
-    for output in filter(Path.exists, outputs):
-        check_output_file(output, inputs={hit.path for hit in hits})
+    for output in outputs:
+        check_output_file(output, inputs={hit.path for hit in hits} if output.exists() else ())
 
     written = []
     for hit, output in zip(hits, outputs, strict=True):

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from io import FileIO
 from pathlib import Path
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d.config import ModelIdentity
-from moonvit3d.index.records import Entry, IndexSettings, Record, Rows, join_rows
+from moonvit3d.index.locations import Relocation, size_of
 from moonvit3d.sampling import Sampling
 
 FORMAT, FORMAT_VERSION = "moonvit3d.index", 4
@@ -37,17 +37,89 @@ _WRITER_OPTIONS = {
 }
 _CHECKSUM = re.compile(rb"\x08checksum\x18\x0ecrc32:(.{8})", re.DOTALL)  # no JSON text holds these control bytes
 
+Floats = NDArray[np.float32]
+
 
 class DamagedPartError(ValueError):
     def __init__(self, path: Path, state: str = "is damaged") -> None:
         super().__init__(f"{path}: {state}. Run `moonvit3d index -o {path.parent}`, which saves what it can.")
 
 
+@dataclass(frozen=True)
+class IndexSettings:
+    """What the vectors of an index are made with."""
+
+    model: ModelIdentity
+    sampling: Sampling
+    width: int
+    outdated: bool = False  # the index has a retired method, and `sampling` holds only the options that its user chose
+
+    def agrees_with(self, other: "IndexSettings") -> bool:
+        """Whether their vectors may be in one index. Where the model came from, and its precision, do not count."""
+        same_sampling = self.outdated or other.outdated or self.sampling == other.sampling
+        return same_sampling and (self.model.fingerprint, self.width) == (other.model.fingerprint, other.width)
+
+    def __str__(self) -> str:
+        return f"{self.model} with {self.sampling}"
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+class Record(NamedTuple):
+    """What is known of a media file."""
+
+    stamp: Stamp
+    sha256: str | None = None  # of the content that the rows were made from, if that is known
+    duration: float | None = None  # in seconds; 0 for an image
+    warnings: tuple[str, ...] = ()  # without the file's name
+    captured: str = ""  # ISO 8601, or empty if the file does not say
+    middle_seconds: float = 0.0  # from the start of a whole group to its middle frame
+    outdated_rows: bool = False  # a retired method made them, so the file is to be embedded again
+    outdated_date: bool = False  # the date is to be read again, since earlier releases missed some kinds
+
+    @classmethod
+    def from_json(cls, size: int, modified_ns: int, *rest: Any) -> "Record":
+        record = cls(Stamp(size, modified_ns), *rest)
+        return record._replace(warnings=tuple(record.warnings))
+
+    @property
+    def size(self) -> int | None:
+        """None for rows that were rescued from a damaged part without their record."""
+        return self.stamp.size if self.stamp.size >= 0 else None
+
+    def is_missing(self, path: str) -> bool:
+        """Whether the file is absent or has another size. Another time may only mean that it was touched."""
+        return (size := size_of(path)) is None or self.size not in (size, None)
+
+
+class Rows(NamedTuple):
+    start_seconds: NDArray[np.float64]
+    end_seconds: NDArray[np.float64]
+    vectors: Floats
+
+    def cut(self, first: int, stop: int) -> "Rows":
+        return Rows._make(column[first:stop] for column in self)
+
+
+def join_rows(pieces: list[Rows], width: int) -> Rows:
+    if not pieces:
+        return Rows(np.empty(0), np.empty(0), np.empty((0, width), np.float32))
+    return Rows._make(map(np.concatenate, zip(*pieces, strict=True)))
+
+
+class Entry(NamedTuple):
+    record: Record
+    rows: Rows
+
+
 class Summary(NamedTuple):
-    """What a search needs to score a part. It lies just before the footer, which is slow to parse for photos."""
+    """What a search needs to score a part without parsing its footer, which is slow when it lists many files."""
 
     fingerprint: str
-    vector_places: list[tuple[int, int]]
+    vector_places: list[tuple[int, int]]  # each row group's offset and number of vectors
     vector_sum: str  # float32 in hex, weighted by `row_weights`
     listing_crc32: int  # of the files and times
 
@@ -80,7 +152,7 @@ def write_part(path: Path, settings: IndexSettings, entries: Mapping[str, Entry]
     listing_crc = crc32([metadata["files"], metadata["location"], groups, *rows[:2]])
     summary = Summary(settings.model.fingerprint, vector_places(content, settings.width), vector_sum, listing_crc)
     text, footer = json.dumps(summary).encode(), _footer_start(content)
-    content[footer:footer] = text + len(text).to_bytes(4, "little")
+    content[footer:footer] = text + len(text).to_bytes(4, "little")  # Parquet readers skip what is before the footer
     place = find_checksum(content)
     assert place is not None
     content[place] = _checksum(content, place)
@@ -89,13 +161,12 @@ def write_part(path: Path, settings: IndexSettings, entries: Mapping[str, Entry]
 
 
 def vector_places(content: bytes | bytearray, width: int) -> list[tuple[int, int]]:
-    """Each row group's offset and number of vectors. Stored as one plain page, they end their column chunk."""
+    """A row group's vectors are one plain page, so they are the last bytes of their column chunk."""
     footer, places = pq.read_metadata(pa.BufferReader(content)), []
     for group in map(footer.row_group, range(footer.num_row_groups)):
         chunk = group.column(len(SMALL_COLUMNS))
-        places.append(
-            (chunk.data_page_offset + chunk.total_compressed_size - 4 * width * group.num_rows, group.num_rows)
-        )
+        end = chunk.data_page_offset + chunk.total_compressed_size
+        places.append((end - 4 * width * group.num_rows, group.num_rows))
     return places
 
 
@@ -138,37 +209,35 @@ def _checksum(content: bytes | bytearray, place: slice) -> bytes:
 
 
 class Part:
-    """A part in memory, as `versions.load_part` gives it. Damage raises nothing here.
+    """A part in memory, as `versions.load_part` gives it. Only `read_all` raises an error for damage."""
 
-    Attributes:
-        is_intact: Whether it has a checksum that holds.
-        values: The JSON values that it was written with. Empty if they cannot be trusted.
-        settings: Those that it was written with, or None if they cannot be trusted.
-    """
-
-    version = FORMAT_VERSION
-    has_plain_vectors = True  # if it is intact, each row group's vectors are one plain page
-
-    def __init__(self, path: Path, content: bytes, parquet: Any, metadata: dict[bytes, bytes]) -> None:
-        """`parquet` is None, and `metadata` is empty, if the footer cannot be read."""
-        self.path, self.content, self._parquet, self._metadata = path, content, parquet, metadata
+    def __init__(self, path: Path, version: int, content: bytes, parquet: Any, metadata: dict[bytes, bytes]) -> None:
+        """If the footer cannot be read, `parquet` is None and `metadata` is empty."""
+        self.path, self.version, self.content, self._parquet, self._metadata = path, version, content, parquet, metadata
         self.is_foreign = parquet is not None and not metadata.keys() & {b"format_version", b"sampling"}
-        place = find_checksum(content)
+        place = find_checksum(content)  # a part that another program wrote again has none
         self.is_intact = place is not None and content[place] == _checksum(content, place)
         self.fails_checksum = place is not None and not self.is_intact
+
+        # What it was written with. Both stay empty if that cannot be trusted.
         self.values: dict[str, Any] = {}
         self.settings: IndexSettings | None = None
         with suppress(*DECODING_ERRORS):
             values = self._read_values()
             model, sampling = ModelIdentity(**values["model"] | {"quantize": None}), Sampling(**values["sampling"])
             self.values, self.settings = values, IndexSettings(model, sampling, values["width"], values["outdated"])
+        self.relocation = Relocation(self.values.get("location"), path.parent)
 
     def _read_values(self) -> dict[str, Any]:
         crc, *names = json.loads(self._metadata[b"values_crc32"])
         texts = [self._metadata[name.encode()] for name in names]
         return dict(zip(names, map(json.loads, texts), strict=True)) if crc == crc32([b"\n".join(texts)]) else {}
 
-    def doubtful_values(self) -> list[dict[str, Any]]:
+    def has_plain_vectors(self, width: int) -> bool:
+        """Whether `vector_places` holds for it."""
+        return self.is_intact
+
+    def doubtful_values(self) -> Iterable[dict[str, Any]]:
         """What can still be read of the paths and exclusions in a damaged header."""
         return []
 
@@ -177,7 +246,7 @@ class Part:
         return {line[0]: (self._record(line[3:-1]), line[2] - line[1]) for line in self._lines()}
 
     def named_files(self) -> list[str]:
-        """Those of the media files that it can name, even if it is damaged."""
+        """The paths of its media files, as far as damage has left them readable."""
         return [str(line[0]) for line in self._lines()]
 
     def read(self, settings: IndexSettings) -> tuple[dict[str, Entry], bool]:
@@ -193,6 +262,12 @@ class Part:
             kept = sum(len(entry.rows.vectors) for entry in entries.values())
             return entries, kept == len(rows.vectors) and len(entries) == len(self._metadata[b"files"].splitlines())
         return entries, False
+
+    def read_all(self, settings: IndexSettings) -> dict[str, Entry]:
+        entries, is_whole = self.read(settings)
+        if not is_whole:
+            raise DamagedPartError(self.path)
+        return entries
 
     def _seed(self, settings: IndexSettings) -> str:
         """What each file's CRC begins with, so that another model's rows never verify."""
@@ -212,10 +287,10 @@ class Part:
         return [line for line in lines if isinstance(line, list) and line]
 
     def _row_groups(self, width: int) -> Iterator[Rows]:
-        """One that cannot be decoded comes as zeros, so that the later rows keep their places."""
+        """A row group that cannot be decoded comes as zeros, so that the later rows keep their places."""
         for number in range(self._parquet.num_row_groups):
             count = self._parquet.metadata.row_group(number).num_rows
-            count = count if 0 <= count * width <= len(self.content) else ROW_GROUP_ROWS
+            count = count if 0 <= count * width <= len(self.content) else ROW_GROUP_ROWS  # it may be damaged
             rows = Rows(np.zeros(count), np.zeros(count), np.zeros((count, width), np.float32))
             with suppress(*DECODING_ERRORS):
                 table = self._parquet.read_row_group(number, [*SMALL_COLUMNS[2:], "embedding"], use_threads=False)

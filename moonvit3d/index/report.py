@@ -25,11 +25,11 @@ class Report:
     ignored: int = 0  # of other types
     passed_over: dict[str, int] = field(default_factory=dict)  # the same, by suffix
     missing: list[str] = field(default_factory=list)  # they have rows, and are absent or have another size
-    prune_hints: list[str] = field(default_factory=list)  # for each root of those, the command that erases their rows
+    prune_hints: list[str] = field(default_factory=list)  # the commands that erase those rows
     failures: dict[str, str] = field(default_factory=dict)  # path -> cause, for this run
     warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for files embedded in spite of a problem
     damaged_parts: list[str] = field(default_factory=list)  # those that this run has mended
-    set_aside: list[Path] = field(default_factory=list)  # copies of those that held rows which did not verify
+    set_aside: list[Path] = field(default_factory=list)  # copies of the parts that held rows which did not verify
     rows: int = 0  # in the whole index
     work_seconds: float = 0.0  # of encoding, summed over the workers
     critical_path_seconds: float = 0.0  # the busiest worker's part of that
@@ -62,10 +62,10 @@ class Report:
 
 
 def prune_hints(missing: list[str], roots: list[str], folder: Path) -> list[str]:
-    """For the innermost root of each missing file, or else the file: the command, and how many files it erases."""
+    """The commands that erase these files' rows, with a count for each. They name each file's innermost root."""
     known, named, counts = set(roots), set[str](), Counter[str]()
     for path in missing:
-        places = [place for place in (path, *folders_of(path)) if place in known] or [path]
+        places = [place for place in (path, *folders_of(path)) if place in known] or [path]  # it may have no root
         named.add(places[0])
         counts.update(places)
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join

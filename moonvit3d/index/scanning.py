@@ -1,14 +1,13 @@
 """Reads parts for a search. Vectors are read in place, since pyarrow decodes them far slower than they are scored.
 
-Damage is noticed at no cost by Freivalds' check: a part stores a weighted sum of its vectors, and the score of that sum
-must be the weighted sum of the scores. A part that fails a check here is decoded and verified in full instead.
+Freivalds' check notices damage at almost no cost: a part stores a weighted sum of its vectors, and the score of that
+sum must be the weighted sum of the scores. A part that fails a check here is decoded and verified in full instead.
 """
 
 import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +17,9 @@ from numpy.typing import NDArray
 
 from moonvit3d._utils.files import when_free
 from moonvit3d.index import parts
-from moonvit3d.index.header import IndexHeader, open_part
+from moonvit3d.index.header import IndexHeader
 from moonvit3d.index.locations import Relocation
-from moonvit3d.index.records import Floats, Record, join_rows
+from moonvit3d.index.parts import Floats, Record
 
 _BLOCK_BYTES = 2**18  # scored while it is still in the CPU's cache
 _ROUNDING = 2e-6  # of one weighted score, with a wide margin
@@ -31,8 +30,7 @@ class Scores(NamedTuple):
     summary: parts.Summary | None = None  # of that part, if it passed the checks for being read in place
 
 
-@dataclass(frozen=True)
-class OpenPart:
+class OpenPart(NamedTuple):
     # For each row:
     scores: Floats
     start_seconds: NDArray[np.float64]
@@ -52,10 +50,9 @@ def score_part(path: Path, header: IndexHeader, query: Floats) -> Scores:
         error = abs((scores * parts.row_weights(len(scores))).sum() - expected)
         if error <= _ROUNDING * len(scores) ** 0.5 and summary.fingerprint == header.settings.model.fingerprint:
             return Scores(scores, summary)
-    part, location = open_part(path, header)
-    if part.is_intact and part.has_plain_vectors:
+    if (part := header.open_part(path)).has_plain_vectors(len(query)):
         return Scores(_score_in_place(io.BytesIO(part.content), parts.vector_places(part.content, len(query)), query))
-    return Scores(_decode(part, location, header, query).scores)
+    return Scores(_decode(part, header, query).scores)
 
 
 @contextmanager
@@ -66,7 +63,7 @@ def open_scored(path: Path, header: IndexHeader, query: Floats, scores: Scores) 
         with suppress(*parts.DECODING_ERRORS):
             if (summary := parts.read_summary(file)) == scores.summary:
                 opened = _open_in_place(path, file, summary, scores.values, len(query))
-        yield opened or _decode(*open_part(path, header), header, query)
+        yield opened or _decode(header.open_part(path), header, query)
 
 
 def _dot(vectors: Floats, query: Floats) -> Floats:
@@ -109,12 +106,9 @@ def _open_in_place(path: Path, file: io.FileIO, summary: parts.Summary, scores: 
     return OpenPart(scores, starts, ends, vector, edges, media_file, relocation)
 
 
-def _decode(part: parts.Part, location: str | None, header: IndexHeader, query: Floats) -> OpenPart:
-    entries, is_whole = part.read(header.settings)
-    if not is_whole:
-        raise parts.DamagedPartError(part.path)
-    starts, ends, vectors = join_rows([entry.rows for entry in entries.values()], len(query))
+def _decode(part: parts.Part, header: IndexHeader, query: Floats) -> OpenPart:
+    entries = part.read_all(header.settings)
+    starts, ends, vectors = parts.join_rows([entry.rows for entry in entries.values()], len(query))
     edges = np.cumsum([0, *(len(entry.rows.vectors) for entry in entries.values())])
     files = [(name, entry.record) for name, entry in entries.items()]
-    relocation = Relocation(location, part.path.parent)
-    return OpenPart(_dot(vectors, query), starts, ends, vectors.__getitem__, edges, files.__getitem__, relocation)
+    return OpenPart(_dot(vectors, query), starts, ends, vectors.__getitem__, edges, files.__getitem__, part.relocation)

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -13,13 +13,11 @@ import numpy as np
 
 from moonvit3d._utils.files import StrPath
 from moonvit3d.config import ModelIdentity
-from moonvit3d.index.filters import Filters, When, to_datetime
-from moonvit3d.index.header import IndexHeader, list_parts, open_part, require_header, was_merged_away
-from moonvit3d.index.hits import Hit, find_hits
-from moonvit3d.index.locations import Relocation, absolute, composed
+from moonvit3d.index.header import IndexHeader, require_header, was_merged_away
+from moonvit3d.index.hits import Filters, Hit, When, find_hits
+from moonvit3d.index.locations import absolute, composed
 from moonvit3d.index.model import IndexModel
-from moonvit3d.index.parts import DamagedPartError, Part
-from moonvit3d.index.records import Floats
+from moonvit3d.index.parts import DamagedPartError, Floats
 from moonvit3d.index.store import Store
 from moonvit3d.media import Media, open_media
 from moonvit3d.sampling import Sampling
@@ -116,14 +114,14 @@ class Index:
             raise ValueError("Search for either a text or an example (like=, --like), one of the two.")
         if text is not None and not (isinstance(text, str) and text.strip()):
             raise ValueError(f"The text to search for is {text!r}. Describe what to find.")
-        under = None if under is None else str(absolute(under))
-        dates = to_datetime("after", after), to_datetime("before", before)
-        filters = Filters(top, under, kind, min_score, per_file, *dates, missing)
+        filters = Filters(top, under, kind, min_score, per_file, after, before, missing)
         query = self._example_vector(like) if text is None else self._model.encode_text(text)
 
-        present, every = self._read(lambda header: find_hits(self.folder, header, query, filters))
-        if under and not every and not os.path.lexists(under):
-            self._read(lambda header: _require_files_under(self.folder, header, filters))
+        present, every = self._read(find_hits, query, filters)
+        if under is not None and not every and not os.path.lexists(absolute(under)):
+            _, any_hits = self._read(find_hits, query, Filters(1, under, missing=True))
+            if not any_hits:  # so it is a typing error, and not an unplugged drive
+                raise ValueError(f"{under}: no such folder, and the index has no files there. Check `under`.")
         if not missing and (left_out := [hit.path for hit in every if hit.missing]):
             warnings.warn(
                 f"Left out {len(left_out)} of the best {len(every)} hit(s), which are in missing files such as "
@@ -136,24 +134,23 @@ class Index:
         scale, bias = self._model.scale_and_bias
         return [replace(hit, probability=(1 + math.tanh((scale * hit.score + bias) / 2)) / 2) for hit in hits]
 
-    def _read(self, read: Callable[[IndexHeader], T]) -> T:
-        """Call `read`, and start again if a running build takes a part away meanwhile."""
+    def _read(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Call `read` with the present header, and start again if a running build takes a part away meanwhile."""
         while True:
             header = require_header(self.folder)
             if header.settings.model.fingerprint != self._identity.fingerprint:
                 raise ValueError(f"{self.folder}: has been built anew, by {header.settings.model}. Open it again.")
             try:
-                return read(header)
+                return read(header, *arguments)
             except FileNotFoundError as error:
                 if not was_merged_away(path := Path(error.filename)):
                     raise DamagedPartError(path, "is missing") from None
 
     def _example_vector(self, like: Any) -> Floats:
         """Only an image or a video needs the model."""
-        settings = self._read(lambda header: header.settings)
         if isinstance(like, Hit):
-            path = str(absolute(like.path))
-            return self._read(lambda header: _stored_vector(self.folder, header, path, like.best_seconds))
+            return self._read(_stored_vector, str(absolute(like.path)), like.best_seconds)
+        settings = self._read(lambda header: header.settings)
         if _is_vector(like):
             return _unit_vector(like, settings.width)
         if isinstance(like, str | Path):
@@ -180,7 +177,7 @@ class Index:
         return self._read(self._info)
 
     def _info(self, header: IndexHeader) -> Info:
-        store = Store(self.folder, header)
+        store = Store(header)
         return Info(
             format_version=store.version,
             model=header.settings.model,
@@ -213,62 +210,36 @@ def search(
 ) -> list[Hit]:
     """Open an index for one query. For several, keep an `Index`, which loads its model once.
 
-    Args:
-        folder: The index.
-        text: What to look for.
-        like: Instead of a text, an example.
-        top: The most hits to return.
-        encoder: As for `Index`.
-        **filters: The other options of `Index.search`.
-
-    Returns:
-        The hits, best first.
-
-    Raises:
-        ValueError: There is no index, or as for `Index.search`.
+    `folder` and `encoder` are as for `Index`. The other arguments, the result and the errors are `Index.search`'s.
     """
     return Index(folder, encoder=encoder).search(text, like=like, top=top, **filters)
 
 
-def _indexed_files(folder: Path, header: IndexHeader) -> Iterator[tuple[Part, str, str]]:
-    """Each file's part, its stored path and its present path."""
-    for name in list_parts(folder, header.parts):
-        part, location = open_part(folder / name, header)
-        relocation = Relocation(location, folder)
-        files = part.records() if part.is_intact else part.read(header.settings)[0]
-        sizes = dict.fromkeys(part.named_files()) | {stored: record.size for stored, (record, _) in files.items()}
-        yield from ((part, stored, relocation.locate(stored, size=size)) for stored, size in sizes.items())
-
-
-def _require_files_under(folder: Path, header: IndexHeader, filters: Filters) -> None:
-    if not any(filters.allow_path(path) for _, _, path in _indexed_files(folder, header)):
-        raise ValueError(f"{filters.under}: no such folder, and the index has no files there. Check `under`.")
-
-
-def _stored_vector(folder: Path, header: IndexHeader, path: str, seconds: float) -> Floats:
-    """The vector of the row of this file that is on screen at that time, which may be rounded as it is printed."""
-    for part, stored, present in _indexed_files(folder, header):
-        if composed(present) == composed(path):
-            if (entry := part.read(header.settings)[0].get(stored)) is None:
-                raise DamagedPartError(part.path)
-            starts, ends, vectors = entry.rows
-            if (row := np.searchsorted(starts, seconds + 0.0005, "right") - 1) < 0 or not seconds <= ends[-1]:
-                raise ValueError(f"{path}: is indexed from {starts[0]:g} to {ends[-1]:g} s, not at {seconds:g} s.")
-            vector: Floats = vectors[row].copy()
-            return vector
-    raise ValueError(f"{path}: is not in the index {folder}. Index it, or pass the file itself as the example.")
+def _stored_vector(header: IndexHeader, path: str, seconds: float) -> Floats:
+    """The vector of the row of this file that is on screen at that time."""
+    for part in map(header.open_part, header.part_paths()):
+        for stored, (record, _) in (part.records() if part.is_intact else part.read_all(header.settings)).items():
+            if composed(part.relocation.locate(stored, size=record.size)) == composed(path):
+                starts, ends, vectors = part.read_all(header.settings)[stored].rows
+                row = np.searchsorted(starts, seconds + 0.0005, "right") - 1  # printed times are rounded to 1 ms
+                if row < 0 or not seconds <= ends[-1]:
+                    raise ValueError(f"{path}: is indexed from {starts[0]:g} to {ends[-1]:g} s, not at {seconds:g} s.")
+                return np.array(vectors[row])
+    raise ValueError(f"{path}: is not in the index {header.folder}. Index it, or pass the file itself as the example.")
 
 
 def _is_vector(like: Any) -> bool:
-    """An image has three dimensions."""
+    """An array of pixels has three or four dimensions."""
     if isinstance(like, list | tuple):
         return all(isinstance(value, Real) for value in like)
-    return hasattr(like, "ndim") and (like.ndim == 1 or (like.ndim == 2 and len(like) == 1))
+    return getattr(like, "ndim", None) in (1, 2)
 
 
 def _unit_vector(values: Any, width: int) -> Floats:
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
+    if np.ndim(values) == 2 and len(values) != 1:
+        raise ValueError(f"The example holds {len(values):,} vectors. Search with one of them at a time.")
     vector = np.asarray(values, np.float64).ravel()
     if len(vector) != width:
         raise ValueError(f"The vector has {len(vector)} values, and those of the index have {width}.")

@@ -1,6 +1,6 @@
-"""The files in an index, and changes to them. Stopped at any point, it leaves each file with its old rows or its new.
+"""The files in an index, and changes to them. Wherever it is stopped, each file has its old rows or its new ones.
 
-That holds because renaming a part into place is the only commit, and a file's new rows go into the part with its old.
+That holds because renaming a part into place is the only commit, and new rows go into the part that has the old ones.
 """
 
 import math
@@ -14,23 +14,22 @@ from typing import NamedTuple
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.files import when_free
-from moonvit3d.index.header import HEADERS, IndexHeader, list_parts, open_part, was_merged_away
+from moonvit3d.index.header import HEADERS, IndexHeader, was_merged_away
 from moonvit3d.index.locations import Relocation, lies_under
-from moonvit3d.index.parts import FORMAT_VERSION, DamagedPartError, crc32, write_part
-from moonvit3d.index.records import Entry, Record
+from moonvit3d.index.parts import FORMAT_VERSION, Entry, Record, crc32, write_part
 from moonvit3d.index.versions import load_part
 
 PART_ROWS = 4096  # no part is given more files once it has this many rows
 COMMIT_SECONDS = 10.0  # the most finished work that a kill can lose
 _MERGED_PARTS = 4  # this many of about one size become one
-_FREE_MERGE_ROWS = 1024  # a larger merge waits for a run that adds a quarter as much
+_FREE_MERGE_ROWS = 1024  # a merge of more rows waits for a run that adds at least a quarter as many
 
 
 class _Checked(NamedTuple):
     """What a part was found to hold, under the paths that it stores."""
 
     files: dict[str, tuple[Record, int]]  # those that verify, each with its number of rows
-    lost: set[str]  # those that do not
+    lost: set[str]  # those that do not verify
     relocation: Relocation
     is_current: bool  # it is intact, in today's format, and was written where it is now
 
@@ -38,11 +37,11 @@ class _Checked(NamedTuple):
 class Store:
     """Opening one checks every part and changes nothing. To write, hold the folder's lock and `repair` first."""
 
-    def __init__(self, folder: Path, header: IndexHeader) -> None:
-        self.folder, self.header = folder, header
+    def __init__(self, header: IndexHeader) -> None:
+        self.folder, self.header = header.folder, header
         self.records: dict[str, Record] = {}  # the committed files, by the paths that they have now
-        self.part_of: dict[str, str] = {}  # the name of the part that holds each; of several, the first one counts
-        self.rows: dict[str, int] = {}  # how many count, by part
+        self.part_of: dict[str, str] = {}  # the name of the part that holds each file. If several do, the first
+        self.rows: dict[str, int] = {}  # by part, leaving out those of files that an earlier part holds
         self.damaged = list(header.damaged)  # the names of the parts that are damaged or missing
         self.version = header.version  # the oldest of any part
         self._to_rewrite: dict[str, dict[str, str]] = {}  # by part: stored path -> present path
@@ -53,9 +52,10 @@ class Store:
         self._last_read: tuple[str, dict[str, Entry]] | None = None
         self._saved = None if header.damaged or header.version < FORMAT_VERSION else deepcopy(header)
 
-        names = list_parts(folder, header.parts)
-        header.last_part = max([header.last_part, *map(int, re.findall(r"part-(\d+)\.", " ".join(names)))])
-        parts = {name: part for name in names if (part := self._check(name))}
+        paths = header.part_paths()
+        numbers = [int(match[1]) for path in paths if (match := re.match(r"part-(\d+)\.", path.name))]
+        header.last_part = max([header.last_part, *numbers])
+        parts = {path.name: part for path in paths if (part := self._check(path))}
         moved = [
             now
             for part in parts.values()
@@ -63,32 +63,32 @@ class Store:
             if (now := part.relocation.locate(path, size=record.size)) != path
         ]
         old_roots = header.roots
-        header.relocate(folder, moved)
+        header.relocate(moved)
         for name, part in parts.items():
             self._add(name, part)
+        # A root that has moved stays listed under its old path too while files are missing there, to be pruned.
         left = [root for root in old_roots if root not in header.roots and not os.path.lexists(root)]
-        header.roots += [root for root in left if any(lies_under(path, {root}) for path in self.records)]  # to prune
+        header.roots += [root for root in left if any(lies_under(path, {root}) for path in self.records)]
         named = {part.relocation.locate(path, header.roots) for part in parts.values() for path in part.lost}
         self.lost = sorted(named - self.records.keys())  # files whose rows were all damaged
 
-    def _check(self, name: str) -> _Checked | None:
+    def _check(self, path: Path) -> _Checked | None:
         try:
-            part, location = open_part(self.folder / name, self.header)
+            part = self.header.open_part(path)
         except FileNotFoundError:
-            if was_merged_away(self.folder / name):
+            if was_merged_away(path):
                 raise
-            self.damaged.append(name)
+            self.damaged.append(path.name)
             return None
         self.version = min(self.version, part.version if part.settings else FORMAT_VERSION)
-        relocation = Relocation(location, self.folder)
         if part.is_intact:
-            is_current = part.version == FORMAT_VERSION and location == str(self.folder)
-            return _Checked(part.records(), set(), relocation, is_current)
+            is_current = part.version == FORMAT_VERSION and part.values.get("location") == str(self.folder)
+            return _Checked(part.records(), set(), part.relocation, is_current)
         entries, is_whole = part.read(self.header.settings)
-        self.damaged += [name] if part.fails_checksum or not is_whole else []
-        self._incomplete += [] if is_whole else [name]
-        files = {path: (entry.record, len(entry.rows.vectors)) for path, entry in entries.items()}
-        return _Checked(files, set(part.named_files()) - files.keys(), relocation, is_current=False)
+        self.damaged += [path.name] if part.fails_checksum or not is_whole else []
+        self._incomplete += [] if is_whole else [path.name]
+        files = {name: (entry.record, len(entry.rows.vectors)) for name, entry in entries.items()}
+        return _Checked(files, set(part.named_files()) - files.keys(), part.relocation, is_current=False)
 
     def _add(self, name: str, part: _Checked) -> None:
         kept, self.rows[name] = {}, 0
@@ -110,7 +110,7 @@ class Store:
         return aside
 
     def _set_aside(self, name: str) -> Path:
-        """Beside the index, since Polars reads every file in its folder."""
+        """Copy a part to a folder beside the index, since Polars reads every file inside it."""
         content = (self.folder / name).read_bytes()
         path = Path(f"{self.folder}.damaged", f"{crc32([content]):08x}-{name}")
         with atomic_file(path) as staged:
@@ -145,7 +145,7 @@ class Store:
             self._added_rows += 0 if held_by else self.rows[name]
             for path in [path for path, entry in changes.items() if entry is None]:
                 del self.records[path], self.part_of[path]
-        while None in pending and self._merge_small_parts():
+        while None in pending and self._merge_small_parts():  # only after a part was added
             pass
         self._last_commit = time.monotonic()
 
@@ -165,15 +165,13 @@ class Store:
     def save_header(self) -> None:
         self.header.parts = sorted(self.rows)
         if self.header != self._saved or not all((self.folder / name).exists() for name in HEADERS):
-            self.header.write(self.folder)
+            self.header.write()
             self._saved = deepcopy(self.header)
 
     def _read(self, name: str) -> dict[str, Entry]:
         if self._last_read is None or self._last_read[0] != name:
-            entries, is_whole = load_part(self.folder / name).read(self.header.settings)
-            if not is_whole and name not in self._incomplete:
-                raise DamagedPartError(self.folder / name)
-            self._last_read = name, entries
+            part, settings = load_part(self.folder / name), self.header.settings
+            self._last_read = name, part.read(settings)[0] if name in self._incomplete else part.read_all(settings)
         return self._last_read[1]
 
     def _write(self, name: str, entries: dict[str, Entry]) -> None:

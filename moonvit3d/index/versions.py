@@ -1,6 +1,7 @@
 """Opens a part of any format version as one of today's. No other module knows what earlier releases stored."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -12,36 +13,30 @@ import pyarrow.parquet as pq
 
 from moonvit3d._utils.checks import check_format_version
 from moonvit3d._utils.files import when_free
+from moonvit3d.index import parts
 from moonvit3d.index.locations import check_globs
-from moonvit3d.index.parts import (
-    DECODING_ERRORS,
-    FORMAT_VERSION,
-    ROW_GROUP_ROWS,
-    Part,
-    crc32,
-    find_checksum,
-    to_numpy,
-    to_rows,
-)
-from moonvit3d.index.records import Entry, IndexSettings, Record, Stamp
+from moonvit3d.index.parts import DECODING_ERRORS, Entry, IndexSettings, Part, Record, Stamp
 from moonvit3d.sampling import RETIRED_OPTIONS, Sampling
 
-_UNVERIFIED = Record(Stamp(-1, -1), outdated_rows=True)  # its stamp equals no file's
+_UNVERIFIED = Record(Stamp(-1, -1), outdated_rows=True)  # no file has this stamp, so the file is embedded again
 
 
 def load_part(path: Path) -> Part:
     content, parquet, metadata = when_free(path.read_bytes), None, dict[bytes, bytes]()
-    for ignored in (b"", b"ARROW:schema"):  # a second copy of the metadata, which pyarrow insists on parsing
+    # pyarrow refuses a file whose second copy of the metadata is damaged, so the next try hides that copy's key.
+    for hidden in (b"", b"ARROW:schema"):
         with suppress(*DECODING_ERRORS):
-            parquet = pq.ParquetFile(pa.BufferReader(content.replace(ignored, ignored.lower()) if ignored else content))
+            parquet = pq.ParquetFile(pa.BufferReader(content.replace(hidden, hidden.lower()) if hidden else content))
             metadata = parquet.metadata.metadata or {}
             break
     text = metadata.get(b"format_version", b"")
     if version := int(text) if text.isdigit() else 0:  # 0 if it is damaged
-        check_format_version(version, FORMAT_VERSION, path)
-    if version < 3 and not find_checksum(content):
-        return (_Version1 if version == 1 else _Version2)(path, content, parquet, metadata)
-    return (Part if version == 4 or b"outdated" in metadata else _Version3)(path, content, parquet, metadata)
+        check_format_version(version, parts.FORMAT_VERSION, path)
+    if version < 3 and not parts.find_checksum(content):
+        return _Version1Or2(path, version or 2, content, parquet, metadata)
+    if version == 4 or b"outdated" in metadata:
+        return Part(path, 4, content, parquet, metadata)
+    return _Version3(path, 3, content, parquet, metadata)
 
 
 def _with_method(values: dict[str, Any], *, outdated: bool) -> dict[str, Any]:
@@ -56,14 +51,11 @@ def _with_method(values: dict[str, Any], *, outdated: bool) -> dict[str, Any]:
 class _Version3(Part):
     """Like today's, with shorter records, no checks for a search, and pages of at most 1 MiB."""
 
-    version = 3
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.has_plain_vectors = self.settings is not None and 4 * self.settings.width * ROW_GROUP_ROWS < 2**20
-
     def _read_values(self) -> dict[str, Any]:
         return _with_method(super()._read_values(), outdated=False)
+
+    def has_plain_vectors(self, width: int) -> bool:
+        return self.is_intact and 4 * width * parts.ROW_GROUP_ROWS < 2**20
 
     def _seed(self, settings: IndexSettings) -> str:
         options = json.loads(self._metadata[b"sampling"])
@@ -75,10 +67,11 @@ class _Version3(Part):
         return record._replace(captured=record.captured or "", outdated_rows=outdated, outdated_date=True)
 
 
-class _Version2(Part):
-    """It has no checksum, but one CRC of all rows, and a copy of the rows and metadata before the first page."""
+class _Version1Or2(Part):
+    """Neither has a checksum. Version 1 knows a file only by its size and time, and always pooled time first.
 
-    version = 2
+    Version 2 adds one CRC of all rows, and a copy of the rows and the metadata before the first page.
+    """
 
     def _copy(self) -> pa.RecordBatchStreamReader:
         return pa.ipc.open_stream(pa.py_buffer(self.content)[64:])
@@ -94,12 +87,10 @@ class _Version2(Part):
             values["sampling"]["pool_time_first"] = True
         return _with_method(values, outdated=True)
 
-    def doubtful_values(self) -> list[dict[str, Any]]:
-        copies = []
+    def doubtful_values(self) -> Iterator[dict[str, Any]]:
         for is_copy in (False, True):
             with suppress(*DECODING_ERRORS):
-                copies.append(_roots(self._copy().schema.metadata if is_copy else self._metadata))
-        return copies
+                yield _roots(self._copy().schema.metadata if is_copy else self._metadata)
 
     def named_files(self) -> list[str]:
         return list(self._records())
@@ -115,8 +106,8 @@ class _Version2(Part):
         for is_copy in (False, True):
             with suppress(*DECODING_ERRORS):
                 table = self._copy().read_all() if is_copy else self._parquet.read(use_threads=False)
-                paths, groups = table["path"].to_pylist(), to_numpy(table["group"])
-                rows = to_rows(table, settings.width)
+                paths, groups = table["path"].to_pylist(), parts.to_numpy(table["group"])
+                rows = parts.to_rows(table, settings.width)
                 with np.errstate(all="ignore"):
                     is_unit = np.abs(np.einsum("nd,nd->n", rows.vectors, rows.vectors) - 1) < 1e-4
                 firsts = [row for row, name in enumerate(paths) if row == 0 or name != paths[row - 1]]
@@ -125,22 +116,16 @@ class _Version2(Part):
                     for first, stop in pairwise([*firsts, len(paths)])
                     if is_unit[first:stop].all() and (groups[first:stop] == np.arange(stop - first)).all()
                 }
-                crc = b"%d" % crc32(["\0".join(paths), groups, *rows])
+                crc = b"%d" % parts.crc32(["\0".join(paths), groups, *rows])
                 if len(entries) == len(firsts) and (self.version == 1 or crc == self._metadata.get(b"rows_crc32")):
                     return entries, True
                 best = max(best, entries, key=len)
-        # These look right, and serve until their files can be embedded again.
+        # These rows are plausible but cannot be verified. They serve until their files are embedded again.
         return {name: Entry(_UNVERIFIED, entry.rows) for name, entry in best.items()}, False
 
 
-class _Version1(_Version2):
-    """It has no CRC and no copy, and knows a file only by its size and time. It always pooled time first."""
-
-    version = 1
-
-
 def _roots(metadata: dict[bytes, bytes]) -> dict[str, Any]:
-    """Version 2 has exclusions for each root, which left earlier rows in place."""
+    """Version 2 stored exclusions for each root. They kept new files out, and erased no rows."""
     roots = json.loads(metadata.get(b"roots", b"{}"))
     globs = check_globs("exclude", [glob for own in roots.values() for glob in own])
     return {"roots": list(roots), "exclusions": dict.fromkeys(globs, False)}
