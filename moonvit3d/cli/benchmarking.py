@@ -1,4 +1,4 @@
-"""benchmark."""
+"""The benchmark command, and the output files that it shares with evaluate."""
 
 import re
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def benchmark(
     size: Annotated[str, Option(help="Width x height; a list.")] = "224x224",
     attention: Annotated[str, Option(help="frame, group or full; a list.")] = "group",
     peer: Annotated[str | None, Option(help="transformers: add its series, where it has the model.")] = None,
-    output: Annotated[Path, Option("--output", "-o", help="The files' name, less its suffix.")] = Path("benchmark"),
+    output: Annotated[Path, Option("--output", "-o", help="The files' name, without a suffix.")] = Path("benchmark"),
     figure_format: FigureFormat = None,
     plot: Plot = True,
     keep_output: Annotated[bool, Option("--keep-output", help="Measure encode instead of stream.")] = False,
@@ -65,13 +65,15 @@ def benchmark(
     given = {name for name in context.params if context.get_parameter_source(name).name != "DEFAULT"}  # type: ignore[union-attr]
     if saved:
         _refuse(given - {"saved", "output", "figure_format", "plot"}, "to results that are saved already")
+        tables = ["csv"]
     elif video is not None:
         _refuse(given & _ONLY_FOR_NOISE, "to --video")
+        tables = ["json"]
     else:
         _refuse(given & {"fps", "frames_apart"}, "without --video")
+        tables = ["csv", "json"]
     require_choice("--peer", peer, (None, "transformers"))
     counts = parse_counts("--frames", frames if frames is not None else _FRAMES if video is None else _VIDEO_FRAMES)
-    tables = ["csv"] if saved else ["json"] if video is not None else ["csv", "json"]
     files = output_files(output, tables, figure_format, plot, inputs=saved or [model, video or model])
     settings: list[dict[str, Any]] = [
         {"model": model, "layers": layers, "device": device, "backend": each, **precision}
@@ -90,17 +92,17 @@ def benchmark(
         results.write_json(files["json"], measured)
         if plot:
             figure.draw_video(files["figure"], title, measured["rows"])
-    else:
-        if not saved:
-            seconds = require_number("--time-limit-seconds", time_limit_seconds)
-            gigabytes = available_bytes() / 1e9 if memory_limit_gb is None else memory_limit_gb
-            limit_bytes = 1e9 * require_number("--memory-limit-gb", gigabytes)
-            series = [
-                workload.Workload(width=width, height=height, attention=kind, keep_output=keep_output, **setting)
-                for (width, height), setting, kind in product(_parse_sizes(size), settings, _split(attention))
-            ]
-            series += workload.peers_of(series) if peer else []
-            scaling.measure_scaling(series, counts, seconds, limit_bytes, files["json"])
+    elif not saved:
+        seconds = require_number("--time-limit-seconds", time_limit_seconds)
+        gigabytes = available_bytes() / 1e9 if memory_limit_gb is None else memory_limit_gb
+        limit_bytes = 1e9 * require_number("--memory-limit-gb", gigabytes)
+        series = [
+            workload.Workload(width=width, height=height, attention=kind, keep_output=keep_output, **setting)
+            for (width, height), setting, kind in product(_parse_sizes(size), settings, _split(attention))
+        ]
+        series += workload.peers_of(series) if peer else []
+        scaling.measure_scaling(series, counts, seconds, limit_bytes, files["json"])
+    if "csv" in files:
         runs = [results.read_rows(path) for path in saved or [files["json"]]]
         results.write_csv(files["csv"], [row for rows in runs for row in rows])
         if plot:

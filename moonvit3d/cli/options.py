@@ -4,17 +4,14 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+import moonvit3d
 from moonvit3d.architectures import ARCHITECTURES
 from moonvit3d.config import DEFAULT_MODEL
 from moonvit3d.sampling import Sampling
-
-if TYPE_CHECKING:
-    from moonvit3d.inference.embedding import Embedding
-    from moonvit3d.inference.encoder import Encoder
 
 SOME_FILES_FAILED = 3  # an exit status
 
@@ -65,10 +62,8 @@ def search_model_or_none(name: str) -> str | None:
     return None if name.lower() == "none" else name
 
 
-def media_or_embedding(path: str) -> "str | Embedding":
-    from moonvit3d.inference.embedding import Embedding
-
-    return Embedding.load(path) if path.endswith(".safetensors") else path
+def media_or_embedding(path: str) -> "str | moonvit3d.Embedding":
+    return moonvit3d.Embedding.load(path) if path.endswith(".safetensors") else path
 
 
 @dataclass(frozen=True)
@@ -91,13 +86,11 @@ class Loading:
 
     @property
     def fastest_options(self) -> dict[str, Any]:
-        """Unless a precision was given, the fastest that keeps the model's results."""
+        """Unless a precision was given, these choose the fastest one that keeps the model's results."""
         return self.options | {"quantize": self.quantize or "auto"}
 
-    def load(self, *, fastest: bool = False) -> "Encoder":
-        from moonvit3d.inference.encoder import Encoder
-
-        return Encoder.from_pretrained(self.model, **self.fastest_options if fastest else self.options)
+    def load(self, *, fastest: bool = False) -> "moonvit3d.Encoder":
+        return moonvit3d.Encoder.from_pretrained(self.model, **self.fastest_options if fastest else self.options)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -108,9 +108,8 @@ class Runner:
     def _run(self, work: Work) -> _Outputs:
         model, on_gpu = self._model, self._model.device.type == "cuda"
         parts = [group.patches for _, group in work if group.patches is not None]
-        patches = torch.empty(
-            sum(map(len, parts)), *parts[0].shape[1:], dtype=torch.uint8, device="cpu", pin_memory=on_gpu
-        )
+        shape = sum(map(len, parts)), *parts[0].shape[1:]
+        patches = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         pixel_values = normalise(torch.cat(parts, out=patches).to(model.device, non_blocking=on_gpu), model.config)
         grid_thw = torch.tensor([group.grid for _, group in work], device="cpu")
         frames_apart, with_tokens = work[0][0].sampling.frames_apart, any(job.keep_tokens for job, _ in work)
