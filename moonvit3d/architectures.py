@@ -64,5 +64,5 @@ ARCHITECTURES = {"k2.5": K25, "k3": K3, "kimi-vl": KIMI_VL, "siglip-base": SIGLI
 
 
 def is_architecture(name: object) -> bool:
-    """A folder of the same name comes first."""
-    return isinstance(name, str) and name in ARCHITECTURES and not Path(name, "config.json").exists()
+    """Whether this names one of `ARCHITECTURES`. A checkpoint folder with the same name comes first."""
+    return isinstance(name, str) and name in ARCHITECTURES and not any(Path(name).glob("*config.json"))

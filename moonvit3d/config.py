@@ -9,7 +9,7 @@ from moonvit3d._utils.checks import require_choice, require_int, require_number,
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 MAX_GROUP_FRAMES = 4
 VIDEO_LIMITS = ("max_video_patches", "max_video_frames")
-# These say how a model is run, not which model it is, so they are no part of its fingerprint.
+# These say how a model is run, not which model it is, so its fingerprint leaves them out.
 UNFINGERPRINTED = (*VIDEO_LIMITS, "frames_apart", "single_frames")
 # A learned time table learns this many times faster than the other weights. A power of two, so scaling is exact.
 TIME_GAIN = 512
@@ -60,7 +60,7 @@ class MoonViT3DConfig:
         frames_apart: Whether each frame attends only to itself, instead of jointly with the rest of its group.
         single_frames: Whether a language model or a search is given single frames instead of pooled groups, because
             the model never learned to read those.
-        text_template: What its training turned a label into, with `{}` for the label, or None.
+        text_template: The caption that training made from each label, with `{}` for the label, or None.
         resize: "pad" shrinks to the patch limit and pads to whole tokens. "round_up" resizes a second time instead of
             padding. "stretch" scales to the limit and rounds each side.
         resample: Pillow's filter.
@@ -71,9 +71,9 @@ class MoonViT3DConfig:
         max_image_patches: The patch limit of an image.
         max_frame_patches: The patch limit of a video frame.
         max_side_patches: The patch limit of one side.
-        frames_per_group: How many frames attend to each other, 1 to 4.
+        frames_per_group: How many frames are pooled into one group, 1 to 4.
         fps: The default sampling rate.
-        num_frames: The default instead, for a model that was trained on a fixed number of frames.
+        num_frames: For a model that was trained on a fixed number of frames, the default that replaces `fps`.
         max_video_patches: The patch limit of a whole video, which its sampled frames share, or None.
         max_video_frames: The most frames that are sampled from a video, or None.
 
@@ -152,10 +152,7 @@ class MoonViT3DConfig:
         if (self.qkv_size or self.hidden_size) % self.num_attention_heads:
             raise ValueError("num_attention_heads must divide qkv_size, or hidden_size where that is unset.")
         if self.vector_pooling == "attention" and self.hidden_size % self.num_attention_heads:
-            raise ValueError(
-                f"Attention pooling needs num_attention_heads={self.num_attention_heads} to divide "
-                f"hidden_size={self.hidden_size}."
-            )
+            raise ValueError("For attention pooling, num_attention_heads must divide hidden_size.")
         if self.text_template is not None:
             require_template(self.text_template)
         if self.rope_theta is not None and self.head_size % 4:
@@ -189,54 +186,23 @@ class MoonViT3DConfig:
         return {name: getattr(self, name) for name in VIDEO_LIMITS}
 
     def with_method(self, frames_apart: bool | None, single_frames: bool | None = None) -> Self:
-        """Apply a loader's options.
-
-        Args:
-            frames_apart: The new value, or None to keep it.
-            single_frames: The new value. None keeps it, unless joint attention is asked for, which needs groups.
-
-        Returns:
-            The config with those values.
-        """
+        """With a loader's options, where None keeps a value. Asking for joint attention turns `single_frames` off."""
         if single_frames is None:
             single_frames = self.single_frames and frames_apart in (None, True)
         frames_apart = self.frames_apart if frames_apart is None else frames_apart
         return replace(self, frames_apart=frames_apart, single_frames=single_frames)
 
     def count_tokens(self, rows: int, columns: int) -> int:
-        """Count the tokens of one group, which do not depend on its number of frames.
-
-        Args:
-            rows: Patch rows of a frame.
-            columns: Patch columns of a frame.
-
-        Returns:
-            The number of tokens.
-        """
+        """The tokens of a group whose frames have this many patches, however many frames it has."""
         return rows * columns // self.merge_size**2
 
     def to_dict(self) -> dict[str, Any]:
-        """Convert to plain values.
-
-        Returns:
-            Every field, ready for JSON.
-        """
+        """Every field, ready for JSON."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Invert `to_dict`.
-
-        Args:
-            values: Fields by name. Absent ones get their default.
-
-        Returns:
-            The config.
-
-        Raises:
-            TypeError: A name is unknown.
-            ValueError: A value is out of range.
-        """
+        """The inverse of `to_dict`. An absent field gets its default, and an unknown one raises a TypeError."""
         chessboard = values.get("chessboard")
         return cls(**{**values, "chessboard": chessboard and Chessboard(**chessboard)})
 

@@ -16,10 +16,10 @@ from moonvit3d.checkpoints import check_save_folder, open_checkpoint, save_check
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.model import MoonViT3D
 from moonvit3d.model.dense import DenseMoonViT3D
-from moonvit3d.model.loading import read_strictly
+from moonvit3d.model.loading import identify, read_strictly
 
 FORMAT_VERSION = 1
-OPSET = 20  # the first with Gelu. Later ones have Attention, which fewer runtimes read, and which they fuse anyway
+OPSET = 20  # the first with a Gelu op. Later ones add an Attention op, which fewer runtimes can read
 _DYNAMIC_AXES = {0: "groups", 1: "frames", 3: "height", 4: "width"}
 _SINGLE_FILE_BYTES = 1_500_000_000  # of weights; protobuf stops at 2 GiB
 
@@ -53,10 +53,8 @@ def export_program(model: MoonViT3D, *, frames_apart: bool | None = None) -> Exp
     try:
         # Without this setting, which torch's ONNX exporter uses too, the program would refuse a single frame.
         with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            dynamic = dict.fromkeys(_DYNAMIC_AXES, Dim.DYNAMIC)
-            return torch.export.export(
-                DenseMoonViT3D(model, frames_apart).eval(), (example,), dynamic_shapes=(dynamic,)
-            )
+            dense, dynamic = DenseMoonViT3D(model, frames_apart).eval(), dict.fromkeys(_DYNAMIC_AXES, Dim.DYNAMIC)
+            return torch.export.export(dense, (example,), dynamic_shapes=(dynamic,))
     finally:
         for module, training in modes.items():
             module.training = training
@@ -86,7 +84,7 @@ def export_onnx(model: MoonViT3D, path: StrPath, *, frames_apart: bool | None = 
         verbose=False,
     )
     assert exported is not None
-    _annotate(exported, model, DenseMoonViT3D(model, frames_apart).frames_apart)
+    _annotate(exported, model, model.config.with_method(frames_apart).frames_apart)
 
     path = expand_home(path).resolve()
     is_large = sum(parameter.nbytes for parameter in model.parameters()) > _SINGLE_FILE_BYTES
@@ -107,7 +105,7 @@ def check_onnx_output(path: StrPath, inputs: tuple[StrPath, ...] = ()) -> None:
 
 
 def _annotate(exported: torch.onnx.ONNXProgram, model: MoonViT3D, frames_apart: bool) -> None:
-    """Says what the file is. It holds no path of whoever exported it, so the exporter's stack traces go."""
+    """Add shapes and metadata. Local paths, as in the exporter's stack traces, are kept out of the file."""
     tokens = exported.model.graph.outputs[0]
     assert tokens.shape is not None
     tokens.shape = type(tokens.shape)(["groups", "tokens_per_group", model.config.token_size])
@@ -127,14 +125,7 @@ def _annotate(exported: torch.onnx.ONNXProgram, model: MoonViT3D, frames_apart: 
 
 
 def describe_preprocessing(config: MoonViT3DConfig) -> str:
-    """Say how to turn frames into the graph's `pixel_values`.
-
-    Args:
-        config: The exported model's.
-
-    Returns:
-        Numbered steps, one a line.
-    """
+    """Say in numbered steps, one a line, how to turn frames into `pixel_values` for a model with this `config`."""
     size, window = config.patch_size, config.patch_size * config.merge_size
     if config.resize != "stretch":
         fill = "Pad the right and bottom with black" if config.resize == "pad" else "Resize it again, up"
@@ -165,10 +156,11 @@ def describe_preprocessing(config: MoonViT3DConfig) -> str:
 
 def extract_encoder(source: StrPath, folder: StrPath) -> None:
     """Like loading and then saving, but the tensors keep the dtype that they were stored in."""
-    if Path(folder).resolve() == Path(source).resolve():
+    if expand_home(folder).resolve() == expand_home(source).resolve():
         raise ValueError(f"{folder}: the output would overwrite the source. Choose another folder.")
     check_save_folder(folder)
     checkpoint = open_checkpoint(source)
-    _, config, stored = read_strictly(checkpoint, MoonViT3D)
-    tensors = {name: tensor.clone() for name, tensor in stored.items()}
-    save_checkpoint(folder, config, tensors, checkpoint.text_encoder_files, checkpoint.rounded_from)
+    model, config, stored = read_strictly(checkpoint, MoonViT3D)
+    model.load_state_dict({name: tensor.clone() for name, tensor in stored.items()}, assign=True)
+    rounded_from = identify(checkpoint, config, stored, model).rounded_from
+    save_checkpoint(folder, config, model.state_dict(), checkpoint.text_encoder_files, rounded_from)

@@ -23,7 +23,7 @@ __all__: list[str] = []  # timm adds the models' names
 
 
 class MoonViT3DBackbone(nn.Module):
-    """The tower, with timm's interface.
+    """The tower, with timm's interface. Its methods take timm's usual arguments, and document only what differs.
 
     Args:
         model: Gives the tower and, if it has them, the attention pool and the trained vector head.
@@ -73,49 +73,24 @@ class MoonViT3DBackbone(nn.Module):
         self.train()
 
     def get_classifier(self) -> nn.Module:
-        """Returns the classifier, which is `nn.Identity` without classes."""
         return self.head
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        """Replace the classifier with a new one.
-
-        Args:
-            num_classes: Its outputs; 0 for no classifier.
-            global_pool: A new pooling, or None to keep it.
-
-        Raises:
-            ValueError: The pooling is not supported.
-        """
+        """Replace the classifier. The arguments are the constructor's, and `global_pool=None` keeps the pooling."""
         if global_pool is not None:
             require_choice("global_pool", global_pool, ("", "avg", "max", *(["map"] if self.attn_pool else [])))
             self.global_pool = global_pool
         weight, self.num_classes = self.tower.patch_embed.weight, num_classes
         self.head_hidden_size = self.tower.config.vector_size if self._uses_projection else self.num_features
-        self.head: nn.Module = (
-            nn.Linear(self.head_hidden_size, num_classes).to(weight) if num_classes else nn.Identity()
-        )
+        self.head = nn.Linear(self.head_hidden_size, num_classes).to(weight) if num_classes else nn.Identity()
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Recompute each block in the backward pass instead of keeping its activations.
-
-        Args:
-            enable: False switches it off.
-        """
         self.tower.grad_checkpointing = enable
 
     def no_weight_decay(self) -> set[str]:
-        """Returns the names of the parameters that timm's optimizers should not decay."""
         return {"tower.positions.space", "tower.positions.time_weight", "attn_pool.latent"}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        """Group the parameters for layer-wise learning rate decay.
-
-        Args:
-            coarse: Ignored.
-
-        Returns:
-            Patterns for the stem and the blocks.
-        """
         blocks = [(r"^tower\.blocks\.(\d+)", None), (r"^tower\.final_norm", (99999,))]
         return {"stem": r"^tower\.(patch_embed|positions)", "blocks": blocks}
 
@@ -138,15 +113,7 @@ class MoonViT3DBackbone(nn.Module):
         return features.reshape(len(x), -1, self.num_features)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        """Pool and classify.
-
-        Args:
-            x: The result of `forward_features`.
-            pre_logits: Stop before the classifier.
-
-        Returns:
-            (B, classes), or (B, C) without a classifier. Without pooling, the patch axis stays.
-        """
+        """Gives (B, classes), or (B, C) with `pre_logits` or no classifier. Without pooling, the patch axis stays."""
         if self._uses_projection:
             groups = (x if x.ndim == 4 else x[:, None]).split(self.tower.config.frames_per_group, 1)
             vectors = [dense.group_vectors(each, self.attn_pool, self.projection) * each.shape[1] for each in groups]
@@ -160,7 +127,6 @@ class MoonViT3DBackbone(nn.Module):
         return output
 
     def forward(self, x: Tensor) -> Tensor:
-        """`forward_features`, then `forward_head`."""
         return self.forward_head(self.forward_features(x))
 
     def forward_intermediates(
@@ -172,21 +138,11 @@ class MoonViT3DBackbone(nn.Module):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """Run the tower, and keep block outputs from before any pooling.
+        """Give the result of `forward_features`, and the outputs of blocks from before any pooling.
 
-        Args:
-            x: As for `forward_features`.
-            indices: The blocks, a number n for the last n, or None for all.
-            norm: Apply the final norm to each output.
-            stop_early: Skip the blocks after the last one asked for.
-            output_fmt: "NLC", or "NCHW", which for a clip is (B, C, T, rows, columns).
-            intermediates_only: Leave out the final features.
-
-        Returns:
-            The final features and the list of outputs, or only the list.
-
-        Raises:
-            ValueError: The input's shape or the format is not supported.
+        `indices` holds the blocks, or is a number n for the last n, or None for all. `norm` applies the final norm to
+        each output. `output_fmt` is "NLC" or "NCHW", which for a clip is (B, C, T, rows, columns). `stop_early` skips
+        the later blocks, and `intermediates_only` also leaves out the first result.
         """
         require_choice("output_fmt", output_fmt, ("NCHW", "NLC"))
         depth, size = len(self.tower.blocks), self.tower.config.patch_size
@@ -211,16 +167,7 @@ class MoonViT3DBackbone(nn.Module):
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        """Remove the blocks after the last one that is needed.
-
-        Args:
-            indices: As for `forward_intermediates`.
-            prune_norm: Ignored: the final norm always stays.
-            prune_head: Remove the pooling and the classifier.
-
-        Returns:
-            The indices of the blocks asked for.
-        """
+        """Remove the blocks after the last one in `indices`. `prune_norm` is ignored: the final norm always stays."""
         layers, deepest = feature_take_indices(len(self.tower.blocks), indices)
         self.tower.blocks = self.tower.blocks[: deepest + 1]
         if prune_head:
@@ -267,7 +214,7 @@ def _create(variant: str, config: MoonViT3DConfig, pretrained: bool, options: di
         model = MoonViT3D.from_pretrained(where.file or str(where.hf_hub_id), device="cpu", cache_dir=cache_dir)
     else:
         model = MoonViT3D(replace(config, projector="none"))
-    if frames_apart is None and model.config.single_frames:  # a 2D tower is here to be trained on clips
+    if frames_apart is None and model.config.single_frames:  # a released 2D tower, which is about to be trained
         frames_apart = False
     model.config, model.tower.warns_of_order = model.config.with_method(frames_apart), False
     placement = {name: options.pop(name, None) for name in ("device", "dtype")}

@@ -38,7 +38,7 @@ class MoonViT3DOutput(ModelOutput):
 
 
 class MoonViT3DModel(PackedModel):
-    """A `MoonViT3D`, which is `.network`, under the same parameter names."""
+    """Wraps a `MoonViT3D`, which is `.network`. The parameters keep their names."""
 
     config_class = MoonViT3DTransformersConfig
     main_input_name = "pixel_values"
@@ -119,7 +119,7 @@ def _network_with(network: MoonViT3D, state_dict: Mapping[str, Tensor] | None) -
 
 def _load_network(source: StrPath, options: dict[str, Any]) -> MoonViT3D:
     """With transformers' options. The default is float32 on the CPU, and dtype="auto" is as it was stored."""
-    dtype, device = options.pop("dtype", options.pop("torch_dtype", None)), options.pop("device_map", "cpu")
+    dtype, device = options.pop("dtype", options.pop("torch_dtype", None)), options.pop("device_map", None)
     if isinstance(device, Mapping):
         if device.keys() != {""}:
             raise ValueError(f"device_map must name one device for the whole model, as {{'': 0}} does, not {device!r}.")
@@ -128,7 +128,7 @@ def _load_network(source: StrPath, options: dict[str, Any]) -> MoonViT3D:
     hub = hub_options(options)
     if dtype == "auto":
         dtype = stored_dtype(open_checkpoint(source, **hub).read()[1])
-    device = None if device == "auto" else f"cuda:{device}" if isinstance(device, int) else device
+    device = f"cuda:{device}" if isinstance(device, int) else {None: "cpu", "auto": None}.get(device, device)
     return MoonViT3D.from_pretrained(source, device=device, dtype=dtype or torch.float32, **own, **hub)
 
 

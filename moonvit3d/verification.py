@@ -6,10 +6,10 @@ Each block is given the expected input, so that its error is its own and the fir
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import product
+from functools import cached_property
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +32,10 @@ from moonvit3d.model.backends.primitives import has_bfloat16
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.backends.selection import choose_backend, gpu_candidates
 from moonvit3d.model.backends.triton import TritonBackend
-from moonvit3d.model.layout import Sequences
 from moonvit3d.model.loading import resolve_device, resolve_dtype, resolve_running
 from moonvit3d.preprocess.packing import Packed, PackInput, pack_each
 from moonvit3d.sampling import Sampling
 
-Step = Callable[[Any, Tensor, Sequences], Tensor]  # runs one block, as `Backend.run_block` does
 # The relative error of one rounding. int8 has 127 levels on each side of zero.
 _ROUNDING = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-7}
 _ROUNDINGS_PER_BLOCK = 16  # of weights and of intermediate results
@@ -66,6 +64,9 @@ class Result:
     skipped: str | None = None
     exception: str | None = None
 
+    def add(self, kind: str, where: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+        self.checks.append(Check(kind, where, _error(actual, expected), tolerance))
+
     @property
     def failure(self) -> str | None:
         first = next((check for check in self.checks if not check.passed), None)
@@ -87,23 +88,14 @@ class _Setting(NamedTuple):
         return CpuBackend(self.dtype) if self.backend is CpuBackend else Backend()
 
 
+@torch.no_grad()
 def verify(
     source: StrPath, file: StrPath | None = None, *, device: str | None = None, max_patches: int = 256
 ) -> Iterator[Result]:
-    """Run every comparison that this machine allows.
+    """Yield the comparison with transformers, and then a result for each back end and precision on this machine.
 
-    Args:
-        source: A hub id, a folder, or the name of an architecture, which gets random weights.
-        file: An image or a video. By default an image and a clip are made.
-        device: Check only this device. By default the CPU, and a GPU if there is one.
-        max_patches: The size of a frame in the model. Preprocessing is compared at the checkpoint's own size.
-
-    Yields:
-        The comparison with transformers, and then one result for each back end and precision.
-
-    Raises:
-        CheckpointError: The checkpoint cannot be loaded.
-        MediaError: The file cannot be read.
+    The arguments are those of `moonvit3d verify`. Preprocessing is compared at the checkpoint's own size, and the model
+    at `max_patches`.
     """
     require_int("max_patches", max_patches)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -112,20 +104,20 @@ def verify(
     config = checkpoint.config if checkpoint else ARCHITECTURES[str(source)]
     inputs = _make_inputs(config, file)
     model = MoonViT3D.from_pretrained(source, device="cpu") if checkpoint else MoonViT3D(config).eval()
+    reference = _Reference(model, _pack(inputs, model.config, max_patches))
 
-    result = Result("torch, float32, cpu, against transformers")
+    result = Result("our float32 reference, against transformers")
     try:
         original = load_original(checkpoint) if checkpoint else "random weights have no checkpoint to compare with."
         if isinstance(original, str):
             result.skipped = original
         else:
-            _compare_with_original(result, model, original, inputs, max_patches)
+            reference.compare_with_original(result, original, inputs)
         del original
     except Exception as error:
         result.exception = f"{type(error).__name__}: {error}"
     yield result
 
-    reference = _Reference(model, _pack(inputs, model.config, max_patches))
     for each in devices:
         for setting in _settings(each, model.config):
             yield reference.check(setting)
@@ -155,31 +147,6 @@ def _pack(inputs: list[Pixels], config: MoonViT3DConfig, max_patches: int | None
     return pack_each([PackInput(each, Sampling(max_patches=max_patches)) for each in media], config)
 
 
-@torch.no_grad()
-def _compare_with_original(
-    result: Result, model: MoonViT3D, original: Original, inputs: list[Pixels], max_patches: int
-) -> None:
-    config, is_2d = model.config, model.config.resize == "stretch"
-    if is_2d:  # transformers takes only a square image, and only at the trained size
-        side = min(inputs[0].shape[1:3])
-        inputs = [inputs[0][:, :side, :side]]
-    ours, (patches, grid_thw) = _pack(inputs, config, None), original.preprocess(inputs)
-    levels = math.inf
-    if torch.equal(ours.grid_thw, grid_thw):
-        difference = (ours.pixel_values - patches) * 255 * torch.tensor(config.image_std)[:, None, None]
-        levels = max(each.square().mean().sqrt().item() for each in difference.split(grid_thw.prod(1).tolist()))
-    result.checks.append(Check("pixels", "preprocessing", levels, _PIXEL_TOLERANCE))
-
-    # A wrong eps can move the tokens less than rounding does, so the values themselves are compared.
-    norms = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.LayerNorm)]
-    for (name, norm), theirs in zip(norms, original.norms(), strict=True):
-        result.checks.append(Check("eps", f"eps of {name}", abs(norm.eps / theirs.eps - 1), 0.0))
-
-    batch = ours if is_2d else _pack(inputs, config, max_patches)
-    reference = _Reference(model, batch, original.run(batch.pixel_values, batch.grid_thw))
-    reference.compare(result, model, Backend(), "float32")
-
-
 def _settings(device: torch.device, config: MoonViT3DConfig) -> Iterator[_Setting]:
     if device.type != "cpu":
         has_narrow = resolve_dtype(None, device) == torch.bfloat16 or device.type != "cuda"
@@ -194,7 +161,7 @@ def _settings(device: torch.device, config: MoonViT3DConfig) -> Iterator[_Settin
 
 
 def _picked_by(setting: _Setting, config: MoonViT3DConfig) -> Iterator[str]:
-    """Loading with no options is exact on a CPU. The commands also pass `quantize="auto"`."""
+    """Which "auto" options choose this setting. Python's default is the first, and most commands pass the second."""
     for option, asked in (('backend="auto"', None), ('quantize="auto"', "auto")):
         device, dtype, quantize = resolve_running(lambda: config, setting.device, None, "auto", asked)
         is_same = (dtype, quantize == "int8") == (setting.dtype, setting.precision == "int8")
@@ -209,15 +176,103 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(errors.square().mean().sqrt())
 
 
-class _Reference:
-    """The expected outputs for one batch. By default they are those of the torch back end in float32 on the CPU."""
+def _stage_tolerance(config: MoonViT3DConfig, precision: str) -> float:
+    """Independent errors add in squares, and sums are kept in float32. The factor 2 is the margin."""
+    longest_sum = max(config.intermediate_size, config.merged_size)
+    return 2 * math.sqrt(_ROUNDINGS_PER_BLOCK * (_ROUNDING[precision] ** 2 + longest_sum * _ROUNDING["float32"] ** 2))
 
-    def __init__(self, model: MoonViT3D, batch: Packed, expected: Outputs | None = None) -> None:
-        self.model, self.batch = model, batch
-        self.expected = expected or self._run(model, Backend(), Backend().run_block)
+
+class _Stages:
+    """A model with one back end on one batch, whose stages can each be run on any input."""
+
+    def __init__(self, model: MoonViT3D, backend: Backend, batch: Packed) -> None:
+        self.model, self.backend, self.batch = model, backend, batch
+        vars(model.tower)["resolve_backend"] = lambda: backend  # "auto" has candidates that cannot be asked for by name
+        self.embedded, self._layout = model.tower.embed(batch.pixel_values, batch.grid_thw, None, backend)
+        self.blocks: Any = model.tower.blocks
+
+    def run_block(self, block: nn.Module, x: Tensor) -> Tensor:
+        return self.backend.run_block(block, x.to(self.embedded), self._layout.sequences)
+
+    def run_heads(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens and vectors, from the last block's output."""
+        pooled, patches = self.model.tower.pool(x.to(self.embedded), self._layout, self.backend)
+        with self.backend.linear_layers():
+            vectors = self.model.vector_head.group_vectors(patches, pooled, self.batch.grid_thw)
+            return self.model.projector(pooled), vectors
+
+    def run_all(self, noise: float = 0.0) -> Outputs:
+        """`noise` is the size of a random relative error in each block's input."""
+        states, generator = [self.embedded], torch.Generator().manual_seed(0)
+        for block in self.blocks:
+            error = noise * torch.randn(self.embedded.shape, generator=generator)
+            states.append(self.run_block(block, states[-1] * (1 + error)))
+        return Outputs(states, *self.run_heads(states[-1]))
+
+    def run_near_eps(self, x: Tensor) -> dict[str, Tensor]:
+        """The first block on `x` scaled to a variance of eps, where a kernel's wrong eps changes the whole result."""
+        block, x = self.blocks[0], F.normalize(x) * math.sqrt(x.shape[1] * self.model.config.norm_eps)
+        zero = nn.Linear(block.wo.in_features, block.wo.out_features, bias=False).to(self.embedded)
+        nn.init.zeros_(zero.weight)
+        mlp_only = copy.deepcopy(block)  # so that the second norm gets the same input
+        mlp_only.wo = Int8Linear(zero) if isinstance(block.wo, Int8Linear) else zero
+        return {"norm0": self.run_block(block, x), "norm1": self.run_block(mlp_only, x)}
+
+    @torch.enable_grad()
+    def gradients(self, states: list[Tensor]) -> list[tuple[str, Tensor]]:
+        """Of each block, by its input and by `wqkv`, which isolates attention. Then of the pooling and projector."""
+        found: list[tuple[str, Tensor]] = []
+        generator = torch.Generator().manual_seed(0)
+
+        def differentiate(where: str, output: Tensor, *leaves: Tensor) -> None:
+            gradients = torch.autograd.grad(output, leaves, torch.randn(output.shape, generator=generator).to(output))
+            found.extend((f"gradient of {where}", each.flatten().cpu()) for each in gradients)
+
+        *inputs, last = (state.detach().requires_grad_() for state in states)
+        for index, (block, x) in enumerate(zip(self.blocks, inputs, strict=True)):
+            differentiate(f"block {index}", self.run_block(block, x), x, block.wqkv.weight)
+        differentiate("the projector", self.run_heads(last)[0], last)
+        return found
+
+
+class _Reference:
+    """What the torch back end gives for one batch, in float32 on the CPU, and the comparisons with that."""
+
+    def __init__(self, model: MoonViT3D, batch: Packed) -> None:
+        self.model, self.stages = model, _Stages(model, Backend(), batch)
+        self.outputs = self.stages.run_all()
+        self.near_eps = self.stages.run_near_eps(self.stages.embedded)
+        # How much a small error in every block grows on its way to the tokens. That depends on the weights.
+        growth = _error(self.stages.run_all(noise=1e-3).tokens, self.outputs.tokens) / 1e-3
+        self.error_growth = max(growth, math.sqrt(len(self.outputs.states) + 1))
+
+    @cached_property
+    def gradients(self) -> list[Tensor]:
+        return [gradient for _, gradient in self.stages.gradients(self.outputs.states)]
+
+    def compare_with_original(self, result: Result, original: Original, inputs: list[Pixels]) -> None:
+        config, is_2d = self.model.config, self.model.config.resize == "stretch"
+        if is_2d:  # transformers takes only a square image, and only at the trained size
+            side = min(inputs[0].shape[1:3])
+            inputs = [inputs[0][:, :side, :side]]
+        ours, (patches, grid_thw) = _pack(inputs, config, None), original.preprocess(inputs)
+        levels = math.inf
+        if torch.equal(ours.grid_thw, grid_thw):
+            difference = (ours.pixel_values - patches) * 255 * torch.tensor(config.image_std)[:, None, None]
+            levels = max(each.square().mean().sqrt().item() for each in difference.split(grid_thw.prod(1).tolist()))
+        result.checks.append(Check("pixels", "preprocessing", levels, _PIXEL_TOLERANCE))
+
+        # A wrong eps can move the tokens less than rounding does, so the values themselves are compared.
+        norms = [(name, module) for name, module in self.model.named_modules() if isinstance(module, nn.LayerNorm)]
+        for (name, norm), theirs in zip(norms, original.norms(), strict=True):
+            result.checks.append(Check("eps", f"eps of {name}", abs(norm.eps / theirs.eps - 1), 0.0))
+
+        stages = _Stages(self.model, Backend(), ours) if is_2d else self.stages
+        expected = original.run(stages.batch.pixel_values, stages.batch.grid_thw)
+        self._compare_outputs(result, stages, expected, _stage_tolerance(config, "float32"))
 
     def check(self, setting: _Setting) -> Result:
-        result = Result(f"{setting.backend.name}, {setting.precision}, {setting.device}")
+        result = Result(f"{setting.backend.name} back end, {setting.precision}, on {setting.device}")
         try:
             backend = setting.make_backend()
             if setting.precision == "int8":
@@ -226,133 +281,33 @@ class _Reference:
             result.skipped = str(error)
             return result
         try:
-            with torch.no_grad():
-                result.picked_by = list(_picked_by(setting, self.model.config))
+            result.picked_by = list(_picked_by(setting, self.model.config))
             model = copy.deepcopy(self.model).to(setting.device, setting.dtype)
             if setting.precision == "int8":
                 quantize_blocks(model.tower.blocks)
-            tolerance = self.compare(result, model, backend, setting.precision)
-            for (where, actual), expected in zip(self._quiet(model, backend).items(), self._quiet_outputs, strict=True):
-                result.checks.append(Check("eps", where, _error(actual, expected), tolerance))
+            stages = _Stages(model, backend, self.stages.batch)
+            tolerance = _stage_tolerance(model.config, setting.precision)
+            self._compare_outputs(result, stages, self.outputs, tolerance)
+            for norm, actual in stages.run_near_eps(self.stages.embedded).items():
+                result.add("eps", f"eps of {norm} in block 0", actual, self.near_eps[norm], tolerance)
             if setting.device.type != "cpu" or isinstance(backend, TritonBackend):
-                self.compare_gradients(result, model, backend, tolerance)
+                # Forward and backward together have three times the products of a forward pass.
+                for (where, actual), right in zip(stages.gradients(self.outputs.states), self.gradients, strict=True):
+                    result.add("gradients", where, actual, right, math.sqrt(3) * tolerance)
         except Exception as error:  # a compiler or a driver can raise anything
             result.exception = f"{type(error).__name__}: {error}"
         return result
 
-    def compare(self, result: Result, model: MoonViT3D, backend: Backend, precision: str) -> float:
-        """Adds the checks of each stage and of the whole model, and the time. Returns the tolerance of one stage."""
-        # Independent errors add in squares. Sums are kept in float32. The factor 2 is the margin.
-        longest_sum = max(model.config.intermediate_size, model.config.merged_size)
-        tolerance = 2 * math.sqrt(
-            _ROUNDINGS_PER_BLOCK * (_ROUNDING[precision] ** 2 + longest_sum * _ROUNDING["float32"] ** 2)
-        )
-        stages = self._run(model, backend, backend.run_block, self.expected.states)
-        for depth, (actual, expected) in enumerate(zip(stages.states, self.expected.states, strict=True)):
-            where = f"block {depth - 1}" if depth else "patch embedding"
-            result.checks.append(Check("blocks", where, _error(actual, expected), tolerance))
-        result.checks.append(Check("heads", "projector", _error(stages.tokens, self.expected.tokens), tolerance))
-        if stages.vectors is not None and self.expected.vectors is not None:
-            error = _error(stages.vectors, self.expected.vectors)
-            result.checks.append(Check("heads", "vector head", error, tolerance))
+    def _compare_outputs(self, result: Result, stages: _Stages, expected: Outputs, tolerance: float) -> None:
+        result.add("blocks", "patch embedding", stages.embedded, expected.states[0], tolerance)
+        for index, (block, (before, after)) in enumerate(zip(stages.blocks, pairwise(expected.states), strict=True)):
+            result.add("blocks", f"block {index}", stages.run_block(block, before), after, tolerance)
+        tokens, vectors = stages.run_heads(expected.states[-1])
+        result.add("heads", "projector", tokens, expected.tokens, tolerance)
+        if expected.vectors is not None:
+            result.add("heads", "vector head", vectors, expected.vectors, tolerance)
 
-        start = time.perf_counter()  # the run above has compiled the kernels
-        tokens = self._run(model, backend).tokens.cpu()
+        start = time.perf_counter()  # the stages above have compiled the kernels
+        tokens = stages.model(stages.batch.pixel_values, stages.batch.grid_thw).cpu()
         result.seconds = time.perf_counter() - start
-        error = _error(tokens, self.expected.tokens)
-        result.checks.append(Check("tokens", "whole model", error, tolerance * self._error_growth))
-        return tolerance
-
-    def compare_gradients(self, result: Result, model: MoonViT3D, backend: Backend, tolerance: float) -> None:
-        """A backward pass has twice the products of a forward pass, and starts from that one's rounded results."""
-        for (where, actual), expected in zip(self._gradients(model, backend), self._expected_gradients, strict=True):
-            result.checks.append(Check("gradients", where, _error(actual, expected), math.sqrt(3) * tolerance))
-
-    def _run(
-        self,
-        model: MoonViT3D,
-        backend: Backend,
-        step: Step | None = None,
-        forced: list[Tensor] | None = None,
-        *,
-        gradients: bool = False,
-    ) -> Outputs:
-        """With a `step`, that runs each block and the states are recorded. Each stage then reads `forced`, if given."""
-        states: list[Tensor] = []
-
-        def run_block(block: nn.Module, x: Tensor, sequences: Sequences) -> Tensor:
-            assert step is not None
-            states.extend([] if states else [x.detach().cpu()])
-            output = step(block, forced[len(states) - 1].to(x) if forced else x, sequences)
-            states.append(output.detach().cpu())
-            return forced[len(states) - 1].to(output) if forced else output
-
-        watched: Any = copy.copy(backend)
-        if step:
-            watched.run_block = run_block
-        tower: Any = model.tower
-        tower.resolve_backend = lambda: watched  # "auto" has candidates that cannot be asked for by name
-        try:
-            with torch.set_grad_enabled(gradients):
-                vectors, tokens = model.vectors_and_tokens(self.batch.pixel_values, self.batch.grid_thw, None, True)
-        finally:
-            del tower.resolve_backend
-        assert tokens is not None
-        return Outputs(states, tokens, vectors)
-
-    @cached_property
-    def _error_growth(self) -> float:
-        """How much a small error in every block grows on its way to the tokens. That depends on the weights."""
-        size, generator = 1e-3, torch.Generator().manual_seed(0)
-
-        def disturbed(block: nn.Module, x: Tensor, sequences: Sequences) -> Tensor:
-            return Backend().run_block(block, x * (1 + size * torch.randn(x.shape, generator=generator)), sequences)
-
-        # Real differences from transformers must not widen the tolerance, so both runs are ours.
-        runs = (self._run(self.model, Backend(), step).tokens for step in (disturbed, None))
-        return max(_error(*runs) / size, math.sqrt(len(self.expected.states) + 1))
-
-    def _quiet(self, model: MoonViT3D, backend: Backend) -> dict[str, Tensor]:
-        """The first block on an input whose variance is eps, where a kernel's wrong eps changes the whole result."""
-        outputs: dict[str, Tensor] = {}
-
-        def step(block: Any, x: Tensor, sequences: Sequences) -> Tensor:
-            if not outputs:
-                quiet = (F.normalize(self.expected.states[0]) * math.sqrt(x.shape[1] * model.config.norm_eps)).to(x)
-                zero = nn.Linear(block.wo.in_features, block.wo.out_features, bias=False).to(x)
-                nn.init.zeros_(zero.weight)
-                mlp_only = copy.deepcopy(block)  # so that the second norm gets the same input
-                mlp_only.wo = Int8Linear(zero) if isinstance(block.wo, Int8Linear) else zero
-                for name, each in (("norm0", block), ("norm1", mlp_only)):
-                    outputs[f"eps of {name} in block 0"] = backend.run_block(each, quiet, sequences)
-            return x
-
-        self._run(model, backend, step)
-        return outputs
-
-    @cached_property
-    def _quiet_outputs(self) -> list[Tensor]:
-        return list(self._quiet(self.model, Backend()).values())
-
-    def _gradients(self, model: MoonViT3D, backend: Backend) -> list[tuple[str, Tensor]]:
-        """Of each block, by its input and by `wqkv`, which isolates attention. Then of the pooling and projector."""
-        found: list[tuple[str, Tensor]] = []
-        randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-
-        def differentiate(where: str, output: Tensor, *leaves: Tensor) -> None:
-            gradients = torch.autograd.grad(output, leaves, randn(output.shape).to(output))
-            found.extend((f"gradient of {where}", each.flatten().cpu()) for each in gradients)
-
-        def step(block: Any, x: Tensor, sequences: Sequences) -> Tensor:
-            x = x.detach().requires_grad_()
-            differentiate(f"block {len(found) // 2}", backend.run_block(block, x, sequences), x, block.wqkv.weight)
-            return x
-
-        last = self.expected.states[-1].clone().requires_grad_()
-        tokens = self._run(model, backend, step, [*self.expected.states[:-1], last], gradients=True).tokens
-        differentiate("the projector", tokens, last)
-        return found
-
-    @cached_property
-    def _expected_gradients(self) -> list[Tensor]:
-        return [gradient for _, gradient in self._gradients(self.model, Backend())]
+        result.add("tokens", "whole model", tokens, expected.tokens, tolerance * self.error_growth)

@@ -42,6 +42,7 @@ def test_gradients_reach_the_pixels_of_that_clip_alone(tiny, output):
         (torch.zeros(1, 0, 3, 28, 28), None, r"not \(1, 0, 3"),
         (torch.zeros(4, 3, 14, 14), None, "need their grid_thw"),
         (torch.zeros(1, 4, 3, 28, 28, dtype=torch.uint8), None, "image_mean"),
+        (noise(1, 4, 28, 28), None, "must be a tensor, not ndarray"),
         (torch.zeros(1, 4, 3, 28, 28), Sampling(max_patches=4), "max_patches does not apply"),
     ],
 )

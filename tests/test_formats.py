@@ -90,6 +90,13 @@ def test_a_model_that_is_saved_again_stays_the_same_model(tmp_path, name):
     assert (saved.config, saved.model.identity.fingerprint) == (stored.config, stored.model.identity.fingerprint)
 
 
+@pytest.mark.parametrize("name", ["model-v1", "model-v3", "model-v4"])
+def test_a_model_that_is_extracted_stays_the_same_model(tmp_path, capsys, name):
+    assert run_cli(capsys, "extract", FORMATS / name, tmp_path)[0] == 0
+    stored, extracted = (Encoder.from_pretrained(folder).model.identity for folder in (FORMATS / name, tmp_path))
+    assert extracted.fingerprint == stored.fingerprint
+
+
 def test_index_1(encoder):
     (hit,) = search(FORMATS / "index-v1", like=MEDIA / "grey.jpg", top=1, encoder=encoder, missing=True)
     assert (hit.path.endswith("grey.jpg"), hit.score) == (True, pytest.approx(1, abs=1e-4))

@@ -144,6 +144,7 @@ def test_an_unreachable_hub_points_to_a_local_folder(asked, monkeypatch):
         ("lab/absent", None, "no model on the hub"),
         ("lab/whole", "v9", "no revision 'v9'"),
         ("lab/pickle", None, "pickle"),
+        ("lab/no good", None, "valid hub id"),
     ],
 )
 def test_refusals(asked, repository, revision, message):
@@ -164,7 +165,7 @@ def test_refusals(asked, repository, revision, message):
         (403, "GatedRepo", "hf_valid", r"no access yet.*Accept its terms on its hub page\.$"),
     ],
 )
-@pytest.mark.parametrize("file", ["*", "processor_config.json", min(VISION_SHARDS)])
+@pytest.mark.parametrize("file", ["*", "processor_config.json", "model.safetensors.index.json", min(VISION_SHARDS)])
 def test_a_hub_error_keeps_its_cause(asked, refusals, file, status, code, token, message):
     refusals[file] = status, b"", code
     with pytest.raises(CheckpointError, match=f"lab/whole: .*{message}"):

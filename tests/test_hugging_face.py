@@ -55,6 +55,11 @@ def test_loading_options_work_or_are_refused(folder):
             AutoModel.from_pretrained(folder, **{name: 1})
 
 
+def test_no_device_map_means_the_cpu_even_beside_a_gpu(folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert AutoModel.from_pretrained(folder, device_map=None).device.type == "cpu"
+
+
 def test_trainer_trains_saves_and_resumes(folder, encoder, tmp_path):
     processor = AutoProcessor.from_pretrained(folder, sampling=SEARCH)
     clips, targets = [Clip(noise(1, 16, 16, seed=seed).repeat(4, 0), fps=2) for seed in range(2)], torch.eye(2, 16)

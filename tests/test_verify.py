@@ -17,7 +17,7 @@ from moonvit3d.model.backends import cpu
 from moonvit3d.model.backends.triton import TritonBackend
 from moonvit3d.preprocess import sizes
 
-CPU_KERNELS = "cpu, float32, cpu"
+CPU_KERNELS = "cpu back end, float32, on cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +102,13 @@ def test_it_says_that_transformers_lacks_the_model(capsys, family):
     assert f"{CPU_KERNELS}: passed" in out
 
 
+def test_an_extract_comes_before_the_architecture_of_the_same_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k2.5").mkdir()
+    k25_extract(tmp_path / "k2.5")
+    assert not architectures.is_architecture("k2.5") and architectures.is_architecture("k3")
+
+
 def test_it_says_that_transformers_is_not_installed(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, original, _ = verify(capsys, K25)
@@ -165,7 +172,7 @@ def test_it_fails_on_a_kernel_with_the_wrong_eps(capsys, monkeypatch, norm):
 def test_a_back_end_that_raises_loses_no_other(capsys, monkeypatch):
     monkeypatch.setattr(cpu.CpuBackend, "run_block", lambda *_: 1 / 0)
     status, _, results = verify(capsys, K25)
-    assert (status, results["torch, float32, cpu"]["failure"]) == (1, None)
+    assert (status, results["torch back end, float32, on cpu"]["failure"]) == (1, None)
     assert results[CPU_KERNELS]["failure"].startswith("ZeroDivisionError")
 
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub.errors import FileMetadataError
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from moonvit3d._utils.files import StrPath, expand_home, utf8_path
 from moonvit3d.errors import CheckpointError
@@ -15,17 +14,11 @@ if TYPE_CHECKING:
 
 USE_A_FOLDER = "or download the model elsewhere and pass its local folder"
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
-_FROM_AUTO_CLASSES = (
-    "_from_auto",
-    "trust_remote_code",
-    "adapter_kwargs",
-    "name_or_path",
-    "use_safetensors",
-)
+_FROM_AUTO_CLASSES = ("_from_auto", "trust_remote_code", "adapter_kwargs", "name_or_path", "use_safetensors")
 
 
 def hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    """transformers' Auto classes pass their own defaults along. An option that is set and means nothing is refused."""
+    """The hub's options among these. Any other that is set is refused, unless the Auto classes pass it themselves."""
     if unknown := [name for name, value in options.items() if value and name not in HUB_OPTIONS + _FROM_AUTO_CLASSES]:
         raise ValueError(f"A moonvit3d model does not load with the option {unknown[0]}. Leave it out.")
     return {name: options[name] for name in HUB_OPTIONS if name in options}
@@ -37,9 +30,8 @@ def _find_response(error: BaseException | None) -> Any:
     return getattr(error, "response", None)
 
 
-def is_not_found(error: BaseException) -> bool:
-    """A mirror answers a plain 404 for a file that a model does not have, without the hub's error code."""
-    return getattr(_find_response(error), "status_code", None) == 404
+def http_status(error: BaseException) -> int | None:
+    return getattr(_find_response(error), "status_code", None)
 
 
 def explain_refusal(error: BaseException) -> str | None:
@@ -63,7 +55,7 @@ def explain_refusal(error: BaseException) -> str | None:
         return f"the hub rejects your token ({answer}). Replace or unset HF_TOKEN, or run `hf auth login` again."
     if status == 401 or code == "RepoNotFound":
         return (
-            "is no folder here, and no model on the hub that you may read. "
+            "is not a local folder, and the name matches no model on the hub that you may read. "
             "Check the name; for a private model, run `hf auth login`."
         )
     if status == 403:
@@ -77,30 +69,22 @@ def explain_refusal(error: BaseException) -> str | None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Released configs hold unused token ids that transformers warns about. Only downloads keep their bars."""
+    """Hide transformers' progress bars, and its warnings about unused token ids. The hub's download bars stay."""
     from transformers.utils import logging
 
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    had_download_bars = not are_progress_bars_disabled()
-
-    def restore_download_bars() -> None:  # transformers switches the hub's bars along with its own
-        (enable_progress_bars if had_download_bars else disable_progress_bars)()
-
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    restore_download_bars()
+    hook = logging.set_tqdm_hook(lambda make_bar, args, options: make_bar(*args, **options | {"disable": True}))
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
-            restore_download_bars()
+        logging.set_tqdm_hook(hook)
 
 
 @contextmanager
 def transformers_loading(name: str, location: Any, problem: str) -> Iterator[Any]:
-    """Yields the location as transformers can take it. By cause it raises any class, down to a bare Exception."""
+    """Yield the location in a form that transformers accepts. Its errors, of any class, become CheckpointErrors."""
     is_folder = location is not None and expand_home(location).is_dir()
     try:
         with quiet_transformers(), utf8_path(expand_home(location)) if is_folder else nullcontext(location) as at:
@@ -114,9 +98,9 @@ def transformers_loading(name: str, location: Any, problem: str) -> Iterator[Any
 
 
 def load_strictly(loader: Any, name: str, location: Any, *, exact: bool = False, **options: Any) -> tuple[Any, Any]:
-    """`from_pretrained`, which on its own fills missing tensors with random values and stays mapped to its files.
+    """`from_pretrained`, but a missing tensor is an error instead of random, and no weight stays mapped to its file.
 
-    With `exact`, tensors that the model has no place for are refused too. Gives the model and transformers' report.
+    With `exact`, tensors that the model has no place for are refused too. Returns the model and transformers' report.
     """
     with transformers_loading(name, location, "cannot be loaded") as at:
         model, report = loader.from_pretrained(at, output_loading_info=True, **options)

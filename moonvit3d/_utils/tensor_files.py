@@ -25,7 +25,7 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 def save_tensors(path: StrPath, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Whole or not at all. Metadata gets a checksum of itself and the tensors, which `load_tensors` checks."""
+    """Write a file whole or not at all. Any metadata gets a checksum of itself and the tensors."""
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     if metadata is not None:
         metadata = metadata | {_CHECKSUM: data_checksum(metadata, on_cpu)}
@@ -36,7 +36,7 @@ def save_tensors(path: StrPath, tensors: Mapping[str, Tensor], metadata: dict[st
 def load_tensors(
     path: Path, format_name: str, newest_version: int, *, kind: str, remedy: str, error: type[ValueError] = ValueError
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """One of our own files, checked and in memory. Messages call it `kind`, and offer `remedy` for damage."""
+    """Read and check one of our own files. Messages call it `kind`, and offer `remedy` if it is damaged."""
     try:
         with open_tensors(path) as file:
             metadata: dict[str, str] = file.metadata() or {}

@@ -2,8 +2,7 @@
 
 from moonvit3d.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from moonvit3d.checkpoints.families.native import check_save_folder, save_checkpoint
-from moonvit3d.checkpoints.files import CheckpointFiles
-from moonvit3d.checkpoints.manifest import verify_manifest, write_manifest
+from moonvit3d.checkpoints.files import CheckpointFiles, write_manifest
 from moonvit3d.checkpoints.shards import read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 
@@ -15,6 +14,5 @@ __all__ = [
     "open_checkpoint",
     "read_tensors",
     "save_checkpoint",
-    "verify_manifest",
     "write_manifest",
 ]

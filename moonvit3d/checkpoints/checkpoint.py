@@ -1,28 +1,31 @@
 """Tells which family a checkpoint is, converts it, and checks it strictly."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import PureWindowsPath
 from typing import Any
 
 from einops import EinopsError
+from huggingface_hub.errors import HFValidationError
 
 from moonvit3d._utils.checks import check_format_version
-from moonvit3d._utils.files import StrPath
+from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d.checkpoints.families import moonshot, native, native_vlm
 from moonvit3d.checkpoints.families.family import Family, Tensors, with_time_weight
-from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM
-from moonvit3d.checkpoints.files import CheckpointFiles, Json, conversion_error
-from moonvit3d.checkpoints.manifest import verify_manifest
-from moonvit3d.checkpoints.shards import find_index, read_tensors
+from moonvit3d.checkpoints.families.inflated import SIGLIP, SMOLVLM
+from moonvit3d.checkpoints.files import CheckpointFiles, Json, conversion_error, refuse_gguf
+from moonvit3d.checkpoints.hub_files import HubFiles
+from moonvit3d.checkpoints.shards import INDEX, read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 from moonvit3d.sampling import Sampling
 
-_INFLATED = {"siglip": SIGLIP, "siglip_vision_model": SIGLIP_VISION, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
+_INFLATED = {"siglip": SIGLIP, "siglip_vision_model": SIGLIP, "smolvlm": SMOLVLM, "idefics3": SMOLVLM}
 _NAFLEX = ("siglip2", "siglip2_vision_model")  # SigLIP 2 at a fixed resolution has the type "siglip"
 _REMEDY = "Check that config.json belongs to these weights, or download the checkpoint again."
 
@@ -41,70 +44,62 @@ class Checkpoint:
                 preprocessor = {} if self.family is native_vlm.NATIVE_VLM else read_preprocessor_config(files)
                 self.config, self.records = self.family.read_config(raw, preprocessor), {}
             self.rounded_from: dict[str, str] = dict(raw.get("rounded_from", {}))  # see `IdentityTracker`
-        self.text_encoder_files = None
-        if self.family is SIGLIP or (self.family is native.NATIVE and raw.get("text_config") is not None):
-            self.text_encoder_files = TextEncoderFiles(
-                files, raw.get("text_config") or {}, in_subfolder=self.family is native.NATIVE
-            )
+        is_native, text_config = self.family is native.NATIVE, raw.get("text_config")
+        has_text = raw.get("model_type") == "siglip" or (is_native and text_config is not None)
+        self.text_encoder_files = TextEncoderFiles(files, text_config or {}, is_native) if has_text else None
 
     @cached_property
     def is_vlm(self) -> bool:
         """Whether it has a language model that `VideoLM` can load."""
         if self.family is native.NATIVE:
-            return self.files.find(native.VLM_DESCRIPTION, unknown_is_absent=True) is not None
+            return self.files.find(native.VLM_DESCRIPTION) is not None
         return self.family in (SMOLVLM, native_vlm.NATIVE_VLM)
 
     @property
     def sampling(self) -> Sampling:
-        """The one that a VLM was saved with."""
-        has_own = self.is_vlm and self.family is not SMOLVLM
+        """The sampling that a VLM was saved with."""
+        if not self.is_vlm or self.family is SMOLVLM:
+            return Sampling()
         with self._translating_errors():
-            return Sampling.from_stored(
-                native_vlm.read_processor_settings(self.files).get("sampling", {}) if has_own else {}
-            )
+            return Sampling.from_stored(native_vlm.read_processor_settings(self.files).get("sampling", {}))
 
     def read(self) -> tuple[MoonViT3DConfig, Tensors]:
-        """The tensors under our names, and the config as far as they correct it."""
+        """The config, and the tensors under our names. For an extract, only the tensors tell its projector."""
         theirs = read_tensors(self.files, self.family.is_vision)
         with self._translating_errors():
             if not theirs:
                 raise ValueError("it holds no vision tensors")
             config, tensors = self.family.convert(self.config, theirs)
         lacks_projector = config.projector != "none" and not any(name.startswith("projector.") for name in tensors)
-        if lacks_projector and self.family is moonshot.MOONSHOT and find_index(self.files) is None:
-            warnings.warn(
-                f"{self.files.source} holds a tower and no projector, so its tokens are merged tower features.",
-                stacklevel=2,
-            )
+        if lacks_projector and self.family is moonshot.MOONSHOT and not self.files.find(INDEX):
+            message = f"{self.files.source} holds a tower and no projector, so its tokens are merged tower features."
+            warnings.warn(message, stacklevel=2)
             config = replace(config, projector="none")
         return config, with_time_weight(tensors)
 
     def check(self, tensors: Tensors, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise unless the tensors are exactly those that the model has."""
         with self._translating_errors():
-            patch_weight = tensors.get("tower.patch_embed.weight")
-            if patch_weight is not None and patch_weight.shape[1:] == (*[self.config.patch_size] * 2, 3) != (3, 3, 3):
+            patch_weight, size = tensors.get("tower.patch_embed.weight"), self.config.patch_size
+            if patch_weight is not None and patch_weight.shape[1:] == (size, size, 3) and size != 3:
                 raise conversion_error(self.files.source, "an MLX")  # its convolutions have their channels last
             for problem, names in (("missing", shapes.keys() - tensors), ("unexpected", tensors.keys() - shapes)):
                 if names:
                     listed = ", ".join(sorted(map(self.family.their_name, names))[:3])
                     raise ValueError(f"{problem} vision tensors ({len(names)} in all): {listed}")
             for name, tensor in tensors.items():
-                if tensor.shape != shapes[name]:
-                    found, wanted = tuple(tensor.shape), tuple(shapes[name])
-                    raise ValueError(
-                        f"{self.family.their_name(name)} has shape {found}, where the config needs {wanted}"
-                    )
+                theirs, found, wanted = self.family.their_name(name), tuple(tensor.shape), tuple(shapes[name])
+                if found != wanted:
+                    raise ValueError(f"{theirs} has shape {found}, where the config needs {wanted}")
                 if not tensor.is_floating_point() or tensor.element_size() < 2:
-                    raise ValueError(f"{self.family.their_name(name)} is {tensor.dtype}; quantized weights cannot load")
+                    raise ValueError(f"{theirs} is {tensor.dtype}, and quantized weights cannot be loaded")
 
     def _identify(self, raw: Json) -> Family:
         if native.recognises(raw):
-            path = self.files.folder / "config.json"
             is_encoder = raw["model_type"] == native.MODEL_TYPE
             newest = native.FORMAT_VERSION if is_encoder else native_vlm.FORMAT_VERSION
-            check_format_version(raw["format_version"], newest, path, CheckpointError)
-            verify_manifest(self.files, "config.json", raw)
+            check_format_version(raw["format_version"], newest, self.files.folder / "config.json", CheckpointError)
+            self.files.verify_manifest("config.json", raw)
             return native.NATIVE if is_encoder else native_vlm.NATIVE_VLM
         if "group_size" in (raw.get("quantization") or ()):  # MLX's key; transformers' is `quantization_config`
             raise conversion_error(self.files.source, "an MLX")
@@ -115,7 +110,7 @@ class Checkpoint:
                 f"{self.files.source}: is SigLIP 2 NaFlex, whose patch embedding and resizing are not supported. "
                 "Use a fixed-resolution SigLIP or SigLIP 2, such as google/siglip2-base-patch16-224."
             )
-        if moonshot.recognises(raw):
+        if moonshot.architecture(raw):
             return moonshot.MOONSHOT
         raise CheckpointError(
             f"{self.files.source}: in config.json, the model type {raw.get('model_type')!r} is unknown. Use a "
@@ -125,7 +120,7 @@ class Checkpoint:
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
-        """The converters are pure and know no file name. A config of the wrong structure can raise any of these."""
+        """Adds the checkpoint's name to a converter's error. A config of the wrong structure can raise any of these."""
         try:
             yield
         except CheckpointError:
@@ -136,25 +131,35 @@ class Checkpoint:
 
 
 def open_checkpoint(source: StrPath, **hub_options: Any) -> Checkpoint:
-    """Reads the config of a hub id or a folder, and no weights. The options are those of `CheckpointFiles`."""
-    return Checkpoint(CheckpointFiles(source, **hub_options))
-
-
-_NESTED, _SEPARATE = "processor_config.json", "preprocessor_config.json"
+    """Read the config of a folder or a hub id, and no weights. The options are those of `HubFiles`."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise CheckpointError(f"A model is named by a hub id or a folder, not {source!r}.")
+    if (path := expand_home(source)).is_dir():
+        return Checkpoint(CheckpointFiles(path))
+    refuse_gguf(source, [path.suffix])
+    if path.exists():
+        raise CheckpointError(f"{source}: is a file. Pass the folder that holds config.json and the weights.")
+    if not isinstance(source, str) or source.startswith((".", "~")) or PureWindowsPath(source).anchor:
+        raise CheckpointError(f"{source}: no such folder. Check the path, or pass a hub id.")
+    try:
+        return Checkpoint(HubFiles(source, **hub_options))
+    except HFValidationError as error:
+        raise CheckpointError(f"{source}: is neither a folder nor a valid hub id. Check the name.") from error
 
 
 def read_preprocessor_config(files: CheckpointFiles) -> Json:
-    """The image processor's settings, if any. Those that transformers 5 nests in the processor's file come first."""
-    was_fetched = files.is_known_absent(_SEPARATE) or any(
-        path.name == _SEPARATE or path.suffix == ".safetensors" for path in files.folder.iterdir()
+    """The image processor's settings, if any. transformers 5 nests them in the processor's file, which comes first."""
+    nested, separate = "processor_config.json", "preprocessor_config.json"
+    # A model that was fetched before must load without the hub, even if the cache cannot tell which files it has.
+    was_fetched = files.is_known_absent(separate) or any(
+        path.name == separate or path.suffix == ".safetensors" for path in files.folder.iterdir()
     )
-    processor = files.read_json(path) if (path := files.find(_NESTED, unknown_is_absent=was_fetched)) else {}
+    processor = files.read_json(path) if (path := files.find(nested, must_know=not was_fetched)) else {}
     if isinstance(processor.get("image_processor"), dict):
         return {**processor["image_processor"], "video_processor": processor.get("video_processor")}
-
-    if path := files.find(_SEPARATE, unknown_is_absent=was_fetched):
+    if path := files.find(separate, must_know=not was_fetched):
         return files.read_json(path)
-    if not files.is_known_absent(_SEPARATE) or not (processor or files.is_known_absent(_NESTED)):
+    if not files.is_known_absent(separate) or not (processor or files.is_known_absent(nested)):
         warnings.warn(
             f"{files.source}: the cache has no preprocessor config, and the hub cannot be asked for one, so the "
             "default preprocessing is used. Load the model once with access to the hub to be sure.",

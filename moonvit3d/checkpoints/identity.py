@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +41,7 @@ def adapter_settings(module: nn.Module) -> list[str]:
 def change_stamp(module: nn.Module) -> tuple[object, ...]:
     """A value that is quick to take, and that changes when the weights do.
 
-    Version counters catch any in-place op. Writes through `.data` pass them by, so some values are compared too.
+    Version counters catch any in-place op. They miss writes through `.data`, so some values are compared too.
     """
     parameters = list(module.parameters())
     counters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
@@ -57,8 +55,8 @@ def change_stamp(module: nn.Module) -> tuple[object, ...]:
 class IdentityTracker:
     """Keeps a model's identity for as long as its weights stay as they are.
 
-    `as_held` is the fingerprint of the weights in memory, which differs from the identity's once they are rounded,
-    or if that has retired config fields in it.
+    `as_held` is the fingerprint of the weights in memory. It differs from the identity's if they were rounded or
+    quantized, or if they were saved with config fields that have since been retired.
     """
 
     def __init__(
@@ -68,7 +66,7 @@ class IdentityTracker:
         self._stamp = None if model is None else change_stamp(model)
 
     def current(self, config: MoonViT3DConfig, model: nn.Module) -> ModelIdentity:
-        if (stamp := change_stamp(model)) != self._stamp:  # also true of a copy, whose values are the same
+        if (stamp := change_stamp(model)) != self._stamp:  # a copy has another stamp, but keeps its identity
             adapters = {"adapters": settings} if (settings := adapter_settings(model)) else {}
             if (as_held := fingerprint(config, model.state_dict(), **adapters)) != self._as_held:
                 self._identity, self._as_held = ModelIdentity(as_held, quantize=self._identity.quantize), as_held
@@ -83,11 +81,3 @@ class IdentityTracker:
     def rounded_from(self) -> dict[str, str]:
         """What a saved copy needs to be known as the same model: {the weights' fingerprint: the identity's}."""
         return {} if self._as_held == self._identity.fingerprint else {self._as_held: self._identity.fingerprint}
-
-    @contextmanager
-    def quantizing(self, config: MoonViT3DConfig, model: nn.Module, kind: str) -> Iterator[None]:
-        """The model that is quantized inside this block stays the same model, less exactly computed."""
-        identity = replace(self.current(config, model), quantize=kind)
-        yield
-        self._identity, self._as_held = identity, fingerprint(config, model.state_dict())
-        self._stamp = change_stamp(model)

@@ -1,6 +1,7 @@
 """A checkpoint's vision part in transformers' own classes, to compare with. It uses none of our converters."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from moonvit3d._utils.hub import quiet_transformers
 from moonvit3d.checkpoints.checkpoint import Checkpoint, read_preprocessor_config
 from moonvit3d.checkpoints.families import moonshot
 from moonvit3d.checkpoints.families.family import Tensors
-from moonvit3d.checkpoints.families.inflated import SIGLIP, SIGLIP_VISION, SMOLVLM
+from moonvit3d.checkpoints.families.inflated import SIGLIP, SMOLVLM
 from moonvit3d.checkpoints.files import Json
 from moonvit3d.checkpoints.shards import read_tensors
 
@@ -25,98 +26,41 @@ class Outputs(NamedTuple):
     vectors: Tensor | None
 
 
+@dataclass
 class Original:
-    """In float32 on the CPU. This class runs a 2D tower, which takes one square image."""
+    """A 2D tower, which takes one square image. It runs in float32 on the CPU."""
 
-    model: Any
-    layers: Sequence[nn.Module]
+    tower: Any
+    layers: nn.ModuleList
+    projector: nn.Module
     processor: Any
 
     def preprocess(self, inputs: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """From each input's uint8 frames, (T, H, W, 3), to normalised patches and their grids."""
-        pixels, size = self.processor(inputs[0][0], return_tensors="pt").pixel_values, self.model.config.patch_size
+        pixels, size = self.processor(inputs[0][0], return_tensors="pt").pixel_values, self.tower.config.patch_size
         side = pixels.shape[-1] // size
         kept = pixels.flatten(0, -3)[:, : side * size, : side * size]
         return rearrange(kept, "c (h p) (w q) -> (h w) c p q", p=size, q=size), torch.tensor([(1, side, side)])
 
     def run(self, patches: Tensor, grid_thw: Tensor) -> Outputs:
         states: list[Tensor] = []
-        with (
-            self.layers[0].register_forward_pre_hook(lambda _, given: states.append(given[0])),
-            nn.modules.module.register_module_forward_hook(
-                lambda module, _, output: states.append(output) if module in self.layers else None
-            ),
-        ):
-            tokens, vectors = self._forward(patches, grid_thw)
-        return Outputs([state.flatten(0, -2) for state in states], tokens.flatten(0, -2), vectors)
+        self.layers[0].register_forward_pre_hook(lambda _, given: states.append(given[0]))
+        for layer in self.layers:
+            layer.register_forward_hook(lambda _, given, output: states.append(output))
+        features, vectors = self._run_tower(patches, grid_thw)
+        return Outputs([state.flatten(0, -2) for state in states], self.projector(features).flatten(0, -2), vectors)
 
-    def _forward(self, patches: Tensor, grid_thw: Tensor) -> tuple[Tensor, Tensor | None]:
-        output = self.model(rearrange(patches, "(h w) c p q -> 1 c (h p) (w q)", h=int(grid_thw[0, 1])))
-        return output.last_hidden_state, None if output.pooler_output is None else F.normalize(output.pooler_output)
+    def _run_tower(self, patches: Tensor, grid_thw: Tensor) -> tuple[Tensor, Tensor | None]:
+        output = self.tower(rearrange(patches, "(h w) c p q -> 1 c (h p) (w q)", h=int(grid_thw[0, 1])))
+        return output.last_hidden_state, F.normalize(output.pooler_output) if "pooler_output" in output else None
 
     def norms(self) -> list[nn.LayerNorm]:
-        return [module for module in self.model.modules() if isinstance(module, nn.LayerNorm)]
+        return [each for each in (*self.tower.modules(), *self.projector.modules()) if isinstance(each, nn.LayerNorm)]
 
 
-class _Siglip(Original):
-    def __init__(self, library: Any, raw: Json, preprocessor: Json, tensors: Tensors) -> None:
-        vision = raw if raw["model_type"] == "siglip_vision_model" else raw.get("vision_config") or {}
-        self.model = _load(library.SiglipVisionModel, library.SiglipVisionConfig(**vision), tensors)
-        self.layers = self.model.encoder.layers
-        size = dict.fromkeys(("height", "width"), self.model.config.image_size)
-        self.processor = library.SiglipImageProcessorPil.from_dict({"size": size} | preprocessor)
-
-
-class _SmolVlm(Original):
-    def __init__(self, library: Any, raw: Json, preprocessor: Json, tensors: Tensors) -> None:
-        config = library.AutoConfig.for_model(**raw | {"text_config": _no_language_model(raw), "pad_token_id": None})
-        whole = _load(library.MODEL_MAPPING[type(config)], config, tensors)
-        self.model, self.connector, self.layers = whole.vision_model, whole.connector, whole.vision_model.encoder.layers
-        size = {"longest_edge": config.vision_config.image_size}
-        one_tile = {"do_image_splitting": False, "size": size}
-        self.processor = library.SmolVLMImageProcessorPil.from_dict({"max_image_size": size} | preprocessor | one_tile)
-
-    def _forward(self, patches: Tensor, grid_thw: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self.connector(super()._forward(patches, grid_thw)[0]), None
-
-
+@dataclass
 class _Kimi(Original):
-    """transformers reads neither Moonshot's config keys nor an extract's tensor names, so those are respelled."""
-
-    def __init__(self, library: Any, raw: Json, preprocessor: Json, tensors: Tensors) -> None:
-        vision = raw.get("vision_config") or raw
-        respelled = {key.partition("_")[2]: value for key, value in vision.items() if key.startswith(("vt_", "init_"))}
-        known = library.Kimi_K25VisionConfig.__annotations__
-        vision_config = {key: value for key, value in (vision | respelled).items() if key in known}
-        tensors = {
-            str(moonshot.with_prefix(name)).replace("linear_1", "proj.0").replace("linear_2", "proj.2"): tensor
-            for name, tensor in tensors.items()
-        }
-        last = tensors.get("mm_projector.proj.2.weight", tensors.get("mm_projector.out_proj.weight"))
-        config = library.Kimi_K25Config(
-            vision_config=vision_config,
-            text_config=_no_language_model({"text_config": {"hidden_size": 2 if last is None else len(last)}}),
-            projection_layer_norm_eps=vision.get("projector_ln_eps", raw.get("projection_layer_norm_eps", 1e-5)),
-        )
-        config.projection_hidden_size = config.vision_config.hidden_size
-        absent = ("mm_projector",) if last is None else ()
-        whole = _load(library.Kimi_K25ForConditionalGeneration, config, tensors, *absent).model
-        self.model, self.layers = whole.vision_tower, whole.vision_tower.layers
-        self.projector = nn.Flatten() if absent else whole.mm_projector
-
-        media = preprocessor.get("media_proc_cfg") or preprocessor
-        both = {key: media[key] for key in ("image_mean", "image_std", "size") if key in media}
-        both["patch_size"] = config.vision_config.patch_size
-        if side := media.get("patch_limit_on_one_side"):
-            both["size"] = {"max_height": side, "max_width": side}
-        image = {"max_patches": media.get("in_patch_limit", media.get("max_patches"))}
-        video = {
-            "max_patches": media.get("in_patch_limit_each_frame"),
-            "temporal_patch_size": media.get("temporal_merge_kernel_size"),
-        }
-        self.processor = library.Kimi_K25ImageProcessor.from_dict(both | _without_none(image))
-        video = _without_none(video) | (preprocessor.get("video_processor") or {})
-        self.video_processor = library.Kimi_K25VideoProcessor.from_dict(both | video | {"do_sample_frames": False})
+    video_processor: Any
 
     def preprocess(self, inputs: Sequence[Any]) -> tuple[Tensor, Tensor]:
         image = self.processor(inputs[0][0], return_tensors="pt")
@@ -124,15 +68,62 @@ class _Kimi(Original):
         patches = torch.cat([image.pixel_values, *(clip.pixel_values_videos for clip in clips)])
         return patches, torch.cat([image.image_grid_thw, *(clip.video_grid_thw for clip in clips)])
 
-    def _forward(self, patches: Tensor, grid_thw: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self.projector(self.model(patches, grid_thw).pooler_output), None
-
-    def norms(self) -> list[nn.LayerNorm]:
-        return super().norms() + [module for module in self.projector.modules() if isinstance(module, nn.LayerNorm)]
+    def _run_tower(self, patches: Tensor, grid_thw: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.tower(patches, grid_thw).pooler_output, None
 
 
-def _without_none(settings: Json) -> Json:
-    return {key: value for key, value in settings.items() if value is not None}
+def _load_siglip(library: Any, raw: Json, preprocessor: Json, tensors: Tensors) -> Original:
+    vision = raw if raw["model_type"] == "siglip_vision_model" else raw.get("vision_config") or {}
+    tower = _load(library.SiglipVisionModel, library.SiglipVisionConfig(**vision), tensors)
+    size = dict.fromkeys(("height", "width"), tower.config.image_size)
+    processor = library.SiglipImageProcessorPil.from_dict({"size": size} | preprocessor)
+    return Original(tower, tower.encoder.layers, nn.Identity(), processor)
+
+
+def _load_smolvlm(library: Any, raw: Json, preprocessor: Json, tensors: Tensors) -> Original:
+    config = library.AutoConfig.for_model(**raw | {"text_config": _no_language_model(raw), "pad_token_id": None})
+    whole = _load(library.MODEL_MAPPING[type(config)], config, tensors)
+    size = {"longest_edge": config.vision_config.image_size}
+    one_tile = {"do_image_splitting": False, "size": size}
+    processor = library.SmolVLMImageProcessorPil.from_dict({"max_image_size": size} | preprocessor | one_tile)
+    return Original(whole.vision_model, whole.vision_model.encoder.layers, whole.connector, processor)
+
+
+def _load_kimi(library: Any, raw: Json, preprocessor: Json, tensors: Tensors) -> Original:
+    """transformers reads neither Moonshot's config keys nor an extract's tensor names, so those are respelled."""
+    vision = raw.get("vision_config") or raw
+    respelled = {key.partition("_")[2]: value for key, value in vision.items() if key.startswith(("vt_", "init_"))}
+    known = library.Kimi_K25VisionConfig.__annotations__
+    vision_config = {key: value for key, value in (vision | respelled).items() if key in known}
+    tensors = {
+        str(moonshot.with_prefix(name)).replace("linear_1", "proj.0").replace("linear_2", "proj.2"): tensor
+        for name, tensor in tensors.items()
+    }
+    last = tensors.get("mm_projector.proj.2.weight", tensors.get("mm_projector.out_proj.weight"))
+    config = library.Kimi_K25Config(
+        vision_config=vision_config,
+        text_config=_no_language_model({"text_config": {"hidden_size": 2 if last is None else len(last)}}),
+        projection_layer_norm_eps=vision.get("projector_ln_eps", raw.get("projection_layer_norm_eps", 1e-5)),
+    )
+    config.projection_hidden_size = config.vision_config.hidden_size
+    absent = ("mm_projector",) if last is None else ()
+    whole = _load(library.Kimi_K25ForConditionalGeneration, config, tensors, *absent).model
+    projector = nn.Flatten() if absent else whole.mm_projector
+
+    media = preprocessor.get("media_proc_cfg") or preprocessor
+    both = {key: media[key] for key in ("image_mean", "image_std", "size") if key in media}
+    both["patch_size"] = config.vision_config.patch_size
+    if side := media.get("patch_limit_on_one_side"):
+        both["size"] = {"max_height": side, "max_width": side}
+    image = {"max_patches": media.get("in_patch_limit", media.get("max_patches"))}
+    video = {
+        "max_patches": media.get("in_patch_limit_each_frame"),
+        "temporal_patch_size": media.get("temporal_merge_kernel_size"),
+    }
+    video = moonshot.without_none(video) | (preprocessor.get("video_processor") or {})
+    processor = library.Kimi_K25ImageProcessor.from_dict(both | moonshot.without_none(image))
+    video_processor = library.Kimi_K25VideoProcessor.from_dict(both | video | {"do_sample_frames": False})
+    return _Kimi(whole.vision_tower, whole.vision_tower.layers, projector, processor, video_processor)
 
 
 def _no_language_model(raw: Json) -> Json:
@@ -142,7 +133,7 @@ def _no_language_model(raw: Json) -> Json:
 
 
 def _load(model_class: Any, config: Any, tensors: Tensors, *absent: str) -> Any:
-    """transformers renames the tensors itself. It would fill a missing one with random values."""
+    """transformers renames the tensors itself. It would fill a missing one with random values, so that is refused."""
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
     )
@@ -155,9 +146,9 @@ def _load(model_class: Any, config: Any, tensors: Tensors, *absent: str) -> Any:
 def load_original(checkpoint: Checkpoint) -> Original | str:
     """transformers' model, or the reason why there is none. Only the vision weights are read."""
     raw, family = checkpoint.raw_config, checkpoint.family
-    kinds = {SIGLIP: _Siglip, SIGLIP_VISION: _Siglip, SMOLVLM: _SmolVlm}
+    loaders = {SIGLIP: _load_siglip, SMOLVLM: _load_smolvlm}
     is_k25 = family is moonshot.MOONSHOT and moonshot.architecture(raw) is architectures.K25
-    if not is_k25 and family not in kinds:
+    if not is_k25 and family not in loaders:
         return "transformers has no class for this checkpoint, only for Kimi K2.5, SigLIP and SmolVLM as released."
     if find_spec("transformers") is None:
         return "transformers is not installed. Run: pip install 'moonvit3d[transformers]'"
@@ -167,5 +158,4 @@ def load_original(checkpoint: Checkpoint) -> Original | str:
         return f"transformers {transformers.__version__} is too old. Run: pip install 'moonvit3d[transformers]'"
     preprocessor, tensors = read_preprocessor_config(checkpoint.files), read_tensors(checkpoint.files, family.is_vision)
     with quiet_transformers():
-        original: Original = kinds.get(family, _Kimi)(transformers, raw, preprocessor, tensors)
-    return original
+        return loaders.get(family, _load_kimi)(transformers, raw, preprocessor, tensors)

@@ -15,7 +15,6 @@ from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
 SUBFOLDER = "text"
-_PREFIX = "text_model."
 _CALIBRATION = ("logit_scale", "logit_bias")
 _CALIBRATION_FILE = "calibration.safetensors"
 _SETTINGS_FILE = "tokenizer_config.json"
@@ -31,9 +30,9 @@ class TextEncoderFiles:
     def tensors(self) -> Tensors:
         if self.in_subfolder:
             path = self.files.require(f"{SUBFOLDER}/model.safetensors")
-            self.files.note_read(path, may_be_new=True)  # its checksum has just been checked
+            self.files.mapped[path] = path.stat()  # a save may have replaced it, and `require` has checked its checksum
             return read_shard(path, lambda name: True)
-        return read_tensors(self.files, lambda name: name.startswith(_PREFIX))
+        return read_tensors(self.files, lambda name: name.startswith("text_model."))
 
     def read(self) -> tuple[MoonViT3DConfig, Tensor, Tensors]:
         """The blocks' config, the table of token embeddings, and the other tensors under our names. All are mapped."""
@@ -67,7 +66,7 @@ class TextEncoderFiles:
         return tensors["logit_scale"].double().exp().item(), tensors["logit_bias"].item()
 
     def find(self, name: str) -> Path | None:
-        return self.files.find(f"{SUBFOLDER}/{name}" if self.in_subfolder else name, unknown_is_absent=True)
+        return self.files.find(f"{SUBFOLDER}/{name}" if self.in_subfolder else name)
 
     def tokenizer_settings(self) -> Path:
         return self.files.require(f"{SUBFOLDER}/{_SETTINGS_FILE}" if self.in_subfolder else _SETTINGS_FILE)

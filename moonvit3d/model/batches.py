@@ -16,13 +16,9 @@ def pack_clips(clips: Tensor, config: MoonViT3DConfig, sampling: Sampling | None
     sampling, size, window = sampling_or_default(sampling), config.patch_size, config.patch_size * config.merge_size
     _check_clips(clips, window)
     if unused := [name for name in sampling.to_dict() if name not in ("frames_per_group", "frames_apart")]:
-        raise ValueError(
-            f"{unused[0]} does not apply to a batch, whose frames are used as they are. Use moonvit3d.pack."
-        )
+        raise ValueError(f"{unused[0]} does not apply to a batch, whose frames are used as given. Use moonvit3d.pack.")
     if (per_group := sampling.frames_per_group or config.frames_per_group) > 1 and config.frames_per_group == 1:
-        raise ValueError(
-            f"frames_per_group is {per_group}, but this model was trained on single frames. Leave it unset."
-        )
+        raise ValueError(f"frames_per_group is {per_group}, but this model was trained on single frames. Leave it out.")
 
     frames, (height, width) = clips.shape[1], (side // window * window for side in clips.shape[3:])
     grids = [(min(per_group, frames - first), height // size, width // size) for first in range(0, frames, per_group)]
@@ -32,9 +28,7 @@ def pack_clips(clips: Tensor, config: MoonViT3DConfig, sampling: Sampling | None
 
 def _check_clips(clips: Tensor, min_side: int) -> None:
     if not isinstance(clips, Tensor):
-        raise ValueError(
-            f"A batch must be a tensor, not {type(clips).__name__}. For files and arrays, use moonvit3d.pack."
-        )
+        raise ValueError(f"A batch must be a tensor, not {type(clips).__name__}. Use moonvit3d.pack for other media.")
     if clips.ndim != 5 or clips.shape[2] != 3 or not clips.numel() or min(clips.shape[3:]) < min_side:
         remedy = "Packed patches need their grid_thw, and images a time axis: images[:, None]."
         if clips.ndim == 5:

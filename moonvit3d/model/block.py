@@ -23,7 +23,7 @@ def dense_attention(qkv: Tensor) -> Tensor:
 
 
 class Mlp(nn.Module):
-    """As timm's, whose import takes seconds, since it brings torchvision and the compiler."""
+    """The same as timm's. Importing that one takes seconds, since it brings in torchvision and the compiler."""
 
     def __init__(self, width: int, hidden: int, output: int, *, bias: bool = True, approximate: str = "tanh") -> None:
         super().__init__()

@@ -17,7 +17,6 @@ from moonvit3d.model.heads import motion_weights
 from moonvit3d.model.moonvit import MoonViT3D
 from moonvit3d.model.positions import rotary_table
 from moonvit3d.model.tower import Tower
-from moonvit3d.sampling import Sampling, resolve_sampling
 
 
 class DenseMoonViT3D(nn.Module):
@@ -26,7 +25,7 @@ class DenseMoonViT3D(nn.Module):
     def __init__(self, model: MoonViT3D, frames_apart: bool | None = None) -> None:
         super().__init__()
         self.model = model
-        self.frames_apart = bool(resolve_sampling(Sampling(frames_apart=frames_apart), model.config).frames_apart)
+        self.frames_apart = model.config.with_method(frames_apart).frames_apart
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens, (groups, tokens, width), and unit vectors. Pixels that do not fill a merge window are ignored."""
@@ -103,5 +102,5 @@ def _embed(tower: Tower, groups: Tensor) -> Tensor:
     if (time := tower.positions.time_table()) is None:
         return x
     frame = torch.arange(frames, device=x.device)
-    several = frame.max() > 0  # a single frame gets no time term; as a tensor, so that the graph decides
+    several = frame.max() > 0  # a single frame gets no time term; a tensor keeps that choice in the graph
     return x + (F.embedding(frame, time) * several).to(x.dtype)[:, None, None]

@@ -1,7 +1,7 @@
 """What follows the tower: the projector, which gives tokens, and the pooling that gives one vector per group."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from moonvit3d.model.block import Mlp
 from moonvit3d.model.layout import frame_sizes, offsets_of, upload
 
 
+@runtime_checkable
 class PackedInputs(Protocol):
     """What the model reads of the result of `pack`."""
 
@@ -92,9 +93,8 @@ class VectorHead(nn.Module):
     def __init__(self, config: MoonViT3DConfig) -> None:
         super().__init__()
         self.attention = AttentionPool(config) if config.vector_pooling == "attention" else None
-        self.projection: nn.Module | None = None
-        if config.vector_head_size:
-            self.projection = nn.Linear(2 * config.hidden_size, config.vector_head_size, bias=False)
+        width = config.vector_head_size
+        self.projection: nn.Module | None = nn.Linear(2 * config.hidden_size, width, bias=False) if width else None
 
     def group_vectors(self, patches: Tensor, pooled: Tensor, grid_thw: Tensor) -> Tensor:
         """float32 unit vectors, (groups, width), from the features before and after the mean over time."""
@@ -102,7 +102,7 @@ class VectorHead(nn.Module):
         frames = self(patches[:, None], frame_sizes(grid_thw)) if pools_frames else None
         if frames is None or self.attention is None:
             vectors: Tensor = self(pooled, grid_thw[:, 1:].prod(1) // pooled.shape[1])
-        else:  # an attention pool learned on single frames, and a mean over time blends what moves
+        else:  # the pool was trained on single frames, and features that are averaged over time blur what moves
             vectors = mean_direction(frames, grid_thw[:, 0])
         if frames is None or self.projection is None:
             return vectors

@@ -20,6 +20,8 @@ from moonvit3d.model.backends.selection import BACKENDS
 
 Model = TypeVar("Model", bound=nn.Module)
 logger = logging.getLogger(__name__)
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+_SAFE_IN_INT8 = {("attention", "none"), ("mean", "linear")}  # (vector pooling, projector): SigLIP and SmolVLM
 
 
 def read_strictly(
@@ -34,16 +36,6 @@ def read_strictly(
     return model, config, tensors
 
 
-def load_model(
-    checkpoint: Checkpoint, build: Callable[[MoonViT3DConfig], Model], device: torch.device, dtype: torch.dtype
-) -> tuple[Model, IdentityTracker]:
-    """The model in evaluation mode, and its identity."""
-    model, config, stored = read_strictly(checkpoint, build)
-    # Copies, because the tensors are mapped from files that may be replaced while the model lives.
-    model.load_state_dict({name: t.to(device, dtype, copy=True) for name, t in stored.items()}, assign=True)
-    return model.eval(), identify(checkpoint, config, stored, model)
-
-
 def identify(
     checkpoint: Checkpoint, config: MoonViT3DConfig, stored: dict[str, Tensor], model: nn.Module
 ) -> IdentityTracker:
@@ -52,13 +44,12 @@ def identify(
     as_stored = fingerprint(config, stored, **checkpoint.records)
     is_rounded = any(torch.promote_types(tensor.dtype, dtype) != dtype for tensor in stored.values())
     as_held = fingerprint(config, model.state_dict()) if is_rounded or checkpoint.records else as_stored
-    files = checkpoint.files
-    identity = ModelIdentity(checkpoint.rounded_from.get(as_stored, as_stored), files.source, files.revision)
-    return IdentityTracker(identity, as_held, model)
+    original = checkpoint.rounded_from.get(as_stored, as_stored)
+    return IdentityTracker(ModelIdentity(original, checkpoint.files.source, checkpoint.files.revision), as_held, model)
 
 
 def stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
-    """The narrowest that holds them all. A time table does not count, since the loader makes it in float32."""
+    """The narrowest dtype that holds them all. The time table does not count, since loading makes it float32."""
     dtypes = (each.dtype for name, each in tensors.items() if each.is_floating_point() and TIME_WEIGHT not in name)
     return reduce(torch.promote_types, dtypes)
 
@@ -74,15 +65,13 @@ def resolve_running(
     require_choice("backend", backend, BACKENDS)
     require_choice("quantize", quantize, (None, "int8", "auto"))
     device = resolve_device("cpu" if device is None and (quantize == "int8" or backend == "cpu") else device)
-    wants_fastest, dtype = quantize == "auto" and dtype is None, resolve_dtype(dtype, device)
+    wants_fastest = quantize == "auto" and dtype is None
+    dtype = resolve_dtype(dtype, device)
     if quantize == "int8":
         check_int8(device, dtype, backend)
     if wants_fastest and device.type == "cpu" and backend != "triton":  # Triton's interpreter has no bfloat16
         dtype, quantize = fastest_cpu_precision(config(), backend)
     return device, dtype, quantize
-
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -96,7 +85,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """bfloat16 on a GPU that has it. Otherwise float32: a CPU without it is 8 times slower in bfloat16."""
+    """By default bfloat16 on a GPU that has it, and otherwise float32: emulated bfloat16 is 8 times slower."""
     if dtype is None:
         is_supported = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_supported else torch.float32
@@ -105,11 +94,8 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-_KEPT_BY_INT8 = {("attention", "none"), ("mean", "linear")}  # (vector pooling, projector): SigLIP and SmolVLM
-
-
 def fastest_cpu_precision(config: MoonViT3DConfig, backend: str) -> tuple[torch.dtype, str | None]:
-    """The dtype and the quantization. int8 is for the kinds of model whose results it was measured to keep."""
-    if (config.vector_pooling, config.projector) in _KEPT_BY_INT8 and backend != "torch" and has_good_int8():
+    """The dtype and the quantization. int8 is chosen only for the kinds of model that were measured with it."""
+    if (config.vector_pooling, config.projector) in _SAFE_IN_INT8 and backend != "torch" and has_good_int8():
         return torch.float32, "int8"
     return torch.bfloat16 if has_bfloat16() else torch.float32, None

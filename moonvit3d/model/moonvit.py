@@ -1,6 +1,7 @@
 """MoonViT-3D: the tower and its heads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 from moonvit3d._utils.checks import require_choice
 from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint, save_checkpoint
-from moonvit3d.checkpoints.identity import IdentityTracker
+from moonvit3d.checkpoints.identity import IdentityTracker, fingerprint
 from moonvit3d.config import ModelIdentity, MoonViT3DConfig
 from moonvit3d.model.backends.int8 import quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.batches import pack_clips
 from moonvit3d.model.heads import PackedInputs, Projector, VectorHead, Vectors, input_vectors
-from moonvit3d.model.loading import load_model, resolve_running
+from moonvit3d.model.loading import identify, read_strictly, resolve_running
 from moonvit3d.model.tower import Tower
 from moonvit3d.sampling import Sampling, sampling_or_default
 
@@ -63,27 +64,20 @@ class MoonViT3D(nn.Module):
         if isinstance(grid_thw, Sampling):
             raise ValueError("The second argument is grid_thw. Pass a Sampling by name: model(videos, sampling=...).")
         packed = pack_clips(pixel_values, self.config, sampling) if grid_thw is None else (pixel_values, grid_thw)
-        tokens = self._project(self.tower(*packed, frames_apart=_override(sampling)))
+        pooled = self.tower(*packed, frames_apart=_override(sampling))
+        with self.tower.resolve_backend().linear_layers():
+            tokens: Tensor = self.projector(pooled)
         return tokens.unflatten(0, (len(pixel_values), -1)) if grid_thw is None else tokens
 
     def forward_features(
         self, pixel_values: Tensor, grid_thw: Tensor, *, layers: Sequence[int] = (-1,), sampling: Sampling | None = None
     ) -> list[Tensor]:
-        """Give block outputs, before the final norm and any pooling.
+        """Give the outputs of blocks, (patches, hidden) each, before the final norm and any pooling.
 
-        Args:
-            pixel_values: Packed patches, as for `forward`.
-            grid_thw: As for `forward`.
-            layers: The blocks' indices. Later blocks do not run.
-            sampling: As for `forward`.
-
-        Returns:
-            One (patches, hidden) tensor per layer.
-
-        Raises:
-            ValueError: A layer does not exist, or the grids do not describe these patches.
+        `layers` holds the blocks' indices; one that does not exist raises a ValueError. Later blocks do not run.
+        The other arguments are those of `forward`, for packed patches.
         """
-        return self.tower.forward_features(pixel_values, grid_thw, layers, frames_apart=_override(sampling))
+        return self.tower.forward_features(pixel_values, grid_thw, layers, _override(sampling))
 
     @torch.no_grad()
     def attention_maps(
@@ -97,35 +91,16 @@ class MoonViT3D(nn.Module):
     ) -> list[Tensor]:
         """Give one patch's attention weights, with RoPE. Memory is linear in the patches.
 
-        Args:
-            pixel_values: Packed patches, as for `forward`.
-            grid_thw: As for `forward`.
-            query: The patch's index in `pixel_values`. In the first group: (frame * rows + row) * columns + column.
-            layers: The blocks' indices.
-            sampling: As for `forward`.
+        `query` is the patch's index in `pixel_values`, which in the first group is (frame * rows + row) * columns +
+        column. The other arguments and the errors are those of `forward_features`.
 
         Returns:
             For each layer, float32 (heads, frames, rows, columns) over the query's group. Each head sums to 1.
-
-        Raises:
-            ValueError: A layer or the query does not exist, or the grids do not describe these patches.
         """
-        return self.tower.attention_maps(pixel_values, grid_thw, query, layers, frames_apart=_override(sampling))
+        return self.tower.attention_maps(pixel_values, grid_thw, query, layers, _override(sampling))
 
     def forward_vectors(self, pixel_values: Tensor, grid_thw: Tensor, *, sampling: Sampling | None = None) -> Tensor:
-        """Encode packed groups into one vector each, as `Encoder.encode` does.
-
-        Args:
-            pixel_values: Packed patches, as for `forward`.
-            grid_thw: As for `forward`.
-            sampling: As for `forward`.
-
-        Returns:
-            float32 unit vectors, (groups, width).
-
-        Raises:
-            ValueError: The grids do not describe these patches.
-        """
+        """As `forward` on packed patches, but give the float32 unit vectors of `Encoder.encode`, (groups, width)."""
         grid_thw = torch.as_tensor(grid_thw).cpu()
         return self.vectors_and_tokens(pixel_values, grid_thw, _override(sampling), with_tokens=False)[0]
 
@@ -142,7 +117,7 @@ class MoonViT3D(nn.Module):
         Raises:
             ValueError: The batch is empty, or has another shape.
         """
-        if isinstance(packed, Tensor):
+        if not isinstance(packed, PackedInputs):
             pixel_values, grid_thw = pack_clips(packed, self.config, sampling)
             per_group = self.forward_vectors(pixel_values, grid_thw, sampling=sampling)
             groups_per_clip = grid_thw.new_full((len(packed),), len(grid_thw) // len(packed))
@@ -160,19 +135,10 @@ class MoonViT3D(nn.Module):
         pooled, patches = self.tower(pixel_values, grid_thw, frames_apart=frames_apart, return_patches=True)
         with self.tower.resolve_backend().linear_layers():
             vectors = self.vector_head.group_vectors(patches, pooled, grid_thw)
-        return vectors, self._project(pooled) if with_tokens else None
-
-    def _project(self, pooled: Tensor) -> Tensor:
-        with self.tower.resolve_backend().linear_layers():
-            tokens: Tensor = self.projector(pooled)
-        return tokens
+            return vectors, self.projector(pooled) if with_tokens else None
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Trade time for memory in training.
-
-        Args:
-            enable: Recompute each block in the backward pass instead of keeping its activations.
-        """
+        """With `enable`, recompute each block in the backward pass instead of keeping its activations."""
         self.tower.grad_checkpointing = enable
 
     @property
@@ -241,19 +207,24 @@ class MoonViT3D(nn.Module):
         device, dtype, quantize = resolve_running(lambda: opened().config, device, dtype, backend, quantize)
         checkpoint = opened()
         checkpoint.config = checkpoint.config.with_method(frames_apart)
-        model, identity = load_model(checkpoint, lambda config: cls(config, backend=backend), device, dtype)
-        model.tower.warns_of_order, model.saved_sampling = frames_apart is None, checkpoint.sampling
-        model.identity_tracker, model.text_encoder_files = identity, checkpoint.text_encoder_files
+        model, config, stored = read_strictly(checkpoint, lambda config: cls(config, backend=backend))
+        # Copies, because the tensors are mapped from files that may be replaced while the model lives.
+        model.load_state_dict({name: each.to(device, dtype, copy=True) for name, each in stored.items()}, assign=True)
+        model.identity_tracker = identify(checkpoint, config, stored, model)
+        del stored  # on Windows these are copies too, and quantizing needs memory
+        model.tower.warns_of_order = frames_apart is None
+        model.saved_sampling, model.text_encoder_files = checkpoint.sampling, checkpoint.text_encoder_files
         if quantize == "int8":
             model.quantize_int8()
         with torch.no_grad():
             model.tower.resolve_backend()  # a back end that cannot run says so now
-        return model
+        return model.eval()
 
     def quantize_int8(self) -> None:
-        """What `quantize="int8"` does after loading."""
-        with self.identity_tracker.quantizing(self.config, self, "int8"):
-            quantize_blocks(self.tower.blocks)
+        """What `quantize="int8"` does after loading. The model keeps its fingerprint."""
+        identity = replace(self.identity, quantize="int8")
+        quantize_blocks(self.tower.blocks)
+        self.identity_tracker = IdentityTracker(identity, fingerprint(self.config, self.state_dict()), self)
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a standalone folder that loads back bit for bit, with the text encoder if there is one.

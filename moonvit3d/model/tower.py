@@ -47,48 +47,40 @@ class Tower(nn.Module):
     def forward(
         self, pixel_values: Tensor, grid_thw: Tensor, *, frames_apart: bool | None = None, return_patches: bool = False
     ) -> Any:
-        """Encode packed groups.
+        """Encode packed groups into (tokens, merge^2, D), which the projector takes.
 
-        Args:
-            pixel_values: Normalised patches, (patches, 3, P, P).
-            grid_thw: (groups, 3): frames, patch rows and patch columns.
-            frames_apart: Overrides `config.frames_apart`, for inference only.
-            return_patches: Also return the features before pooling, (patches, D), as the second of a pair.
-
-        Returns:
-            (tokens, merge^2, D).
-
-        Raises:
-            ValueError: The grids do not describe these patches, or the override differs while gradients are on.
+        The arguments are those of `MoonViT3D.forward`, with the sampling's `frames_apart` on its own.
+        With `return_patches`, the result is a pair, whose second item is the features before pooling, (patches, D).
         """
-        frames_apart = self.attends_apart(frames_apart)
-        backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
-        x = self._embed(pixel_values, layout, backend, with_time=not frames_apart)
+        backend = self.resolve_backend()
+        x, layout = self.embed(pixel_values, grid_thw, frames_apart, backend)
         dtype = x.dtype  # between blocks, a back end may keep a wider one
         for block in self.blocks:
             x = self._run_block(block, x, layout.sequences, backend)
         self._watch_training(x, grid_thw)
-        x = self.final_norm(x.to(dtype))
+        pooled, patches = self.pool(x.to(dtype), layout, backend)
+        return (pooled, patches) if return_patches else pooled
+
+    def embed(
+        self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool | None, backend: Backend
+    ) -> tuple[Tensor, PackedLayout]:
+        """The first block's input, (patches, D), and where each patch belongs."""
+        frames_apart, weight = self.attends_apart(frames_apart), self.patch_embed.weight
+        layout = self._layout(pixel_values, grid_thw, frames_apart)
+        with backend.linear_layers():
+            x = self.patch_embed(pixel_values.to(weight.device, weight.dtype, non_blocking=weight.is_cuda))
+        return self.positions(x.flatten(1), layout.coordinates, layout.grids, with_time=not frames_apart), layout
+
+    def pool(self, x: Tensor, layout: PackedLayout, backend: Backend) -> tuple[Tensor, Tensor]:
+        """From the last block's output to (tokens, merge^2, D), and to the features before pooling, (patches, D)."""
+        x = self.final_norm(x)
         pooled = backend.pool_merge(x, layout.pool_index, layout.pool_offsets)
-        pooled = pooled.view(-1, self.config.merge_size**2, x.shape[1])
-        return (pooled, x) if return_patches else pooled
+        return pooled.view(-1, self.config.merge_size**2, x.shape[1]), x
 
-    def forward_features(
-        self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int], *, frames_apart: bool | None = None
-    ) -> list[Tensor]:
-        """The output of each of these blocks, (patches, D), before the final norm. Later blocks do not run."""
-        wanted = self._depths(layers)
-        states = islice(self.hidden_states(pixel_values, grid_thw, frames_apart), 1, max(wanted, default=-1) + 2)
-        features = {layer: x for layer, x in enumerate(states) if layer in wanted}
-        return [features[layer] for layer in wanted]
-
-    def hidden_states(
-        self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool | None = None
-    ) -> Iterator[Tensor]:
-        """The embedded patches, and then each block's output, (patches, D). A block runs when its turn comes."""
-        frames_apart = self.attends_apart(frames_apart)
-        backend, layout = self.resolve_backend(), self._layout(pixel_values, grid_thw, frames_apart)
-        x = self._embed(pixel_values, layout, backend, with_time=not frames_apart)
+    def hidden_states(self, pixel_values: Tensor, grid_thw: Tensor, frames_apart: bool | None) -> Iterator[Tensor]:
+        """The embedded patches, and then each block's output, (patches, D). Each block runs when it is asked for."""
+        backend = self.resolve_backend()
+        x, layout = self.embed(pixel_values, grid_thw, frames_apart, backend)
         dtype = x.dtype
         yield x
         for block in self.blocks:
@@ -96,16 +88,19 @@ class Tower(nn.Module):
             self._watch_training(x, grid_thw)
             yield x.to(dtype)
 
-    def attention_maps(
-        self,
-        pixel_values: Tensor,
-        grid_thw: Tensor,
-        query: int,
-        layers: Sequence[int],
-        *,
-        frames_apart: bool | None = None,
+    def forward_features(
+        self, pixel_values: Tensor, grid_thw: Tensor, layers: Sequence[int], frames_apart: bool | None = None
     ) -> list[Tensor]:
-        """As `MoonViT3D.attention_maps`, which documents it."""
+        """As `MoonViT3D.forward_features`."""
+        wanted = self._depths(layers)
+        states = islice(self.hidden_states(pixel_values, grid_thw, frames_apart), 1, max(wanted, default=-1) + 2)
+        features = {layer: x for layer, x in enumerate(states) if layer in wanted}
+        return [features[layer] for layer in wanted]
+
+    def attention_maps(
+        self, pixel_values: Tensor, grid_thw: Tensor, query: int, layers: Sequence[int], frames_apart: bool | None
+    ) -> list[Tensor]:
+        """As `MoonViT3D.attention_maps`."""
         wanted, layout = self._depths(layers), self._layout(pixel_values, grid_thw, self.attends_apart(frames_apart))
         query, offsets = require_int("query", query, 0, len(pixel_values) - 1), layout.sequences.cu_seqlens
         sequence = int(torch.searchsorted(offsets, query, right=True))
@@ -126,7 +121,7 @@ class Tower(nn.Module):
         return [maps[layer] for layer in wanted]
 
     def attends_apart(self, override: bool | None) -> bool:
-        """Whether this call attends per frame. What is trained under an override would be saved without it."""
+        """Whether this call attends per frame. An override is not saved with the model, so training refuses one."""
         stored = self.config.frames_apart
         if override is not None and override != stored and torch.is_grad_enabled():
             raise ValueError(
@@ -174,13 +169,6 @@ class Tower(nn.Module):
         grid_thw, device = torch.as_tensor(grid_thw).cpu(), self.patch_embed.weight.device
         check_packed(pixel_values, grid_thw, self.config)
         return packed_layout(grid_thw.long(), pixel_values.shape[0], self.config, device, frames_apart=frames_apart)
-
-    def _embed(self, pixel_values: Tensor, layout: PackedLayout, backend: Backend, with_time: bool = True) -> Tensor:
-        weight = self.patch_embed.weight
-        with backend.linear_layers():
-            x = self.patch_embed(pixel_values.to(weight.device, weight.dtype, non_blocking=weight.is_cuda))
-        embedded: Tensor = self.positions(x.flatten(1), layout.coordinates, layout.grids, with_time)
-        return embedded
 
     def _run_block(self, block: nn.Module, x: Tensor, sequences: Sequences, backend: Backend) -> Tensor:
         if self.grad_checkpointing and torch.is_grad_enabled():

@@ -42,7 +42,7 @@ def describe_vlm(checkpoint: Checkpoint) -> VlmDescription:
         return _describe_format_1(checkpoint)
 
     for name in TOKENIZER_FILES:
-        files.find(name, unknown_is_absent=True)
+        files.find(name)
     native_vlm.verify_tokenizer(files)
     tokenizer = load_tokenizer(files.source, files.folder)
     if checkpoint.family is SMOLVLM:

@@ -1,7 +1,7 @@
 """What the converters share: tensor names that can be traced back to the checkpoint, and joining q, k and v."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ TIME_TABLE, TIME_WEIGHT = "tower.positions.time", "tower.positions.time_weight"
 
 
 def with_time_table(tensors: Mapping[str, Tensor]) -> Tensors:
-    """A model's tensors as files and fingerprints have them: with the time table itself, in place of its weight."""
+    """Files and fingerprints hold the time table itself, where a model holds the weight that it is scaled from."""
     stored = dict(tensors)
     if TIME_WEIGHT in stored:
         stored[TIME_TABLE] = stored.pop(TIME_WEIGHT) * TIME_GAIN
@@ -41,10 +41,10 @@ class Renaming:
         return self._translate(name, self._pairs)
 
     def to_theirs(self, name: str) -> str:
-        return self._translate(name, tuple((ours, theirs) for theirs, ours in self._pairs))
+        return self._translate(name, ((ours, theirs) for theirs, ours in self._pairs))
 
     @staticmethod
-    def _translate(name: str, pairs: tuple[tuple[str, str], ...]) -> str:
+    def _translate(name: str, pairs: Iterable[tuple[str, str]]) -> str:
         for source, target in pairs:
             if match := re.match(re.escape(source).replace(r"\*", r"(\d+)") + r"(?=\.|$)", name):
                 return target.replace("*", "".join(match.groups())) + name[match.end() :]

@@ -1,7 +1,6 @@
 """SigLIP and SmolVLM, inflated to 3D. On a single frame the result is the source model's own."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -64,8 +63,8 @@ _SMOLVLM_NAMES = Renaming(
 )
 
 
-def _read_tower(raw: Json, preprocessor: Json, defaults: Json) -> MoonViT3DConfig:
-    vision = defaults | (raw.get("vision_config") or {})
+def _read_tower(vision: Json, preprocessor: Json, defaults: Json) -> MoonViT3DConfig:
+    vision = defaults | vision
     expect(vision, "hidden_act", "gelu_pytorch_tanh")
     expect(preprocessor, "do_normalize", True)
     expect(preprocessor, "resample", *_PILLOW_FILTERS)
@@ -86,13 +85,13 @@ def _read_tower(raw: Json, preprocessor: Json, defaults: Json) -> MoonViT3DConfi
 
 def _read_siglip(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
     vision = raw if raw["model_type"] == "siglip_vision_model" else raw.get("vision_config") or {}
-    config = _read_tower({"vision_config": vision}, preprocessor, _SIGLIP_DEFAULTS)
+    config = _read_tower(vision, preprocessor, _SIGLIP_DEFAULTS)
     return config if vision.get("vision_use_head", True) else replace(config, vector_pooling="mean")
 
 
 def _read_smolvlm(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
     return replace(
-        _read_tower(raw, preprocessor, _SMOLVLM_DEFAULTS),
+        _read_tower(raw.get("vision_config") or {}, preprocessor, _SMOLVLM_DEFAULTS),
         merge_size=raw.get("scale_factor", 2),
         projector="linear",
         text_hidden_size=raw["text_config"].get("hidden_size", 4096),
@@ -116,34 +115,27 @@ def _convert(names: Renaming, config: MoonViT3DConfig, tensors: Tensors) -> tupl
 
 def convert_text_tower(raw: Json, tensors: Tensors) -> tuple[MoonViT3DConfig, torch.Tensor, Tensors]:
     """SigLIP's text config and tensors -> the blocks' config, the token embeddings, and the other tensors."""
-    config = _read_tower({"vision_config": raw}, {}, _SIGLIP_DEFAULTS)  # the two towers have the same defaults
+    config = _read_tower(raw, {}, _SIGLIP_DEFAULTS)  # the two towers have the same defaults
     ours = {_TEXT_NAMES.to_ours(name.removeprefix("text_model.")): tensor for name, tensor in tensors.items()}
     ours.pop("embeddings.position_ids", None)
     return config, ours.pop("embeddings.token_embedding.weight"), fuse_qkv(ours, _TEXT_NAMES.to_theirs)
 
 
-SIGLIP = Family(
-    _read_siglip,
-    lambda name: name.startswith("vision_model."),
-    partial(_convert, _SIGLIP_NAMES),
-    _SIGLIP_NAMES.to_theirs,
-)
-
-
-def _convert_vision_model(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig, Tensors]:
-    """transformers 4 saves a `SiglipVisionModel` with the prefix, and transformers 5 may leave it out."""
+def _convert_siglip(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig, Tensors]:
+    """transformers 5 may save a `SiglipVisionModel` without the prefix."""
     prefixed = {"vision_model." + name.removeprefix("vision_model."): tensor for name, tensor in tensors.items()}
-    return SIGLIP.convert(config, prefixed)
+    return _convert(_SIGLIP_NAMES, config, prefixed)
 
 
-SIGLIP_VISION = replace(
-    SIGLIP,
+SIGLIP = Family(
+    read_config=_read_siglip,
     is_vision=lambda name: name.startswith(("vision_model.", "embeddings.", "encoder.", "post_layernorm.", "head.")),
-    convert=_convert_vision_model,
+    convert=_convert_siglip,
+    their_name=_SIGLIP_NAMES.to_theirs,
 )
 SMOLVLM = Family(
-    _read_smolvlm,
-    lambda name: name.startswith(("model.vision_model.", "model.connector.")),
-    partial(_convert, _SMOLVLM_NAMES),
-    _SMOLVLM_NAMES.to_theirs,
+    read_config=_read_smolvlm,
+    is_vision=lambda name: name.startswith(("model.vision_model.", "model.connector.")),
+    convert=lambda config, tensors: _convert(_SMOLVLM_NAMES, config, tensors),
+    their_name=_SMOLVLM_NAMES.to_theirs,
 )

@@ -36,12 +36,9 @@ _ON_DISK = (
     ("mm_projector.proj.2", "projector.proj.fc2"),
     ("mm_projector.linear_1", "projector.proj.fc1"),
     ("mm_projector.linear_2", "projector.proj.fc2"),
-    ("mm_projector.in_proj", "projector.proj.fc1"),
-    ("mm_projector.out_proj", "projector.proj.fc2"),
     ("mm_projector.mlp1.0", "projector.joined_norm"),
     ("mm_projector.mlp1.1", "projector.proj.fc1"),
     ("mm_projector.mlp1.3", "projector.proj.fc2"),
-    ("mm_projector", "projector"),
 )
 _IN_TRANSFORMERS = (
     ("vision_tower.patch_embed.proj", "tower.patch_embed"),
@@ -52,12 +49,24 @@ _IN_TRANSFORMERS = (
     ("vision_tower.layers.*.attn.proj", "tower.blocks.*.wo"),
     ("vision_tower.layers", "tower.blocks"),
     ("vision_tower.final_layernorm", "tower.final_norm"),
+    ("mm_projector.in_proj", "projector.proj.fc1"),
+    ("mm_projector.out_proj", "projector.proj.fc2"),
+    ("mm_projector", "projector"),
 )
 _NAMES = Renaming(*_ON_DISK, *_IN_TRANSFORMERS)
+_REQUIRED_SETTINGS = {
+    "hidden_act": "gelu_pytorch_tanh",
+    "activation_func": "gelu_pytorch_tanh",
+    "pos_emb_type": "divided_fixed",
+    "merge_type": "sd2_tpool",
+    "video_attn_type": "spatial_temporal",
+    "projector_hidden_act": "gelu",
+    "mlp_type": "mlp2",
+}
 
 
 def architecture(raw: Json) -> MoonViT3DConfig | None:
-    """2D and 3D towers have the same tensors, and `vision_config.model_type` is often missing, so the keys decide."""
+    """None for another family. 2D and 3D towers have the same tensors, so an extract is told by its config keys."""
     if raw.get("model_type") in _MODEL_TYPES:
         return _MODEL_TYPES[raw["model_type"]]
     vision = raw.get("vision_config") or raw
@@ -68,12 +77,12 @@ def architecture(raw: Json) -> MoonViT3DConfig | None:
     return architectures.K25 if vision.keys() & _VIDEO_KEYS else architectures.KIMI_VL
 
 
-def recognises(raw: Json) -> bool:
-    return architecture(raw) is not None
-
-
 def _first(values: Json, *keys: str) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
+def without_none(settings: Json) -> Json:
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _read_preprocessing(preprocessor: Json) -> Json:
@@ -99,28 +108,15 @@ def _read_preprocessing(preprocessor: Json) -> Json:
             other=other,
             after_resize=media.get("transparent_bg_fill_stage") != "before_resize",
         )
-    return settings
-
-
-def _read_video_limits(preprocessor: Json) -> Json:
-    """Here null means no limit, where for other keys it means the family's default."""
-    media = preprocessor.get("media_proc_cfg") or preprocessor
-    keys = {"max_video_patches": "in_patch_limit_video", "max_video_frames": "max_num_frames_each_video"}
-    return {name: media[key] for name, key in keys.items() if key in media}
+    # For the limits on a whole video, null means no limit. For the other keys, it means the family's default.
+    limits = {"max_video_patches": "in_patch_limit_video", "max_video_frames": "max_num_frames_each_video"}
+    return without_none(settings) | {name: media[key] for name, key in limits.items() if key in media}
 
 
 def read_config(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
     base, vision = architecture(raw), raw.get("vision_config") or raw
     assert base is not None
-    for key in ("hidden_act", "activation_func"):
-        expect(vision, key, "gelu_pytorch_tanh")
-    for key, supported in (
-        ("pos_emb_type", "divided_fixed"),
-        ("merge_type", "sd2_tpool"),
-        ("video_attn_type", "spatial_temporal"),
-        ("projector_hidden_act", "gelu"),
-        ("mlp_type", "mlp2"),
-    ):
+    for key, supported in _REQUIRED_SETTINGS.items():
         expect(vision, key, supported)
     projectors = {"patchmerger": "prenorm_mlp", "patchmergerv2": "mlp_postnorm", "identity": "none"}
     expect(vision, "mm_projector_type", *projectors)
@@ -150,22 +146,20 @@ def read_config(raw: Json, preprocessor: Json) -> MoonViT3DConfig:
         "projector": "none" if tower_only else projectors.get(vision.get("mm_projector_type", "")),
         "projector_eps": vision.get("projector_ln_eps") or raw.get("projection_layer_norm_eps"),
         "text_hidden_size": text_size,
-        **_read_preprocessing(preprocessor),
     }
-    settings = {name: value for name, value in settings.items() if value is not None}
-    return replace(base, **settings, **_read_video_limits(preprocessor))
+    return replace(base, **without_none(settings), **_read_preprocessing(preprocessor))
 
 
 def with_prefix(name: str) -> str | None:
+    """A vision tensor's name with the prefix that K2.5 gives it, or None for any other tensor."""
     for pattern, prefix in ((_TOWER, "vision_tower."), (_PROJECTOR, "mm_projector.")):
         if match := pattern.match(name):
             return prefix + name[match.end() :]
     return None
 
 
-def _reorder_for_rope(tensors: Tensors, heads: int) -> Tensors:
+def _reorder_for_rope(tensors: Tensors, pattern: str, heads: int) -> Tensors:
     """transformers pairs channel i with i + d/2, where Moonshot pairs neighbours, so it permutes q's and k's rows."""
-    pattern = "(heads two pairs) ... -> (heads pairs two) ..."
     return {
         name: rearrange(tensor, pattern, heads=heads, two=2) if re.search(r"\.wqkv\.[qk]\.", name) else tensor
         for name, tensor in tensors.items()
@@ -174,28 +168,19 @@ def _reorder_for_rope(tensors: Tensors, heads: int) -> Tensors:
 
 def to_transformers(config: MoonViT3DConfig, tensors: Tensors) -> Tensors:
     """Our tower and projector as transformers' K2.5 holds them in memory: the inverse of `convert`."""
-    projector = ("mm_projector.in_proj", "projector.proj.fc1"), ("mm_projector.out_proj", "projector.proj.fc2")
-    names, theirs = Renaming(*_IN_TRANSFORMERS, *projector, ("mm_projector", "projector")), Tensors()
-    for name, tensor in tensors.items():
-        if ".wqkv." in name:
-            q, k, v = tensor.chunk(3)
-            pattern, heads = "(heads pairs two) ... -> (heads two pairs) ...", config.num_attention_heads
-            parts = {
-                "q": rearrange(q, pattern, heads=heads, two=2),
-                "k": rearrange(k, pattern, heads=heads, two=2),
-                "v": v,
-            }
-            theirs |= {names.to_theirs(name.replace(".wqkv.", f".wqkv.{part}.")): each for part, each in parts.items()}
-        elif not name.startswith("vector_head."):
-            theirs[names.to_theirs(name)] = tensor
-    return theirs
+    split = {name: tensor for name, tensor in tensors.items() if not name.startswith("vector_head.")}
+    for name in [name for name in split if ".wqkv." in name]:
+        parts = (name.replace(".wqkv.", f".wqkv.{part}.") for part in "qkv")
+        split.update(zip(parts, split.pop(name).chunk(3), strict=True))
+    split = _reorder_for_rope(split, "(heads pairs two) ... -> (heads two pairs) ...", config.num_attention_heads)
+    return {Renaming(*_IN_TRANSFORMERS).to_theirs(name): tensor for name, tensor in split.items()}
 
 
 def convert(config: MoonViT3DConfig, tensors: Tensors) -> tuple[MoonViT3DConfig, Tensors]:
     ours = {_NAMES.to_ours(with_prefix(name) or name): tensor for name, tensor in tensors.items()}
     if len(ours) < len(tensors):
         raise ValueError("some vision tensors are there twice, under different names")
-    ours = _reorder_for_rope(ours, config.num_attention_heads)
+    ours = _reorder_for_rope(ours, "(heads two pairs) ... -> (heads pairs two) ...", config.num_attention_heads)
     last = ours.get("projector.proj.fc2.weight")
     if config.projector == "none" and last is not None:  # an extract whose config describes only the tower
         kind: Any = "mlp_postnorm" if "projector.post_norm.weight" in ours else "prenorm_mlp"

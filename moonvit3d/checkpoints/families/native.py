@@ -11,8 +11,7 @@ from moonvit3d._utils.atomic import atomic_folder
 from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.tensor_files import open_tensors, save_tensors
 from moonvit3d.checkpoints.families.family import TIME_TABLE, TIME_WEIGHT, Family, with_time_table
-from moonvit3d.checkpoints.files import CheckpointFiles, Json
-from moonvit3d.checkpoints.manifest import write_manifest
+from moonvit3d.checkpoints.files import CheckpointFiles, Json, write_manifest
 from moonvit3d.checkpoints.shards import read_tensors
 from moonvit3d.checkpoints.text_encoder import TextEncoderFiles
 from moonvit3d.config import MoonViT3DConfig
@@ -25,7 +24,7 @@ _FINGERPRINTED_RECORDS = ("trained_on_groups", "trained_with_reuse")  # config f
 
 
 def read_config(raw: Json, files: CheckpointFiles | None = None) -> MoonViT3DConfig:
-    """Up to version 4 the method was not stored. It is worked out here as the last release of that format did."""
+    """Versions 1 to 4 lack `frames_apart` and `single_frames`. They get the values that release 0.3 ran them with."""
     values = dict(raw["config"])
     if "frames_apart" in values:
         return MoonViT3DConfig.from_dict(values)
@@ -37,9 +36,9 @@ def read_config(raw: Json, files: CheckpointFiles | None = None) -> MoonViT3DCon
     if learned_groups or config.time_embedding != "learned":
         return config
 
-    description = files and files.find(VLM_DESCRIPTION, unknown_is_absent=True)
+    description = files and files.find(VLM_DESCRIPTION)
     reads_groups = bool(files and description and not files.read_json(description).get("knows_only_frames"))
-    # Up to version 3, which lacks `learned_groups`, any training was on joint groups.
+    # Versions 1 to 3 lack `learned_groups`. Their training was always joint, so any sign of training decides.
     if learned_groups is None and (reads_groups or config.projector == "prenorm_mlp" or _has_time_table(files)):
         return config
     return replace(config, frames_apart=True, single_frames=not reads_groups)
@@ -64,7 +63,7 @@ NATIVE = Family(
 
 
 def recognises(raw: Json) -> bool:
-    """Extracts may use the same model_type."""
+    """Third-party extracts may have the same model_type, but no format version."""
     return raw.get("model_type") in (MODEL_TYPE, VLM_MODEL_TYPE) and "format_version" in raw
 
 
@@ -79,7 +78,7 @@ def _is_our_weight_file(path: Path, for_vlm: bool) -> bool:
 
 
 def check_save_folder(folder: StrPath, *, for_vlm: bool = False) -> None:
-    """Refuses a folder that holds someone else's model. It may hold other things, or an earlier save or part of one."""
+    """Refuse a folder that holds another model. It may hold other files, or an earlier save or a part of one."""
     folder = expand_home(folder)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: is a file. Give a folder to save into.")
@@ -97,7 +96,7 @@ def save_checkpoint(
     config: MoonViT3DConfig,
     tensors: Mapping[str, Tensor],
     text_encoder_files: TextEncoderFiles | None,
-    rounded_from: Mapping[str, str] | None = None,
+    rounded_from: Mapping[str, str],
 ) -> None:
     check_save_folder(folder)
     description = {

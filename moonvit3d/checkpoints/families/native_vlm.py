@@ -9,8 +9,7 @@ from moonvit3d._utils.checks import check_format_version
 from moonvit3d._utils.files import StrPath, data_checksum, expand_home, file_checksum
 from moonvit3d.checkpoints.families.family import Family
 from moonvit3d.checkpoints.families.native import VLM_DESCRIPTION, check_save_folder
-from moonvit3d.checkpoints.files import CheckpointFiles, Json
-from moonvit3d.checkpoints.manifest import verify_manifest, write_manifest
+from moonvit3d.checkpoints.files import CheckpointFiles, Json, write_manifest
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.errors import CheckpointError
 
@@ -28,32 +27,35 @@ NATIVE_VLM = Family(
 
 def read_processor_settings(files: CheckpointFiles) -> Json:
     """What our processor saved in this folder, or nothing."""
-    path = files.find(PROCESSOR_FILE, unknown_is_absent=True)
+    path = files.find(PROCESSOR_FILE)
     saved = files.read_json(path) if path else {}
     if not path or (saved.get("processor_class") != PROCESSOR_HEADER["processor_class"] and "checksums" not in saved):
         return {}
     check_format_version(saved.get("format_version"), PROCESSOR_HEADER["format_version"], path, CheckpointError)
-    if "checksums" in saved or "tokenizer" not in saved:  # without them, an edit on purpose is kept
-        verify_manifest(files, PROCESSOR_FILE, saved)
+    # The tokenizer's checksums stay when a user removes "checksums" to keep an edit. They must not look like damage.
+    if "checksums" in saved or "tokenizer" not in saved:
+        files.verify_manifest(PROCESSOR_FILE, saved)
     return saved
 
 
 def tokenizer_checksums(files: CheckpointFiles) -> dict[str, str]:
-    """By file name. They leave out the settings of the last call, with which `Trainer` saves a tokenizer again."""
+    """By file name. They leave out padding and truncation, which change when a tokenizer is called and saved again."""
     contents: Json = {}
-    if path := files.find("tokenizer.json", unknown_is_absent=True):
+    if path := files.find("tokenizer.json"):
         contents[path.name] = files.read_json(path) | {"padding": None, "truncation": None}
-    if path := files.find("tokenizer_config.json", unknown_is_absent=True):
+    if path := files.find("tokenizer_config.json"):
         contents[path.name] = {name: files.read_json(path).get(name) for name in ("bos_token", "eos_token")}
     checksums = {name: data_checksum(values) for name, values in contents.items()}
-    if path := files.find("chat_template.jinja", unknown_is_absent=True):
+    if path := files.find("chat_template.jinja"):
         checksums[path.name] = file_checksum(path)
     return checksums
 
 
 def verify_tokenizer(files: CheckpointFiles) -> None:
     settings = read_processor_settings(files)
-    found = tokenizer_checksums(files) if "checksums" in settings else settings.get("tokenizer", {})
+    if "checksums" not in settings:
+        return
+    found = tokenizer_checksums(files)
     for name, checksum in settings.get("tokenizer", {}).items():
         if found.get(name) != checksum:
             raise files.checksum_error(name, PROCESSOR_FILE)
@@ -63,7 +65,7 @@ def read_format_1_description(files: CheckpointFiles) -> Json:
     """Format 1 is an encoder's folder, with this file and the language model in a subfolder."""
     description = files.read_json(path := files.require(VLM_DESCRIPTION))
     check_format_version(description.get("format_version"), 1, path, CheckpointError)
-    verify_manifest(files, VLM_DESCRIPTION, description)
+    files.verify_manifest(VLM_DESCRIPTION, description)
 
     match description:
         case {"prompt_format": "smolvlm" | "kimi" | "plain", "untrained_projector": str() | None, "files": list(names)}:
