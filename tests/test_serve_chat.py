@@ -134,6 +134,8 @@ def test_generation_stops_when_the_client_leaves(served, vlm, stream):
     ("messages", "fields", "cause"),
     [
         ([user("Hi.")], {"tools": [{"type": "function"}]}, "tools needs a server with --engine"),
+        ([user("Hi.")], {"repetition_penalty": 1.2}, "repetition_penalty needs"),
+        ([user("Hi.")], {"top_k": 5, "repetition_penalty": 1.0}, "top_k needs"),
         ([user("Hi.")], {"temperature": -1}, "temperature"),
         ([user("Hi.")], {"max_tokens": 10**6}, "over the limit"),
         ([user("Hi. " * CONTEXT)], {"stream": True}, "has room for"),

@@ -20,6 +20,7 @@ from helpers import (
     single_frame_vlm,
     tiny_language_model,
     torchrun,
+    training_command,
 )
 from moonvit3d import Encoder, Sampling
 from moonvit3d.model.tower import Tower
@@ -250,6 +251,10 @@ def test_training_never_overwrites_a_model(folder, tmp_path, capsys, tiny):
     tiny.save_pretrained(tmp_path)
     for output in (tmp_path, folder / "lm"):
         assert "overwrite" in run_cli(capsys, *command(folder, output))[2]
+
+
+def test_a_merge_that_cannot_be_applied_is_refused(tmp_path, capsys):
+    assert "--merge needs --lm" in run_cli(capsys, *training_command(tmp_path), "--steps", 1, "--merge", 3)[2]
 
 
 def test_training_leaves_another_programs_files_alone(folder, tmp_path, capsys):

@@ -239,6 +239,8 @@ def test_what_would_silently_do_nothing_is_named(folder, tmp_path, capsys):
     typo = command(folder, tmp_path, "--steps", 1, data="typo.jsonl")
     with pytest.warns(UserWarning, match="nothing is held out"), pytest.warns(match="line 3, whose split is 'trian'"):
         assert "only for a label column" in run_cli(capsys, *typo, "--template", "a {}")[2]
+    with pytest.warns(UserWarning, match='"end_seconds" is ignored'):
+        read_pairs(write_lines(folder / "range.jsonl", [line | {"end_seconds": 1} for line in lines]), "none")
     with pytest.warns(UserWarning, match="will budget none"):
         train(capsys, folder, tmp_path, "--steps", 1, "--toggle-tokens", 9, "--toggle-every", 1)
 

@@ -37,8 +37,10 @@ _DEFAULT_ANSWER_TOKENS = 1024
 # Fields that only an engine applies, each with the value that means "off".
 _ENGINE_ONLY = {
     "n": 1,
+    "top_k": -1,
+    "repetition_penalty": 1,
     "response_format": {"type": "text"},
-    **dict.fromkeys(("tools", "functions", "logprobs", "logit_bias", "frequency_penalty", "presence_penalty")),
+    **dict.fromkeys(("tools", "functions", "logprobs", "logit_bias", "min_p", "frequency_penalty", "presence_penalty")),
 }
 _PASSED_HEADERS = (b"content-type", b"cache-control", b"retry-after", b"x-request-id")
 _CONNECT_SECONDS = 10  # an answer itself may take any time

@@ -50,6 +50,8 @@ class AnswerObjective:
         self._vlm.language_model.requires_grad_(False)
         model = self._vlm.encoder.model
 
+        if not resumed and options.merge not in (Options.merge, model.config.merge_size):
+            raise ValueError(f"--merge needs --lm. The projector of {options.model} has another merge size.")
         sampling = settle_sampling(options, model, resumed)
         self._vlm.model.configure_vision(model.config)
         self._plan(sampling.over(self._vlm.sampling))

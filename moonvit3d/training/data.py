@@ -21,6 +21,7 @@ from moonvit3d.labels import (
     warn_of_unknown_splits,
 )
 from moonvit3d.media import Clip, open_media
+from moonvit3d.sampling import Sampling
 
 _HELD_OUT_SPLITS = (*VALIDATION_SPLITS, "test")  # in order of preference
 _MIN_CLIPS_TO_HOLD_OUT, _MAX_HELD_OUT_CLIPS = 50, 500
@@ -28,6 +29,7 @@ Item = TypeVar("Item")
 T = TypeVar("T")
 _LISTED_PROBLEMS = 20
 _MISTAKEN_FOR_MEDIA = {"image", "images", "video", "videos", "path", "file", "media"}
+_CHOOSES_FRAMES = {*vars(Sampling()), "video_start", "video_end"}
 
 
 def check_lines(path: Path, numbered: Iterable[tuple[int, Item]], check: Callable[[int, Item], T]) -> list[T]:
@@ -143,6 +145,8 @@ def _read_json_pairs(path: Path) -> Labels:
         text = unicodedata.normalize("NFC", " ".join(require_text(values, "text").split()))
         if len(names := media_names(values)) != 1:
             raise ValueError('needs "media" as one path.')
+        for key in _CHOOSES_FRAMES.intersection(values):
+            warnings.warn(f'{path}: "{key}" is ignored, since the run\'s options choose all frames.', stacklevel=1)
         split = "" if values.get("split") in (None, "") else require_text(values, "split").strip().lower()
         media = listed_path(names[0], path.parent).resolve()
         return LabelledClip(number, media, spellings.setdefault(text.casefold(), text), split)
