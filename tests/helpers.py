@@ -149,14 +149,13 @@ def _smollm_tokenizer():
 
 def single_frame_vlm(context=2048, search_model=None):
     """Like SmolVLM, which never learned from groups. A frame of 112x112 pixels or more has 16 tokens."""
-    from moonvit3d import MoonViT3D
+    from moonvit3d import Encoder, MoonViT3D
     from moonvit3d.vlm import VideoLM
-    from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 
-    config = small_config(time_embedding="learned", rope_theta=None, projector="linear", max_frame_patches=64)
-    config = config.with_method(frames_apart=True, single_frames=True)
-    language_model, tokenizer = tiny_language_model(max_position_embeddings=context)
-    model = MoonViT3DForConditionalGeneration.join(MoonViT3D(config), language_model, tokenizer)
+    encoder = Encoder(MoonViT3D(small_config(time_embedding="learned", rope_theta=None, max_frame_patches=64)))
+    language = tiny_language_model(max_position_embeddings=context)
+    model = VideoLM.attach(encoder, *language, frames_apart=True, single_frames=True).model
+    model.config.untrained_projector = None
     return VideoLM(model, search_model=search_model)
 
 

@@ -86,10 +86,10 @@ def log_likelihood(vlm, media, prompt, reply):
     ids=["choice", "score"],
 )
 def test_an_option_is_scored_against_its_likelihood_with_no_media(vlm, question):
-    image, wording = vlm.encoder.encode(noise(30, 50)), question.wording()
+    image = vlm.encoder.encode(noise(30, 50))
     seeing, blind = (
         torch.tensor(
-            [[log_likelihood(vlm, media, wording.prompt, each) for each in own] for own in wording.replies.values()]
+            [[log_likelihood(vlm, media, question.prompt, each) for each in own] for own in question.replies.values()]
         ).mean(1)
         for media in ([image], [])
     )
@@ -110,12 +110,12 @@ def test_reordering_the_options_changes_nothing(vlm, kind, options):
 
 
 def test_a_full_stop_is_scored_only_where_one_option_begins_another():
-    assert Choice("What?", ["cat", "dog"]).wording().replies["cat"] == ["Cat", "The answer is cat"]
-    assert Choice("What?", ["cat", "Cat food"]).wording().replies["cat"] == ["Cat.", "The answer is cat."]
+    assert Choice("What?", ["cat", "dog"]).replies["cat"] == ["Cat", "The answer is cat"]
+    assert Choice("What?", ["cat", "Cat food"]).replies["cat"] == ["Cat.", "The answer is cat."]
 
 
 def test_the_model_is_told_a_scale_of_numbers():
-    assert Score("How much?", [10, 0.5, -2]).wording().prompt.endswith("numbers -2, 0.5, 10.")
+    assert Score("How much?", [10, 0.5, -2]).prompt.endswith("numbers -2, 0.5, 10.")
 
 
 def test_an_option_too_long_for_the_context_is_refused(vlm):

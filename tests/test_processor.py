@@ -189,6 +189,19 @@ def test_padding_and_truncation(chat):
         chat(text="<video>", videos=FRAMES, truncation=True, max_length=4)
 
 
+def test_the_tokenizers_sides_are_followed():
+    processor, texts, options = single_frame_vlm().processor, ["one", "one two three"], {"truncation": True}
+    assert processor(text=texts)["attention_mask"].tolist() == [[0, 0, 1], [1, 1, 1]]
+    processor.tokenizer.padding_side, processor.tokenizer.truncation_side = "right", "left"
+    expected = processor.tokenizer(texts, padding=True, max_length=2, **options)
+    assert dict(processor(text=texts, return_tensors=None, max_length=2, **options)) == dict(expected)
+    with pytest.raises(ValueError, match="cut off visual tokens"):
+        processor(text="<image>one two three", images=PHOTO, max_length=4, **options)
+
+    tokenizer = AutoProcessor.from_pretrained(OLD, padding_side="right", truncation_side="left").tokenizer  # as GRPO's
+    assert (tokenizer.padding_side, tokenizer.truncation_side) == ("right", "left")
+
+
 @pytest.mark.parametrize(
     "options", [{"size": 9}, {"images_kwargs": {"max_pixels": 9}}, {"audio": [1]}, {"enable_thinking": True}]
 )

@@ -141,7 +141,7 @@ def test_generation_stops_when_the_client_leaves(served, vlm, stream):
         ([user("Hi. " * CONTEXT)], {"stream": True}, "has room for"),
         ([user("\ud800")], {}, "not valid Unicode"),
         ([user(SAMPLE)], {"sampling": {"fps": 1000, "max_tokens": 50}}, "5,998 sampled frames"),
-        ([{"role": "user"}], {}, "is no message"),
+        ([{"role": "user"}], {}, "is not a message"),
         ([{"role": "\ud800", "content": "Hi."}], {}, "not valid Unicode"),
         ([{"role": "<|im_start|>", "content": "Hi."}], {}, "role"),
         (FOLLOW_UP[:2], {}, "nothing to answer"),

@@ -29,8 +29,7 @@ from moonvit3d.training import answers
 from moonvit3d.training.conversations import read_conversations_file
 from moonvit3d.training.data import batch_for
 from moonvit3d.vlm import VideoLM
-from moonvit3d.vlm.conversations import substitute
-from moonvit3d.vlm.prompts import Message
+from moonvit3d.vlm.prompts import Message, substitute
 
 LINES = [
     {"question": "What moves?", "answer": "A block, slowly.", "media": "media/vfr.mp4"},

@@ -26,7 +26,7 @@ from material import footage, photo
 from moonvit3d import CheckpointError, Clip, Encoder, Sampling
 from moonvit3d.preprocess import MediaPlaceholder
 from moonvit3d.vlm import Choice, Score, VideoLM, YesNo, splice
-from moonvit3d.vlm.prompts import FORMATS, Message
+from moonvit3d.vlm.prompts import Message, media_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:The projector is untrained")
 
@@ -210,10 +210,10 @@ def test_only_smolvlms_video_prompt_needs_num2words(monkeypatch):
     monkeypatch.setitem(sys.modules, "num2words", None)
     image, video = MediaPlaceholder([0.0], 0.0, [1]), MediaPlaceholder([0.0], 2.0, [1])
     assert all(
-        "@" in FORMATS[name](media, "@") for name, media in [("smolvlm", image), ("kimi", video), ("plain", video)]
+        "@" in media_text(name, media, "@") for name, media in [("smolvlm", image), ("kimi", video), ("plain", video)]
     )
     with pytest.raises(ImportError, match=r"num2words.*pip install 'moonvit3d\[transformers\]'"):
-        FORMATS["smolvlm"](video, "@")
+        media_text("smolvlm", video, "@")
 
 
 @pytest.mark.parametrize("question", ["What animal is this?", "What animal is in the video?"])

@@ -130,6 +130,22 @@ def test_trainer_saves_resumes_and_loads_the_best_model(tmp_path, frozen):
     assert_same_weights(best, load(tmp_path / "checkpoint-2")[0])  # the highest loss, so not the last
 
 
+@pytest.mark.parametrize("with_adapter", [False, True])
+@pytest.mark.parametrize("frames_apart", [False, True])
+def test_a_run_resumes_only_in_a_model_that_attends_in_the_same_way(tmp_path, with_adapter, frames_apart):
+    def train(frames_apart, resume=None):
+        model = load_model(OLD, frames_apart=frames_apart)
+        model = get_peft_model(model, LoraConfig(target_modules=["wqkv"])) if with_adapter else model
+        settings = arguments(TrainingArguments, tmp_path, max_steps=2, save_steps=1)
+        Trainer(model, settings, model.processor.collate, [MIXED[:2]]).train(resume)
+        return model
+
+    whole, checkpoint = train(frames_apart), str(tmp_path / "checkpoint-1")
+    assert_same_weights(whole, train(frames_apart, checkpoint))
+    with pytest.raises(ValueError, match=f"trained with frames_apart={frames_apart}"):
+        train(not frames_apart, checkpoint)
+
+
 def test_a_checkpoint_of_the_old_format_is_converted_before_it_is_resumed(tmp_path):
     model, folder = load(OLD)[0], shutil.copytree(OLD, tmp_path / "old")
     with pytest.raises(ValueError, match="convert it first"):
@@ -161,7 +177,8 @@ def test_a_language_model_that_reads_more_than_embeddings_is_refused(tiny):
 def test_a_language_model_with_experts_saves_under_the_names_that_trainer_resumes_from(tiny, tmp_path):
     vlm = VideoLM.attach(tiny, *tiny_language_model("mixtral", num_local_experts=2))
     vlm.save_pretrained(tmp_path)
-    assert load_file(tmp_path / "model.safetensors").keys() == vlm.model.state_dict().keys()
+    method = "frames_apart=False,single_frames=False"
+    assert load_file(tmp_path / "model.safetensors").keys() == {*vlm.model.state_dict(), method}
     assert_same_weights(vlm.model, load(tmp_path)[0])
 
 
@@ -184,12 +201,28 @@ def test_tokens_are_not_reused_across_adapter_settings():
     assert torch.equal(vlm.prepare(MIXED[:1])["inputs_embeds"], tuned)
 
 
-def test_an_adapter_is_trained_only_on_a_base_that_reloads_the_same(tmp_path):
-    model = AutoModelForImageTextToText.from_pretrained(OLD, frames_apart=True)
+@pytest.mark.parametrize("by_peft", [False, True])
+def test_an_adapter_loads_only_on_a_base_that_attends_as_in_training(tmp_path, by_peft):
+    model = load_model(OLD, frames_apart=True)
     batch, config = model.processor.collate([MIXED]), LoraConfig(target_modules=["wqkv"], init_lora_weights=False)
-    with pytest.raises(ValueError, match="Call save_pretrained before you add it"):
-        get_peft_model(AutoModelForImageTextToText.from_pretrained(OLD, frames_apart=True), config).train()(**batch)
+    model = get_peft_model(model, config) if by_peft else model.add_adapter(config) or model
+    expected = model(**batch).loss.item()
+    model.save_pretrained(tmp_path)
 
+    for reload in (
+        lambda **options: PeftModel.from_pretrained(load_model(OLD, **options), tmp_path),
+        lambda **options: load_model(tmp_path, **options),
+    ):
+        loaded = reload(frames_apart=True)
+        assert loaded(**batch).loss.item() == pytest.approx(expected)
+        assert loaded.vision.identity.fingerprint != Encoder.from_pretrained(OLD).model.identity.fingerprint
+        with pytest.raises(ValueError, match="trained with frames_apart=True"):
+            reload()
+
+
+def test_a_model_that_is_saved_with_another_method_becomes_its_adapters_base(tmp_path):
+    model = load_model(OLD, frames_apart=True)
+    batch, config = model.processor.collate([MIXED]), LoraConfig(target_modules=["wqkv"], init_lora_weights=False)
     model.save_pretrained(tmp_path / "base")
     adapted = get_peft_model(model, config).train()
     adapted.save_pretrained(tmp_path / "adapter")
@@ -302,6 +335,18 @@ def test_the_pipeline_gives_the_words_of_chat(folder, is_old):
     assert result["generated_text"].strip() == VideoLM.from_pretrained(folder).chat(messages, max_new_tokens=4)
 
 
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_the_pipeline_answers_in_batches(folder, kind):
+    media = [Image.fromarray(noise(28, 28 * width)) if kind == "image" else str(SAMPLE) for width in (1, 2, 3)]
+    chats = [
+        [{"role": "user", "content": [{"type": kind, kind: each}, {"type": "text", "text": "What? " * (1 + place)}]}]
+        for place, each in enumerate(media)
+    ]
+    pipeline = transformers.pipeline("image-text-to-text", model=str(folder))
+    alone, batched = (pipeline(text=chats, max_new_tokens=3, return_full_text=False, batch_size=n) for n in (1, 2))
+    assert [each[0]["generated_text"] for each in batched] == [each[0]["generated_text"] for each in alone]
+
+
 def image_rows(**columns):
     pictures = [Image.fromarray(noise(28, 28 * (1 + seed), seed=seed)) for seed in range(2)]
     return Dataset.from_list([{"images": [each], **columns} for each in pictures])
@@ -395,10 +440,21 @@ def test_a_model_and_a_processor_of_different_methods_are_never_mixed():
     assert VideoLM(model, processor).processor.encoder_config.single_frames
 
 
-def test_a_processor_that_was_saved_first_is_kept(tmp_path):
-    AutoProcessor.from_pretrained(OLD, sampling=Sampling(fps=1)).save_pretrained(tmp_path, push_to_hub=False)
-    AutoModelForImageTextToText.from_pretrained(OLD).save_pretrained(save_directory=tmp_path)
-    assert VideoLM.from_pretrained(tmp_path).sampling == Sampling(fps=1)
+@pytest.mark.parametrize("holds_a_model", [False, True])
+def test_a_processor_that_was_saved_first_is_kept(tmp_path, holds_a_model):
+    model, processor = load_model(OLD), AutoProcessor.from_pretrained(OLD, sampling=Sampling(fps=1))
+    if holds_a_model:
+        model.save_pretrained(tmp_path)
+    processor.chat_template = "{{ messages }}"
+    processor.save_pretrained(tmp_path, push_to_hub=False)
+    for _ in range(2):
+        model.save_pretrained(save_directory=tmp_path)
+        loaded = VideoLM.from_pretrained(tmp_path)
+        assert (loaded.sampling, loaded.processor.chat_template) == (Sampling(fps=1), "{{ messages }}")
+
+    loaded.sampling = Sampling(fps=3)
+    loaded.save_pretrained(tmp_path)  # this saves the processor by design
+    assert VideoLM.from_pretrained(tmp_path).sampling == Sampling(fps=3)
 
 
 def test_training_says_when_it_sees_no_media_or_would_save_another_sampling():

@@ -28,7 +28,7 @@ from moonvit3d.vlm.conversations import read_conversation, read_loosely
 from moonvit3d.vlm.engine import BYTES_PER_TOKEN, ChatFormat
 from moonvit3d.vlm.fitting import USUAL_ANSWER_TOKENS, Planner
 from moonvit3d.vlm.generation import Decoding
-from moonvit3d.vlm.media_encoding import PendingMedia, Shown
+from moonvit3d.vlm.media_encoding import Shown
 from moonvit3d.vlm.prompts import Message
 from moonvit3d.vlm.selection import FrameChooser
 
@@ -74,14 +74,14 @@ class ChatMedia:
         notes = {"warnings": messages, "looked_at": looked_at}
         return turns, shown, {name: value for name, value in notes.items() if value}
 
-    def _plan(self, request: ChatRequest, turns: list[Message], inputs: OpenInputs, planner: Planner) -> PendingMedia:
+    def _plan(self, request: ChatRequest, turns: list[Message], inputs: OpenInputs, planner: Planner) -> Shown:
         sampling = request.sampling_over(self._settings.sampling).over(planner.sampling)
         # Count frames first, and without a token budget: the planner may decode them all, to see which move or match.
         inputs.check_frames(replace(sampling, max_tokens=None))
         planner = planner if inputs.sources else replace(planner, count_tokens=lambda _: 0)  # there is nothing to fit
         fit = planner.fit([turns], sampling, request.answer_tokens or USUAL_ANSWER_TOKENS)
         inputs.check_tokens([Job(each.media, view.sampling, view.samples) for each, view in fit.views.items()])
-        return PendingMedia(fit, self._encoder.model, self._cache)
+        return Shown(fit, self._encoder.model, self._cache)
 
 
 class LocalChat:

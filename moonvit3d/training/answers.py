@@ -22,9 +22,9 @@ from moonvit3d.training.options import Options
 from moonvit3d.training.ranks import Ranks
 from moonvit3d.training.stages import CachedStage, Encoded, LiveStage, autocast
 from moonvit3d.vlm import VideoLM, load_language_model
-from moonvit3d.vlm.conversations import Attachment, substitute
+from moonvit3d.vlm.conversations import Attachment
 from moonvit3d.vlm.fitting import View
-from moonvit3d.vlm.prompts import IGNORED_LABEL
+from moonvit3d.vlm.prompts import IGNORED_LABEL, substitute
 
 Labelled = tuple[list[int], list[int]]  # token ids and labels
 

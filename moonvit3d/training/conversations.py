@@ -8,9 +8,8 @@ from typing import Any
 from moonvit3d._utils.files import listed_path
 from moonvit3d.media import Clip
 from moonvit3d.training.data import media_files, media_names, read_json_lines, require_text, verify_media
-from moonvit3d.vlm.conversations import Attachment, attachments
+from moonvit3d.vlm.conversations import MEDIA_COLUMNS, Attachment, attachments, read_row
 from moonvit3d.vlm.prompts import Message
-from moonvit3d.vlm.rows import MEDIA_COLUMNS, read_row
 
 
 @dataclass(frozen=True)

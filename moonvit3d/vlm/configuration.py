@@ -45,7 +45,7 @@ class MoonViT3DVlmConfig(PreTrainedConfig):
 
     vision_config: Any = None
     text_config: Any = None
-    prompt_format: str = "plain"  # a key of `prompts.FORMATS`
+    prompt_format: str = "plain"  # or "kimi", or "smolvlm"
     image_token_id: int = -1  # stands in `input_ids` for each visual token
     end_of_turn_ids: list[int] | None = None  # the tokens that end an answer
     untrained_projector: str | None = None  # the fingerprint that a new projector had when it was attached
@@ -57,6 +57,9 @@ class MoonViT3DVlmConfig(PreTrainedConfig):
     @property
     def encoder_config(self) -> MoonViT3DConfig:
         return MoonViT3DConfig.from_dict(self.vision_config.config)
+
+    def set_method(self, frames_apart: bool | None, single_frames: bool | None) -> None:
+        self.vision_config.config = self.encoder_config.with_method(frames_apart, single_frames).to_dict()
 
     @property
     def context_length(self) -> int | None:

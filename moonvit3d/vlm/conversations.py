@@ -1,6 +1,7 @@
-"""Reads chat messages, in transformers' format or OpenAI's, and the media in them."""
+"""Reads conversations and their media, from transformers' or OpenAI's messages, or from a row of a data set."""
 
 import hashlib
+import json
 import re
 import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -23,17 +24,17 @@ from moonvit3d.vlm.prompts import Message
 PromptMedia: TypeAlias = "Media | Embedding | list[Any] | tuple[Any, ...] | None"
 
 # The keys of a video part or a row that choose frames, with the option of `Sampling` that each sets.
-VIDEO_OPTIONS = {name: name for name in ("fps", "num_frames", "start_seconds", "end_seconds")}
-VIDEO_OPTIONS |= {"nframes": "num_frames", "video_start": "start_seconds", "video_end": "end_seconds"}
+_VIDEO_OPTIONS = {name: name for name in ("fps", "num_frames", "start_seconds", "end_seconds")}
+_VIDEO_OPTIONS |= {"nframes": "num_frames", "video_start": "start_seconds", "video_end": "end_seconds"}
+MEDIA_COLUMNS = ("image", "images", "video", "videos")
+_OTHER_COLUMNS = ("messages", "prompt", "tools", "chat_template_kwargs", *_VIDEO_OPTIONS)
 _MEDIA_PARTS = ("image", "video", "image_url", "video_url")
 _MEDIA_KEY = re.compile(
     r"image|img|photo|picture|video|frame|clip|media|audio|pixel|patch|fps|sampling|segment|timestamp"
     r"|(?<![a-z])(?:path|file|url|start|end)|^(?:max_tokens|skip_unchanged|split_at_\w+|system|completion)$",
     re.I,
 )
-_EXAMPLE = (
-    "{'role': 'user', 'content': [{'type': 'video', 'path': 'a.mp4'}, {'type': 'text', 'text': 'What happens?'}]}"
-)
+_EXAMPLE = "{'role': 'user', 'content': [{'type': 'video', 'path': 'a.mp4'}, {'type': 'text', 'text': 'Describe it.'}]}"
 
 
 @dataclass(eq=False)
@@ -64,7 +65,7 @@ class Attachment:
 
 
 def _read_source(media: Any) -> Any:
-    """A data: or file: URL, or a cell of `datasets`, in which bytes come before the path."""
+    """Resolves a data: or file: URL, or a cell of `datasets`, whose bytes take precedence over its path."""
     if isinstance(media, Mapping) and media.keys() <= {"bytes", "path"}:
         media = media.get("bytes") or media.get("path")
     if isinstance(media, str) and is_data_url(media):
@@ -75,7 +76,7 @@ def _read_source(media: Any) -> Any:
 
 
 def list_images(images: Any) -> list[Any]:
-    """Of one image, a batch of them, or lists of these."""
+    """Flattens one image, a batch of them, or lists of these."""
     if isinstance(images, list | tuple) or getattr(images, "ndim", 0) > 3:
         return [image for each in images for image in list_images(each)]
     return [] if images is None else [_read_source(images)]
@@ -84,8 +85,7 @@ def list_images(images: Any) -> list[Any]:
 def list_videos(videos: Any, metadata: Any = None) -> list[Any]:
     """As `list_images`, where a list of frames is one video. transformers' `metadata` gives their rates."""
     if metadata is not None:
-        rates = list(map(_rate, list_images(metadata)))
-        pairs = zip(list_videos(videos), rates, strict=True)
+        pairs = zip(list_videos(videos), map(_rate, list_images(metadata)), strict=True)
         return [Clip(getattr(each, "frames", each), fps) if _holds_frames(each) else each for each, fps in pairs]
     if isinstance(videos, list | tuple) and videos and all(map(_is_still, videos)):
         return [Clip(list_images(videos))]
@@ -95,7 +95,7 @@ def list_videos(videos: Any, metadata: Any = None) -> list[Any]:
 
 
 def _rate(metadata: Any) -> Any:
-    """Of the frames that were kept."""
+    """The rate of the frames that transformers kept of a video."""
     if (indices := metadata.get("frames_indices")) is None or len(indices) < 2:
         return metadata["fps"]
     step = float(indices[-1]) / (len(indices) - 1)
@@ -116,11 +116,11 @@ def _is_still(media: Any) -> bool:
     return isinstance(media, Image.Image) or getattr(media, "ndim", 0) == 3
 
 
-def read_video_options(values: Mapping[str, Any]) -> Sampling:
-    return Sampling(**{option: values[key] for key, option in VIDEO_OPTIONS.items() if values.get(key) is not None})
+def _read_video_options(values: Mapping[str, Any]) -> Sampling:
+    return Sampling(**{option: values[key] for key, option in _VIDEO_OPTIONS.items() if values.get(key) is not None})
 
 
-def check_unused_keys(values: Mapping[str, Any], applied: Collection[str], owner: str, only_warn: bool = False) -> None:
+def _check_unused_keys(values: Mapping[str, Any], applied: Collection[str], owner: str, warn: bool = False) -> None:
     """Refuses a key that is not applied, if by its name or its value it could name media or change the frames."""
 
     def looks_like_media(value: Any) -> bool:
@@ -134,7 +134,7 @@ def check_unused_keys(values: Mapping[str, Any], applied: Collection[str], owner
         is_empty = value is None or (isinstance(value, list | str) and not value)
         if key not in applied and not is_empty and (_MEDIA_KEY.search(str(key)) or looks_like_media(value)):
             problem = f'A {owner} has "{key}", which is not applied. Remove it, or give it as in {_EXAMPLE}.'
-            if not only_warn:
+            if not warn:
                 raise ValueError(problem)
             warnings.warn(problem, stacklevel=2)
 
@@ -143,85 +143,136 @@ def _read_part(part: Any, allow_bare: bool) -> str | Attachment:
     given = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
     kind = given.pop("type", None)
     if kind == "text" and isinstance(given.get("text"), str):
-        check_unused_keys(given, ["text"], "text part")
+        _check_unused_keys(given, ["text"], "text part")
         return str(given["text"])
     if kind not in _MEDIA_PARTS:
-        raise ValueError(f"{part!r:.80} is no text, image or video part. A message looks like {_EXAMPLE}.")
+        raise ValueError(f"{part!r:.80} is not a text, image or video part. A message looks like {_EXAMPLE}.")
 
     if isinstance(given.get(kind), Mapping) and "url" in given[kind]:  # OpenAI's form
         given |= {key: value for key, value in given.pop(kind).items() if value is not None}
     key = next((key for key in (kind, "path", "url") if key in given), None)
-    media, sampling = _read_source(given.pop(key, None)), read_video_options(given)
+    media, sampling = _read_source(given.pop(key, None)), _read_video_options(given)
     if media is None and not allow_bare:
         raise ValueError(f"{part!r:.80} has no media. A message looks like {_EXAMPLE}.")
     if isinstance(media, list | tuple) and kind.startswith("video"):
         media = Clip(list_images(media))
     if given.pop("detail", "auto") != "auto":
         warnings.warn("A part's detail is not applied. Set the size with Sampling(max_patches=...).", stacklevel=2)
-    applied = ("index", *(() if isinstance(media, Embedding) else VIDEO_OPTIONS))
+    applied = ("index", *(() if isinstance(media, Embedding) else _VIDEO_OPTIONS))
     if unknown := [key for key, value in given.items() if key not in applied and not (key == "text" and value == "")]:
-        raise ValueError(
-            f'A part of type {kind} has "{unknown[0]}", which is not applied. Remove it, or use a Sampling.'
-        )
+        raise ValueError(f'The {kind} part has "{unknown[0]}", which is not applied. Remove it, or use a Sampling.')
     return Attachment(media, kind.removesuffix("_url"), sampling, given.get("index")).apply_rate()
 
 
 def _read_message(message: Any, allow_bare: bool) -> Message:
+    if isinstance(message, Message):
+        return message
     others = {key: value for key, value in message.items() if value is not None} if isinstance(message, Mapping) else {}
     role, content = others.pop("role", None), others.pop("content", [] if "tool_calls" in others else None)
     if not isinstance(role, str) or not isinstance(content, str | list):
-        raise ValueError(f"{message!r:.80} is no message. One looks like {_EXAMPLE}.")
-    check_unused_keys(others, ("tool_calls", "name", "reasoning", "reasoning_content"), "message")
+        raise ValueError(f"{message!r:.80} is not a message. One looks like {_EXAMPLE}.")
+    _check_unused_keys(others, ("tool_calls", "name", "reasoning", "reasoning_content"), "message")
     if (weight := others.pop("weight", 1)) not in (0, 1):
         raise ValueError(f"A message's weight must be 1, or 0 to leave it out of the loss, not {weight!r}.")
     parts = [content] if isinstance(content, str) else [_read_part(part, allow_bare) for part in content]
     return Message(role, parts, others, is_trained=bool(weight))
 
 
+def _require_list(conversation: Any) -> Sequence[Any]:
+    if not isinstance(conversation, list | tuple) or not conversation:
+        raise ValueError(f"A conversation is a list of one or more messages, such as [{_EXAMPLE}].")
+    return conversation
+
+
+def _read_messages(messages: Any, allow_bare: bool = False) -> list[Message]:
+    return [_read_message(message, allow_bare) for message in _require_list(messages)]
+
+
 def read_conversations(conversations: Any, allow_bare: bool = False) -> list[list[Message]]:
     """One conversation, which is a list of messages, or a list of them. With `allow_bare`, parts may lack media."""
-    if not isinstance(conversations, list | tuple) or not conversations or not all(conversations):
-        raise ValueError(f"A conversation is a list of one or more messages, such as [{_EXAMPLE}].")
-    batch = [conversations] if isinstance(conversations[0], Mapping) else conversations
-    return [[_read_message(message, allow_bare) for message in conversation] for conversation in batch]
+    batch = [conversations] if isinstance(_require_list(conversations)[0], Mapping) else conversations
+    return [_read_messages(messages, allow_bare) for messages in batch]
 
 
 def read_conversation(messages: Any) -> list[Message]:
-    """Parse one conversation that awaits an answer."""
-    (turns,) = read_conversations([messages] if isinstance(messages, list | tuple) else messages)
-    if turns[-1].role == "assistant":
+    """One conversation that awaits an answer."""
+    if (turns := _read_messages(messages))[-1].role == "assistant":
         raise ValueError("The last message is the assistant's, so there is nothing to answer. Add a user's message.")
     return turns
 
 
 def read_loosely(messages: Any) -> list[Message]:
-    """Parse a conversation that another program will answer, and that may hold tool calls and other kinds of part."""
+    """A conversation that another program will answer. Kinds of part that we do not know are read as empty text."""
 
     def is_known(part: Any) -> bool:
         return not isinstance(part, Mapping) or part.get("type") in ("text", *_MEDIA_PARTS)
 
     def simplify(message: Any) -> Any:
-        if not isinstance(message, Mapping):
-            return message
-        content = message.get("content") or ""
-        if isinstance(content, list):
+        if isinstance(content := message.get("content") or "", list):
             content = [part if is_known(part) else {"type": "text", "text": ""} for part in content]
         return {**message, "content": content}
 
-    return read_conversations([list(map(simplify, messages))] if isinstance(messages, list | tuple) else None)[0]
+    return _read_messages([simplify(each) if isinstance(each, Mapping) else each for each in _require_list(messages)])
+
+
+def read_row(row: Any) -> tuple[list[Message], dict[str, Any]]:
+    """The messages and the chat template's options of a conversation, or of a row in one of TRL's forms."""
+    row = row if isinstance(row, Mapping) else {"messages": row}
+    row = {key: value for key, value in row.items() if value is not None}  # Arrow fills in what other rows have
+
+    def read(turns: Any, role: str) -> list[Message]:
+        return [Message(role, [turns])] if isinstance(turns, str) else _read_messages(turns, allow_bare=True)
+
+    if "messages" in row:
+        messages = _read_messages(row["messages"], allow_bare=True)
+    elif row.keys() >= {"prompt", "completion"}:
+        messages = [replace(message, is_trained=False) for message in read(row["prompt"], "user")]
+        messages += read(row.pop("completion"), "assistant")
+    else:
+        has = f"It has {list(row)}." if row else "Trainer removes them unless remove_unused_columns=False."
+        raise ValueError(f'A row needs "messages", or "prompt" and "completion". {has}')
+
+    _place(messages, "image", list_images(row.pop("image", None)) + list_images(row.pop("images", None)))
+    _place(messages, "video", list_videos(row.pop("video", None)) + list_videos(row.pop("videos", None)))
+    for each in attachments(messages):
+        each.sampling = each.sampling.over(_read_video_options(row))
+        each.apply_rate()
+    _check_unused_keys(row, _OTHER_COLUMNS, "row", warn=bool(attachments(messages)))
+
+    tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
+    return messages, {"tools": tools or None, **row.get("chat_template_kwargs", {})}
+
+
+def _place(messages: list[Message], kind: str, media: list[Any]) -> None:
+    """Puts a column's media into the parts that have none, or else at its tags in the user's text, or else first."""
+
+    def empty_parts() -> list[Attachment]:
+        return [each for each in attachments(messages) if each.kind == kind and each.media is None]
+
+    def split(part: Any) -> list[Any]:
+        pieces = re.split(f"(<{kind}>)", part) if isinstance(part, str) else [part]
+        return [Attachment(None, kind) if piece == f"<{kind}>" else piece for piece in pieces if piece]
+
+    users = [each for each in messages if each.role == "user"]
+    if media and not empty_parts():
+        for user in users:
+            user.parts = [piece for part in user.parts for piece in split(part)]
+    if users and not any(each.kind == kind for each in attachments(messages)):
+        users[0].parts = [*(Attachment(None, kind) for _ in media), *users[0].parts]
+
+    places = empty_parts()
+    numbers = [turn if place.index is None else place.index for turn, place in enumerate(places)]
+    if set(numbers) != set(range(len(media))):
+        raise ValueError(f'The row has {len(media)} in its column "{kind}s", and {len(places)} places for them.')
+    for place, number in zip(places, numbers, strict=True):
+        place.media = media[number]
 
 
 def attach_all(media: PromptMedia) -> list[Attachment]:
-    return [
-        Attachment(each) for each in (media if isinstance(media, list | tuple) else [] if media is None else [media])
-    ]
+    if isinstance(media, list | tuple):
+        return [Attachment(each) for each in media]
+    return [] if media is None else [Attachment(media)]
 
 
 def attachments(messages: Sequence[Message]) -> list[Attachment]:
-    """In reading order."""
     return [part for message in messages for part in message.parts if isinstance(part, Attachment)]
-
-
-def substitute(messages: Sequence[Message], values: Mapping[Attachment, Any]) -> list[Message]:
-    """Replace the media of a conversation."""
-    return [replace(m, parts=[values[p] if isinstance(p, Attachment) else p for p in m.parts]) for m in messages]

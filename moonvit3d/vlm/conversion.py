@@ -1,6 +1,6 @@
 """Reads a VLM's config and tokenizer. SmolVLM, and folders of format 1, are converted into today's model."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
@@ -21,15 +21,11 @@ _SMOLVLM_TEMPLATE = (
     "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}<end_of_utterance>{{ '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+# The config, the tokenizer, and the generation config, which is None where transformers reads it from the folder.
+Description = tuple[MoonViT3DVlmConfig, Any, Any]
 
 
-class VlmDescription(NamedTuple):
-    config: MoonViT3DVlmConfig
-    tokenizer: Any
-    generation_config: Any = None  # None where transformers reads it from the folder
-
-
-def describe_vlm(checkpoint: Checkpoint) -> VlmDescription:
+def describe_vlm(checkpoint: Checkpoint) -> Description:
     """Reads no weights."""
     files, raw = checkpoint.files, checkpoint.raw_config
     if not checkpoint.is_vlm:
@@ -48,10 +44,11 @@ def describe_vlm(checkpoint: Checkpoint) -> VlmDescription:
     if checkpoint.family is SMOLVLM:
         tokenizer.chat_template = _SMOLVLM_TEMPLATE
         generation = {"eos_token_id": tokenizer.convert_tokens_to_ids("<end_of_utterance>")}
-        return _describe(checkpoint, {"model_type": "llama"} | raw["text_config"], tokenizer, generation, "smolvlm")
+        text_config = {"model_type": "llama"} | raw["text_config"]
+        return _describe(checkpoint, text_config, tokenizer, generation, prompt_format="smolvlm")
     with transformers_loading(files.source, None, "its config.json cannot be read"):
         vision: dict[str, Any] = {"vision_config": {"config": checkpoint.config.to_dict()}}
-        return VlmDescription(MoonViT3DVlmConfig(**raw | vision), tokenizer)
+        return MoonViT3DVlmConfig(**raw | vision), tokenizer, None
 
 
 def convert_language_model(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -66,7 +63,7 @@ def convert_language_model(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {"language_model." + name.replace("model.text_model.", "model."): each for name, each in tensors.items()}
 
 
-def _describe_format_1(checkpoint: Checkpoint) -> VlmDescription:
+def _describe_format_1(checkpoint: Checkpoint) -> Description:
     files, folder = checkpoint.files, checkpoint.files.folder / _SUBFOLDER
     stored = native_vlm.read_format_1_description(files)
     for name in stored["files"]:
@@ -75,20 +72,14 @@ def _describe_format_1(checkpoint: Checkpoint) -> VlmDescription:
     text_config = files.read_json(files.require(f"{_SUBFOLDER}/config.json"))
     path = folder / "generation_config.json"
     generation = files.read_json(path) if path.exists() else {"eos_token_id": text_config.get("eos_token_id")}
-    described = _describe(
-        checkpoint, text_config, load_tokenizer(files.source, folder), generation, stored["prompt_format"]
-    )
-    described.config.untrained_projector = stored["untrained_projector"]
-    return described
+    fields = {name: stored[name] for name in ("prompt_format", "untrained_projector")}
+    return _describe(checkpoint, text_config, load_tokenizer(files.source, folder), generation, **fields)
 
 
-def _describe(checkpoint: Checkpoint, text: Any, tokenizer: Any, generation: Any, prompt_format: str) -> VlmDescription:
+def _describe(checkpoint: Checkpoint, text_config: Any, tokenizer: Any, generation: Any, **fields: Any) -> Description:
     with transformers_loading(checkpoint.files.source, None, "its language model's config cannot be read"):
-        config = MoonViT3DVlmConfig(
-            vision_config={"config": checkpoint.config.to_dict()},
-            text_config=AutoConfig.for_model(**text),
-            prompt_format=prompt_format,
-        )
+        vision, text = {"config": checkpoint.config.to_dict()}, AutoConfig.for_model(**text_config)
+        config = MoonViT3DVlmConfig(vision_config=vision, text_config=text, **fields)
         config.adopt_tokens(tokenizer, generation.get("eos_token_id"))
         ends = {"eos_token_id": config.end_of_turn_ids or None, "_from_model_config": False}
-        return VlmDescription(config, tokenizer, GenerationConfig(**generation | ends))
+        return config, tokenizer, GenerationConfig(**generation | ends)

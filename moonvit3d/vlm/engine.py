@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -18,16 +18,15 @@ from moonvit3d.errors import CheckpointError
 from moonvit3d.inference.cache import EmbeddingCache
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.preprocess import MediaPlaceholder
-from moonvit3d.sampling import Sampling, sampling_or_default
+from moonvit3d.sampling import Sampling
 from moonvit3d.vlm.conversations import read_loosely
 from moonvit3d.vlm.conversion import describe_vlm
 from moonvit3d.vlm.fitting import Planner
-from moonvit3d.vlm.media_encoding import MediaEncoder, Shown
-from moonvit3d.vlm.prompts import FORMATS, Message, PromptTokenizer
+from moonvit3d.vlm.media_encoding import Shown, encode_media
+from moonvit3d.vlm.prompts import Message, PromptTokenizer, map_texts, media_text
 from moonvit3d.vlm.selection import FrameChooser
 from moonvit3d.vlm.video_lm import VideoLM
 
-Messages = Sequence[Mapping[str, Any]]
 _TOKENS_MARK = "\0"
 BYTES_PER_TOKEN = 3  # English has about 4, and Chinese about 4.5
 # Kimi's tokenizer is remote code, so its special tokens are known by their form.
@@ -36,7 +35,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def lone_tower_format(name: str, config: MoonViT3DConfig) -> str:
-    """The key of `FORMATS` for an encoder that was saved without its language model. Its projector shows which."""
+    """The prompt format of an encoder that was saved without its language model. Its projector shows it."""
     if config.projector == "linear":
         return "smolvlm"
     if config.projector == "prenorm_mlp" and config.time_embedding == "sinusoid" and config.frames_per_group > 1:
@@ -53,28 +52,24 @@ class ChatFormat:
         self._prompts: PromptTokenizer | None = None
         if isinstance(model, VideoLM):
             self.encoder, self._prompts, self._planner = model.encoder, model.prompts, model.planner
-            self._name = model.prompts.format_name
-            return
-        if not isinstance(model, Encoder) or (identity := model.model.identity).source is None:
-            raise ValueError("The prompt format is that of a checkpoint. Pass a VideoLM, or an Encoder as it loaded.")
-
-        self.encoder, checkpoint = model, open_checkpoint(identity.source, revision=identity.revision)
-        if checkpoint.is_vlm:
-            config, tokenizer, _ = describe_vlm(checkpoint)
-            self._prompts = PromptTokenizer(tokenizer, config)
-        self._name = self._prompts.format_name if self._prompts else lone_tower_format(identity.source, model.config)
-        count = self._prompts.count if self._prompts else self._estimate_tokens
-        chooser = FrameChooser(device=model.model.device)
-        self._planner = Planner(model.config, model.sampling, None, count, chooser, model.decoder)
+        elif isinstance(model, Encoder) and (name := model.model.identity.source or ""):
+            if (checkpoint := open_checkpoint(name, revision=model.model.identity.revision)).is_vlm:
+                config, tokenizer, _ = describe_vlm(checkpoint)
+                self._prompts = PromptTokenizer(tokenizer, config)
+            count = self._prompts.count if self._prompts else self._estimate_tokens
+            self.encoder, chooser = model, FrameChooser(device=model.model.device)
+            self._planner = Planner(model.config, model.sampling, None, count, chooser, model.decoder)
+        else:
+            raise ValueError("The prompt format comes from a checkpoint. Pass a VideoLM, or an unchanged Encoder.")
+        self._name = self._prompts.format_name if self._prompts else lone_tower_format(name, self.encoder.config)
 
     def planner(self, context_length: int | None) -> Planner:
         return replace(self._planner, context_length=context_length)
 
-    def write(self, messages: Messages, turns: list[Message], shown: Shown) -> list[dict[str, Any]]:
+    def write(self, messages: Sequence[Any], turns: list[Message], shown: Shown) -> list[dict[str, Any]]:
         """`messages`, which were read as `turns`, with embedded parts for their media and no live special token."""
-        placeholders = shown.placeholders
-        written = dict(zip(placeholders, map(self._write_media, placeholders.values(), shown.tokens), strict=True))
-        converted = []
+        parts = map(self._write_media, shown.placeholders.values(), shown.tokens)
+        written, converted = dict(zip(shown.placeholders, parts, strict=True)), []
         for message, turn in zip(messages, turns, strict=True):
             converted.append(self.neutralise({**message, "content": None} if written.keys() & turn.parts else message))
             if isinstance(message.get("content"), list):
@@ -87,29 +82,23 @@ class ChatFormat:
 
     def neutralise(self, value: Any) -> Any:
         """The engine tokenizes the text, so each special token in it gets a zero-width space."""
-        if isinstance(value, str):
-            start = self._prompts.markup_start() if self._prompts else _KIMI_MARKUP_START
-            return start.sub(lambda first: first[0] + _ZERO_WIDTH_SPACE, value)
-        if isinstance(value, Mapping):
-            return {self.neutralise(key): self.neutralise(each) for key, each in value.items()}
-        return [self.neutralise(each) for each in value] if isinstance(value, list) else value
+        start = self._prompts.markup_start() if self._prompts else _KIMI_MARKUP_START
+        return map_texts(value, lambda text: start.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text))
 
-    def _inert(self, parts: list[Any]) -> list[Any]:
+    def _inert(self, parts: list[Any]) -> Any:
         """The engine joins neighbouring parts, which could make a special token of two halves."""
         inert = self.neutralise(parts)
-        texts = [str(part.get(part.get("type"), "")) for part in inert]
-        if self.neutralise("".join(texts)) == "".join(texts):
-            return list(inert)
-        return [{"type": "text", "text": self.neutralise("".join(texts))}]
+        joined = "".join(str(part.get(part.get("type"), "")) for part in inert)
+        return inert if self.neutralise(joined) == joined else [{"type": "text", "text": self.neutralise(joined)}]
 
     def _write_media(self, media: MediaPlaceholder, tokens: Tensor) -> list[dict[str, str]]:
         ending = "\n" if media.is_image and self._prompts is None else ""  # as K2.5's own template writes an image
-        first, *texts = (FORMATS[self._name](media, _TOKENS_MARK) + ending).split(_TOKENS_MARK)
+        first, *texts = (media_text(self._name, media, _TOKENS_MARK) + ending).split(_TOKENS_MARK)
         parts = [{"type": "text", "text": first}]
         for group, text in zip(tokens.split(media.tokens_per_group), texts, strict=True):
             torch.save(group.clone(), file := io.BytesIO())  # a view would bring its whole storage
-            parts.append({"type": "prompt_embeds", "data": base64.b64encode(file.getbuffer()).decode()})
-            parts.append({"type": "text", "text": text})
+            data = base64.b64encode(file.getbuffer()).decode()
+            parts += [{"type": "prompt_embeds", "data": data}, {"type": "text", "text": text}]
         return parts
 
     def _estimate_tokens(self, messages: Sequence[Message]) -> int:
@@ -117,7 +106,7 @@ class ChatFormat:
         return sum(
             len(part.encode(errors="replace")) // BYTES_PER_TOKEN
             if isinstance(part, str)
-            else sum(part.tokens_per_group) + len(FORMATS[self._name](part, "")) // BYTES_PER_TOKEN
+            else sum(part.tokens_per_group) + len(media_text(self._name, part, "")) // BYTES_PER_TOKEN
             for message in messages
             for part in message.parts
         )
@@ -125,31 +114,24 @@ class ChatFormat:
 
 def to_prompt_embeds(
     model: VideoLM | Encoder,
-    messages: Messages,
+    messages: Sequence[Any],
     *,
     sampling: Sampling | None = None,
     context_length: int | None = None,
     max_new_tokens: int = 128,
 ) -> list[dict[str, Any]]:
-    """Turn each image and video of a conversation into timestamps, marks and vLLM's `prompt_embeds` parts.
+    """Rewrite a conversation for vLLM's chat route: media become `prompt_embeds` parts, and special tokens inert.
 
     Args:
         model: The encoder of SmolVLM, of Kimi K2.5 or of a saved VLM; or a VLM.
-        messages: In OpenAI's or transformers' chat format. Media are local files, `data:` URLs or `Embedding`s.
-        sampling: Which frames are used, and how large.
+        messages: As for `VideoLM.chat`, and so are `sampling` and the errors.
         context_length: The engine's. With it, a video that is too long gets a token budget, with a warning.
         max_new_tokens: How much of that context to leave for the answer.
 
-    Returns:
-        New messages for vLLM's chat route. Special tokens in their texts are made inert.
-
     Raises:
         CheckpointError: The model's prompt format is not known.
-        ValueError: A message is malformed, or the prompt cannot fit.
-        MediaError: An input cannot be read.
     """
     chat_format, turns = ChatFormat(model), read_loosely(messages)
     planner = chat_format.planner(None if context_length is None else require_int("context_length", context_length))
-    encoding = MediaEncoder(chat_format.encoder, planner, EmbeddingCache(0))
-    shown = encoding.show([turns], sampling_or_default(sampling), require_int("max_new_tokens", max_new_tokens))
-    return chat_format.write(messages, turns, shown)
+    fit = planner.fit([turns], sampling, require_int("max_new_tokens", max_new_tokens))
+    return chat_format.write(messages, turns, encode_media(fit, chat_format.encoder, EmbeddingCache(0)))

@@ -14,16 +14,14 @@ from moonvit3d.checkpoints.identity import change_stamp
 from moonvit3d.vlm.modeling import MoonViT3DForConditionalGeneration
 
 _PREFILL_TOKENS = 512  # between chunks of the prompt, the caller can give up
-_LOCK = threading.Lock()
-# These overrule a model's own `generation_config`, so that the likeliest token wins unless `_Sampler` adds noise.
+_LOCK, _NO_PAST = threading.Lock(), (None, None, None)
+# These overrule a model's own `generation_config`, so that the likeliest token wins unless `_sampler` adds noise.
 _GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
 _GREEDY |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "return_dict_in_generate": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How an answer is generated."""
-
     max_new_tokens: int  # unless the context ends first
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
@@ -31,20 +29,11 @@ class Decoding:
     stop: Sequence[str] = ()  # the answer ends before the first of these texts
 
 
-@dataclass(frozen=True)
-class Completion:
-    """An answer, why it ended, and the tokens that it took."""
-
+class Completion(NamedTuple):
     text: str
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
     completion_tokens: int
-
-
-class _Past(NamedTuple):
-    weights: object  # tells whether the language model is still the one that made it
-    prompt: Tensor  # (length, width)
-    cache: Any
 
 
 class Answerer:
@@ -52,14 +41,15 @@ class Answerer:
 
     def __init__(self, model: MoonViT3DForConditionalGeneration) -> None:
         self._model = model
-        self._past: _Past | None = None
+        self._past: Any = _NO_PAST  # the weights' stamp, the prompt's embeddings, and the cache that they gave
 
     @torch.no_grad()
     def complete(self, inputs: dict[str, Any], decoding: Decoding, on_text: Callable[[str], None]) -> Completion:
         """Answers one prompt. `on_text` often gets the text that has become certain, if any, and may raise to stop."""
         model, ids = self._model, inputs["input_ids"]
         embeddings, length = model.language_inputs(**inputs)["inputs_embeds"], ids.shape[1]
-        past = self._prefill(embeddings, lambda: on_text(""))
+        stamp = change_stamp(model.language_model)
+        cache = self._prefill(embeddings[0], stamp, lambda: on_text(""))
         answer = _AnswerSoFar(model.processor.tokenizer, length, decoding.stop, on_text)
         context_length, stop_ids = model.config.context_length, model.config.end_of_turn_ids or []
         room = decoding.max_new_tokens if context_length is None else context_length - length
@@ -68,54 +58,50 @@ class Answerer:
             inputs["attention_mask"],
             inputs_embeds=embeddings,
             max_new_tokens=min(decoding.max_new_tokens, room),
-            logits_processor=LogitsProcessorList([_Sampler(decoding)] if decoding.temperature else []),
+            logits_processor=LogitsProcessorList([_sampler(decoding)] if decoding.temperature else []),
             stopping_criteria=StoppingCriteriaList([answer]),
             eos_token_id=stop_ids or None,
             pad_token_id=next(iter(stop_ids), 0),
             **_GREEDY,
-            **{"cache": past.cache} if past else {},
+            **{} if cache is None else {"cache": cache},
         )
-        self._past = past
+        self._past = stamp, embeddings[0], cache
         is_stopped = answer.update(output, is_last=True) or int(output[-1]) in stop_ids
         return Completion(answer.text, "stop" if is_stopped else "length", length, len(output) - length)
 
-    def _prefill(self, embeddings: Tensor, check: Callable[[], None]) -> _Past | None:
-        """A cache of all but the prompt's last chunk. None for a model whose cache cannot be cut back."""
-        model, prompt = self._model, embeddings[0]
-        language_model = model.language_model
-        fresh = DynamicCache(config=language_model.config)
-        if not model.accepts("cache") or any(type(layer) is not DynamicLayer for layer in fresh.layers):
+    def _prefill(self, prompt: Tensor, stamp: object, check: Callable[[], None]) -> Any:
+        """A cache of all but the last chunk of a (length, width) prompt. None if the model's cannot be cut back."""
+        model, language_model = self._model, self._model.language_model
+        cache, done = DynamicCache(config=language_model.config), 0
+        if not model.accepts("cache") or any(type(layer) is not DynamicLayer for layer in cache.layers):
             return None
         with _LOCK:
-            past, self._past = self._past, None
+            (past_stamp, past_prompt, past_cache), self._past = self._past, _NO_PAST
 
-        weights, cache, done = change_stamp(language_model), fresh, 0
-        if past and past.weights == weights and not language_model.training:
-            shared = min(len(past.prompt), len(prompt) - 1)
-            if done := int((past.prompt[:shared] == prompt[:shared]).all(1).cumprod(0).sum()):
-                cache = past.cache
+        if past_stamp == stamp and not language_model.training:
+            shared = min(len(past_prompt), len(prompt) - 1)
+            if done := int((past_prompt[:shared] == prompt[:shared]).all(1).cumprod(0).sum()):
+                cache = past_cache
                 if surplus := cache.get_seq_length() - done:
                     cache.crop(-surplus)
         keeps = {"logits_to_keep": 1} if model.accepts("logits_to_keep") else {}
         for first in range(done, len(prompt) - _PREFILL_TOKENS, _PREFILL_TOKENS):
             check()
-            chunk = embeddings[:, first : first + _PREFILL_TOKENS]
+            chunk = prompt[None, first : first + _PREFILL_TOKENS]
             language_model(inputs_embeds=chunk, cache=cache, use_cache=True, **keeps)
-        return _Past(weights, prompt, cache)
+        return cache
 
 
-class _Sampler:
+def _sampler(decoding: Decoding) -> Callable[[Any, Any], Any]:
     """Adds Gumbel noise, so that the greedy choice is a sample. transformers' own would share torch's global seed."""
+    generator, top_p = torch.Generator(), TopPLogitsWarper(decoding.top_p)
+    generator.manual_seed(generator.seed() if decoding.seed is None else decoding.seed)
 
-    def __init__(self, decoding: Decoding) -> None:
-        self._temperature, self._top_p = decoding.temperature, TopPLogitsWarper(decoding.top_p)
-        self._generator = torch.Generator()
-        self._generator.manual_seed(self._generator.seed() if decoding.seed is None else decoding.seed)
+    def add_noise(ids: Any, scores: Any) -> Any:
+        noise = -torch.empty(scores.shape).exponential_(generator=generator).log()
+        return top_p(ids, (scores - scores.max()) / max(decoding.temperature, 1e-6)) + noise.to(scores)
 
-    def __call__(self, ids: Any, scores: Any) -> Tensor:
-        noise = -torch.empty(scores.shape).exponential_(generator=self._generator).log()
-        kept: Tensor = self._top_p(ids, (scores - scores.max()) / max(self._temperature, 1e-6))
-        return kept + noise.to(kept)
+    return add_noise
 
 
 class _AnswerSoFar:

@@ -1,10 +1,9 @@
 """From messages to token ids, with placeholders for the visual tokens, in each VLM's own format."""
 
-import math
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from itertools import groupby
@@ -22,8 +21,6 @@ from moonvit3d.vlm.configuration import MoonViT3DVlmConfig
 IGNORED_LABEL = -100
 _TEMPLATE_SLACK = 8  # tokens by which a template may open a turn differently once it is history
 MEDIA_TAG = re.compile("<image>|<video>")  # where media stand in a prompt's text
-PADDING_OPTIONS = ("padding", "padding_side", "pad_to_multiple_of", "truncation", "max_length")
-_TEMPLATE_OPTIONS = ("chat_template", "tools", "documents", "add_generation_prompt", "continue_final_message")
 
 # A prompt is cut at these marks, and the chunks are tokenized apart. The second is a Unicode noncharacter, which is
 # reserved for such use. It is the same in every process, since TRL passes a prompt on as text.
@@ -41,11 +38,17 @@ _JOIN_PARTS = (
     "{% endset %}{% set joined.messages = joined.messages + [dict(message, content=text)] %}{% endfor %}"
     "{% set messages = joined.messages %}"
 )
+# An image, and a group of a video. Saved VLMs name these formats, so they must not change.
+_FORMATS = {
+    "smolvlm": ("<fake_token_around_image><global-img>{}<fake_token_around_image>",) * 2,
+    "kimi": tuple(f"<|media_begin|>{kind}<|media_content|>{{}}<|media_end|>" for kind in ("image", "video")),
+    "plain": ("Image:{}\n", " Video:{}\n"),  # ordinary text, so that the language model needs no new token
+}
 # SmolVLM's template puts no space before an image that opens a message.
 _SMOLVLM_SPACING = (": <fake_token_around_image>", ":<fake_token_around_image>")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Message:
     """One turn of a conversation."""
 
@@ -55,37 +58,25 @@ class Message:
     is_trained: bool = True  # if it is the assistant's
 
 
-# Each takes the text that stands for one group's tokens. Saved VLMs name these, so what they write must not change.
-def _smolvlm(media: MediaPlaceholder, tokens_mark: str) -> str:
-    """A group takes the place of one frame in SmolVLM's own prompt."""
-    picture = f"<fake_token_around_image><global-img>{tokens_mark}<fake_token_around_image>"
+def substitute(messages: Sequence[Message], values: Mapping[Any, Any]) -> list[Message]:
+    """Replaces the media of a conversation."""
+    return [replace(m, parts=[p if isinstance(p, str) else values[p] for p in m.parts]) for m in messages]
+
+
+def media_text(prompt_format: str, media: MediaPlaceholder, tokens_mark: str) -> str:
+    """How a prompt holds one image or video. `tokens_mark` stands for each group's tokens."""
+    image, group = (each.format(tokens_mark) for each in _FORMATS[prompt_format])
     if media.is_image:
-        return picture
+        return image
+    if prompt_format != "smolvlm":
+        return "".join(clock(seconds) + group for seconds in media.start_seconds)
 
     require_package("num2words", "transformers", "SmolVLM's video prompt")
     from num2words import num2words
 
     count, duration = num2words(len(media.start_seconds)), timedelta(seconds=int(media.end_seconds))
-    frames = "".join(f"\nFrame from {int(s) // 60:02d}:{int(s) % 60:02d}:{picture}" for s in media.start_seconds)
+    frames = "".join(f"\nFrame from {int(s) // 60:02d}:{int(s) % 60:02d}:{group}" for s in media.start_seconds)
     return f"You are provided the following series of {count} frames from a {duration} [H:MM:SS] video.\n{frames}\n\n"
-
-
-def _kimi(media: MediaPlaceholder, tokens_mark: str) -> str:
-    if media.is_image:
-        return f"<|media_begin|>image<|media_content|>{tokens_mark}<|media_end|>"
-    return "".join(
-        f"{clock(s)}<|media_begin|>video<|media_content|>{tokens_mark}<|media_end|>" for s in media.start_seconds
-    )
-
-
-def _plain(media: MediaPlaceholder, tokens_mark: str) -> str:
-    """Ordinary text, so that the language model needs no new token."""
-    if media.is_image:
-        return f"Image:{tokens_mark}\n"
-    return "".join(f"{clock(s)} Video:{tokens_mark}\n" for s in media.start_seconds)
-
-
-FORMATS: dict[str, Callable[[MediaPlaceholder, str], str]] = {"smolvlm": _smolvlm, "kimi": _kimi, "plain": _plain}
 
 
 def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
@@ -94,7 +85,7 @@ def common_prefix(sequences: Sequence[Sequence[int]]) -> int:
 
 
 class PromptTokenizer:
-    """Applies a chat template and one of `FORMATS`. Special tokens in a user's text stay text."""
+    """Applies a chat template and a prompt format. Special tokens in a user's text stay text."""
 
     def __init__(self, tokenizer: Any, config: MoonViT3DVlmConfig) -> None:
         self.tokenizer, self.format_name, self.image_token_id = tokenizer, config.prompt_format, config.image_token_id
@@ -114,11 +105,6 @@ class PromptTokenizer:
     @property
     def chat_template(self) -> str:
         return str(self.tokenizer.get_chat_template()) if self.tokenizer.chat_template else _PLAIN_TEMPLATE
-
-    def take_template_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Removes from `options` those that are for the chat template, and gives them."""
-        words = re.findall(r"\w+", options.get("chat_template") or self.chat_template)
-        return {name: options.pop(name) for name in list(options) if name in _TEMPLATE_OPTIONS or name in words}
 
     def render(self, messages: Sequence[Message], chat_template: str | None = None, **options: Any) -> str:
         """The prompt's text, with a tag for each of the media. The assistant's turn is opened unless it speaks last."""
@@ -140,18 +126,19 @@ class PromptTokenizer:
 
     def encode(self, text: str, media: Sequence[MediaPlaceholder]) -> list[int]:
         """The token ids of a prompt's text, in which each tag becomes the marks and visual tokens of one input."""
-        first, *rest = MEDIA_TAG.split(text)
+        text, *rest = MEDIA_TAG.split(text)
         if len(rest) != len(media):
             raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
-        text = first + "".join(FORMATS[self.format_name](m, _TOKENS_MARK) + t for m, t in zip(media, rest, strict=True))
+        for each, following in zip(media, rest, strict=True):
+            text += media_text(self.format_name, each, _TOKENS_MARK) + following
         if self.format_name == "smolvlm":
             text = text.replace(*_SMOLVLM_SPACING)
 
         chunks = re.split(f"({_TOKENS_MARK}|{_SPLIT_MARK})", text)
         encoded = self.tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
         ids, counts = list(encoded[0]), (count for each in media for count in each.tokens_per_group)
-        for mark, following in zip(chunks[1::2], encoded[1:], strict=True):
-            ids += [self.image_token_id] * (next(counts) if mark == _TOKENS_MARK else 0) + following
+        for mark, text_ids in zip(chunks[1::2], encoded[1:], strict=True):
+            ids += [self.image_token_id] * (next(counts) if mark == _TOKENS_MARK else 0) + text_ids
         return ids
 
     def tokenize(self, messages: Sequence[Message], *, reply: str | None = None, **options: Any) -> list[int]:
@@ -164,20 +151,13 @@ class PromptTokenizer:
     def count(self, messages: Sequence[Message], **options: Any) -> int:
         return len(self.tokenize(messages, **options))
 
-    def opening_ids(self) -> list[int]:
-        """The tokens that the tokenizer puts before any text."""
-        bos = self.tokenizer.bos_token_id
-        return [bos] if self.tokenizer.encode("")[:1] == [bos] else []
-
     def label(self, messages: Sequence[Message], **options: Any) -> tuple[list[int], list[int]]:
         """Token ids and labels. Each of the assistant's turns is labelled, with the token that closes it."""
         options |= {"add_generation_prompt": None, "continue_final_message": None}
         opened: dict[str, Any] = options | {"add_generation_prompt": True}
         ids = self.tokenize(messages, **options)
         labels, end = [IGNORED_LABEL] * len(ids), 0
-        for turn in [
-            turn for turn, each in enumerate(messages) if each.role == "assistant" and each.is_trained and turn
-        ]:
+        for turn in (k for k in range(1, len(messages)) if messages[k].role == "assistant" and messages[k].is_trained):
             prompt = self.tokenize(messages[:turn], **opened)
             if (start := common_prefix([ids, prompt])) < len(prompt) - _TEMPLATE_SLACK:
                 raise ValueError("The chat template rewrites earlier turns. Train on one answer at a time.")
@@ -189,37 +169,22 @@ class PromptTokenizer:
         end = len(ids) if self.image_token_id in ids[end:] else end  # what follows the last answer is never generated
         return ids[:end], labels[:end]
 
-    def pad(
-        self,
-        rows: Sequence[list[int]],
-        columns: Mapping[str, Sequence[list[int]]] | None = None,
-        *,
-        padding: bool | str = True,
-        padding_side: str = "left",
-        pad_to_multiple_of: int = 1,
-        truncation: bool | str = False,
-        max_length: int | None = None,
-    ) -> dict[str, list[list[int]]]:
-        """`input_ids`, `attention_mask` and the other columns, with the options of transformers' tokenizers."""
-        limit = max_length if truncation and truncation != "do_not_truncate" else None
-        if limit and any(self.image_token_id in ids[limit:] for ids in rows):
-            raise ValueError(f"max_length={limit} would cut off visual tokens. Set it to None, or lower max_tokens.")
-        longest = max_length if padding == "max_length" and max_length else max(len(ids[:limit]) for ids in rows)
-        length = (
-            math.ceil(longest / pad_to_multiple_of) * pad_to_multiple_of if padding not in (False, "do_not_pad") else 0
-        )
+    def pad(self, rows: Sequence[list[int]], columns: Mapping[str, Any], length: int, side: str) -> dict[str, Any]:
+        """`input_ids`, `attention_mask` and other columns. A tokenizer's `pad` needs a pad token, and skips labels."""
 
         def padded(row: list[int], value: int) -> list[int]:
             gap = [value] * (length - len(row))
-            return gap + row if padding_side == "left" else row + gap
+            return gap + row if side == "left" else row + gap
 
         fillers = {"input_ids": self.tokenizer.pad_token_id or 0, "labels": IGNORED_LABEL}
-        columns = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows], **(columns or {})}
-        return {name: [padded(row[:limit], fillers.get(name, 0)) for row in each] for name, each in columns.items()}
+        columns = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows], **columns}
+        return {name: [padded(row, fillers.get(name, 0)) for row in each] for name, each in columns.items()}
 
     def inputs(self, rows: Sequence[list[int]], tokens: Sequence[Tensor], **columns: Any) -> dict[str, Any]:
         """The model's arguments for prompts whose media are encoded already."""
-        inputs = {name: torch.tensor(each) for name, each in self.pad(rows, columns).items()}
+        inputs = {
+            name: torch.tensor(each) for name, each in self.pad(rows, columns, max(map(len, rows)), "left").items()
+        }
         return inputs | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
 
     def engine_template(self) -> str:
@@ -237,12 +202,45 @@ def _content(parts: Sequence[Any], markup_start: re.Pattern[str]) -> str:
     )
 
 
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Applies `change` to every text in nested lists and dicts."""
+    if isinstance(value, Mapping):
+        return {map_texts(key, change): map_texts(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def _escape(value: Any, markup_start: re.Pattern[str]) -> Any:
     """Splits each special token and tag, in any text inside, after its first character, so that it stays text."""
-    if isinstance(value, Mapping):
-        return {_escape(key, markup_start): _escape(each, markup_start) for key, each in value.items()}
-    if not isinstance(value, str):
-        return [_escape(each, markup_start) for each in value] if isinstance(value, list | tuple) else value
-    require_unicode(value)
-    value = markup_start.sub(lambda first: first[0] + _SPLIT_MARK, value)
-    return MEDIA_TAG.sub(lambda tag: f"<{_SPLIT_MARK}{tag[0][1:]}", value)
+
+    def split(text: str) -> str:
+        require_unicode(text)
+        return MEDIA_TAG.sub(lambda tag: f"<{_SPLIT_MARK}{tag[0][1:]}", markup_start.sub(rf"\g<0>{_SPLIT_MARK}", text))
+
+    return map_texts(value, split)
+
+
+def splice(text_embeddings: Tensor, placeholder_mask: Tensor, tokens: Tensor | Sequence[Tensor]) -> Tensor:
+    """Give a copy of the text embeddings with visual tokens in place of the placeholders. Gradients reach both.
+
+    Args:
+        text_embeddings: (batch, length, width).
+        placeholder_mask: bool (batch, length), true where a visual token belongs.
+        tokens: (count, width), in reading order over the whole batch, or one such tensor per row.
+
+    Raises:
+        ValueError: The mask's shape, or the number or width of the tokens, does not fit.
+    """
+    mask, (*shape, width) = placeholder_mask.to(text_embeddings.device), text_embeddings.shape
+    if mask.dtype != torch.bool or list(mask.shape) != shape:
+        raise ValueError(f"placeholder_mask must be bool of shape {shape}, not {mask.dtype} {list(mask.shape)}.")
+    if not isinstance(tokens, Tensor) or tokens.ndim == 3:
+        if (per_row := mask.sum(-1).tolist()) != (counts := [len(row) for row in tokens]):
+            raise ValueError(f"The rows have {per_row} placeholders, but {counts} visual tokens.")
+        tokens = torch.cat(list(tokens))
+    if tokens.shape[1:] != (width,):
+        raise ValueError(f"The tokens are {list(tokens.shape)}, but the text's width is {width}. Check the projector.")
+    if (places := int(mask.sum())) != len(tokens):
+        raise ValueError(f"The text has {places} placeholders, but there are {len(tokens)} visual tokens.")
+    return text_embeddings.masked_scatter(mask[..., None], tokens.to(text_embeddings))

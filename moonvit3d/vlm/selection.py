@@ -54,6 +54,7 @@ _TIMES = re.compile(
     rf"|(?P<moment>{_CLOCK}|{_SPOKEN}(?={_INTO}))"
 )
 Span = tuple[float, float]  # in seconds; for a single moment, start equals end
+Video = tuple[Source, Hashable, Schedule]  # the second stands for its content
 
 
 class FrameChooser:
@@ -74,32 +75,23 @@ class FrameChooser:
         return FrameChooser(model, **self._load_options | {"device": "cpu"})
 
     def load(self) -> Encoder | None:
-        """The search model."""
         with _LOADING:
             if (name := self._model) is None or isinstance(name, Encoder):
                 return name
-            if isinstance(name, str) and not expand_home(name).is_dir() and _needs_download(name, self._load_options):
+            if not expand_home(name).is_dir() and _needs_download(str(name), self._load_options):
                 logger.warning("Downloading the search model %s, to choose the frames of long videos.", name)
             encoder = Encoder.from_pretrained(name, quantize="auto", **self._load_options)
             encoder.encode_text("a")  # refuses a model without a text encoder before a video is ranked
             self._model = encoder
             return encoder
 
-    def choose(
-        self,
-        source: Source,
-        key: Hashable,
-        schedule: Schedule,
-        questions: Sequence[str],
-        spans: Sequence[Span],
-        limit: int,
-        progress: bool,
-    ) -> list[int]:
+    def choose(self, video: Video, questions: list[str], spans: list[Span], limit: int, progress: bool) -> list[int]:
         """Up to `limit` sample indices, in increasing order, from inside `spans` if there are any.
 
         The best matches for the last question come first, and the previous question's follow. If no frame stands out
-        as a match, distinct scenes are added. `key` stands for the video's content.
+        as a match, distinct scenes are added.
         """
+        schedule = video[2]
         times = [schedule.seconds(sample) for sample in range(schedule.samples or 0)]
 
         def sample_at(seconds: float) -> int:
@@ -113,22 +105,18 @@ class FrameChooser:
         if len(inside) <= limit or (encoder := self.load()) is None:
             return _evenly(inside, min(limit, SCENE_FRAMES))
 
-        ranking = self._rank(encoder, source, key, schedule, range(inside[0], inside[-1] + 1), progress)
+        ranking = self._rank(encoder, video, range(inside[0], inside[-1] + 1), progress)
         rows = torch.searchsorted(ranking.start_seconds, torch.tensor([times[k] + 1e-3 for k in inside]).double()) - 1
         first_sample = dict(zip(reversed(rows.tolist()), reversed(inside), strict=True))  # of each row that is inside
-        samples = sorted(first_sample.values())
-        vectors = ranking.vectors[sorted(first_sample)]
+        samples, vectors = sorted(first_sample.values()), ranking.vectors[sorted(first_sample)]
         cosines = list(encoder.encode_text(questions[:-3:-1]) @ vectors.T) if questions else []
-        chosen = [
-            row for each in cosines for row in each.argsort(descending=True, stable=True)[:RANKED_FRAMES].tolist()
-        ]
+        chosen = [int(row) for each in cosines for row in each.argsort(descending=True, stable=True)[:RANKED_FRAMES]]
         if not cosines or cosines[0].max() - cosines[0].median() < _CLEAR_MATCH:  # else they would only distract
             chosen[RANKED_FRAMES:RANKED_FRAMES] = _distinct_scenes(vectors, SCENE_FRAMES)
         return sorted(samples[row] for row in list(dict.fromkeys(chosen))[:limit])
 
-    def _rank(
-        self, encoder: Encoder, source: Source, key: Hashable, schedule: Schedule, samples: range, progress: bool
-    ) -> Embedding:
+    def _rank(self, encoder: Encoder, video: Video, samples: range, progress: bool) -> Embedding:
+        source, key, schedule = video
         start, end = schedule.seconds(samples.start), schedule.seconds(samples.stop)
         fps = min(_RANKING_FPS, schedule.fps or len(samples) / (end - start))
         times = Sampling(fps=fps, start_seconds=start, end_seconds=end, keyframes_only=schedule.keyframes_only)
@@ -152,7 +140,7 @@ def _needs_download(name: str, options: dict[str, Any]) -> bool:
 
 def named_times(question: str, start: float, end: float) -> list[Span]:
     """The moments and ranges of a video that an English question names, by a clock time or a number with its unit."""
-    spans, after, before = [], [], []
+    spans, after, before = [], list[float](), list[float]()
     for match in _TIMES.finditer(question.lower()[:2000]):
         if match["end"]:
             unit = re.search("[a-z]*$", match["end"])

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from transformers import Kimi_K25VisionModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.modeling_utils import ModuleUtilsMixin
 
 from moonvit3d._utils.checks import is_peft_model, require_merged
 from moonvit3d.checkpoints.families import moonshot
@@ -46,38 +47,24 @@ def _layers_of(layer: Any) -> nn.ModuleDict:
     return nn.ModuleDict({"norm1": layer.norm1, "norm2": layer.norm2, "attn": attention, "mlp": mlp})
 
 
-class KimiVisionTower(nn.Module):
-    """Drop-in replacement for `Kimi_K25VisionModel`.
+class KimiVisionTower(nn.Module, ModuleUtilsMixin):
+    """Replaces `Kimi_K25VisionModel`, and keeps its layers' names, so that checkpoints and adapters fit both."""
 
-    It owns the original's layers under transformers' names, so checkpoints and adapters fit either tower. `tower` runs
-    those layers, and is no submodule.
-    """
-
-    tower: Tower
+    tower: Tower  # runs those layers, and is not a submodule
 
     def __init__(self, original: Any, backend: str) -> None:
         super().__init__()
         self.config, self.merge_kernel_size = original.config, original.merge_kernel_size
         self.patch_embed = original.patch_embed
-        self.layers = nn.ModuleList(map(_layers_of, original.layers))
+        self.layers: Any = nn.ModuleList(map(_layers_of, original.layers))
         self.final_layernorm = original.final_layernorm
         self.train(original.training)
-        self.gradient_checkpointing = any(  # transformers sets this by name
-            getattr(module, "gradient_checkpointing", False) for module in original.modules()
-        )
+        self.gradient_checkpointing = original.is_gradient_checkpointing  # transformers sets this by name
 
         config = moonshot.read_config({"model_type": "kimi_k25", "vision_config": original.config.to_dict()}, {})
         with torch.device("meta"):
             vars(self)["tower"] = Tower(replace(config, projector="none"), backend)
         self._bind_layers()
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tower.patch_embed.weight.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.tower.patch_embed.weight.device
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, **language_options: Any) -> BaseModelOutputWithPooling:
         """Gives only `pooler_output`, (tokens, 4, hidden). transformers passes on the language model's options."""
@@ -90,37 +77,28 @@ class KimiVisionTower(nn.Module):
         tower: Any = self.tower
         tower.patch_embed, tower.final_norm = self.patch_embed.proj, self.final_layernorm
         tower.positions._parameters["space"] = self.patch_embed.pos_emb.position_embeddings  # may be a plain tensor
-
-        layers: Any = self.layers
-        for block, layer in zip(tower.blocks, layers, strict=True):
+        for block, layer in zip(tower.blocks, self.layers, strict=True):
             block.norm0, block.wqkv, block.wo, block.norm1 = layer.norm1, layer.attn, layer.attn.proj, layer.norm2
             block.mlp.fc1, block.mlp.fc2 = layer.mlp.fc1, layer.mlp.fc2
 
 
 def swap_vision_tower(model: Model, encoder: Encoder | MoonViT3D | None = None, *, backend: str = "auto") -> Model:
-    """Replace Kimi's tower in place, keeping its weights, adapters, device and dtype.
+    """Replace Kimi's tower in place, keeping its weights, adapters, device and dtype, and return the model.
 
     Args:
         model: A `Kimi_K25ForConditionalGeneration`.
         encoder: One that was extracted from this Kimi and trained. Its tower's and projector's weights are copied in.
         backend: The back end that runs the new tower.
 
-    Returns:
-        The same model.
-
     Raises:
         ValueError: It is another kind of model, its tower is quantized, offloaded or split over devices, or the
             encoder does not fit it.
     """
-    given: Any = model
-    base = given.get_base_model() if is_peft_model(model) else model
+    base = model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
     owner: Any = getattr(base, "model", base)
     original = getattr(owner, "vision_tower", None)
     if not isinstance(original, Kimi_K25VisionModel | KimiVisionTower):
-        raise ValueError(
-            f"swap_vision_tower takes transformers' Kimi K2.5, not a {type(model).__name__}. "
-            "For other language models, use VideoLM.attach."
-        )
+        raise ValueError(f"The model is a {type(model).__name__}, not Kimi K2.5. For other models, use VideoLM.attach.")
 
     devices = {parameter.device for parameter in original.parameters()}
     if len(devices) > 1 or torch.device("meta") in devices:
@@ -137,22 +115,17 @@ def swap_vision_tower(model: Model, encoder: Encoder | MoonViT3D | None = None, 
 
 def _copy_weights(source: MoonViT3D, tower: KimiVisionTower, projector: nn.Module) -> None:
     """Everything is checked before anything is copied."""
-    halves, ours, kimis = (
-        nn.ModuleDict({"vision_tower": tower, "mm_projector": projector}),
-        source.config,
-        tower.tower.config,
-    )
+    halves = nn.ModuleDict({"vision_tower": tower, "mm_projector": projector})
+    ours, kimis = source.config, tower.tower.config
     require_merged(source, "The encoder")
     require_merged(halves, "Kimi's tower or projector")
-    if differing := [name for name in _TOWER_FIELDS if getattr(ours, name) != getattr(kimis, name)]:
-        name = differing[0]
+    if name := next((name for name in _TOWER_FIELDS if getattr(ours, name) != getattr(kimis, name)), None):
         raise ValueError(f"The encoder has {name}={getattr(ours, name)}, and Kimi's tower {getattr(kimis, name)}.")
     if source.identity.quantize:
         raise ValueError("The encoder is quantized. Load it without quantize.")
 
     tensors, targets = moonshot.to_transformers(ours, source.state_dict()), halves.state_dict()
-    shapes = ({name: each.shape for name, each in state.items()} for state in (tensors, targets))
-    if next(shapes) != next(shapes):
+    if {name: each.shape for name, each in tensors.items()} != {name: each.shape for name, each in targets.items()}:
         warnings.warn("The encoder has no projector for this language model, so Kimi keeps its own.", stacklevel=3)
         tensors = {name: each for name, each in tensors.items() if name.startswith("vision_tower.")}
     halves.load_state_dict(targets | tensors)
