@@ -207,6 +207,11 @@ class MoonViT3DConfig:
         return cls(**{**values, "chessboard": chessboard and Chessboard(**chessboard)})
 
 
+def require_config(config: object) -> None:
+    if not isinstance(config, MoonViT3DConfig):
+        raise ValueError(f"config must be a MoonViT3DConfig, such as encoder.config, not {type(config).__name__}.")
+
+
 @dataclass(frozen=True)
 class ModelIdentity:
     """Two models are the same if their fingerprints are. `source` is None for weights that are saved nowhere."""

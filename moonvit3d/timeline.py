@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.checks import require_extra, require_number
-from moonvit3d._utils.files import StrPath, check_output_file
+from moonvit3d._utils.files import StrPath, check_png_output
 from moonvit3d.inference.embedding import Embedding
 from moonvit3d.inference.encoder import Encoder
 from moonvit3d.media import Media, can_reopen, open_media, read_frames
@@ -179,12 +179,12 @@ def plot_timeline(segments: Sequence[Segment], path: StrPath, *, video: StrPath 
     Raises:
         ImportError: The `plot` extra is not installed.
         MediaError: The video cannot be read.
-        ValueError: There are no segments, or `path` cannot be written or is the video.
+        ValueError: There are no segments, or `path` cannot be written, has another suffix or is the video.
     """
     require_extra("plot", "Plotting a timeline")
     from matplotlib.figure import Figure
 
-    check_output_file(path, inputs=[video] if video else [])
+    check_png_output(path, inputs=[video] if video else [])
     if not segments:
         raise ValueError("There are no segments to plot. Pass the result of label_timeline.")
     labels = sorted(dict.fromkeys(segment.label for segment in segments), key=lambda label: label is None)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from helpers import CHECKPOINTS, K25, SAMPLE, TINY_SIGLIP, noise, relative_error
-from moonvit3d import Clip, Encoder, Sampling, pack
+from moonvit3d import Clip, Encoder, MoonViT3D, Sampling, pack
 
 
 @pytest.mark.parametrize(
@@ -60,3 +60,12 @@ def test_a_sampling_in_the_place_of_the_grids_and_a_batch_for_pack_get_their_rem
         with pytest.raises(ValueError, match=r"Pass list\(inputs\)"):
             pack(inputs, tiny.config)
         assert len(pack(list(inputs), tiny.config, Sampling(num_frames=1, max_patches=4)).groups_per_input) == 2
+
+
+def test_a_wrong_config_and_a_packed_batch_get_their_remedies(tiny):
+    with pytest.raises(ValueError, match=r"such as encoder\.config, not Encoder"):
+        pack([SAMPLE], tiny)
+    with pytest.raises(ValueError, match="must be a MoonViT3DConfig"):
+        MoonViT3D("k2.5")
+    with pytest.raises(ValueError, match=r"model\(batch\.pixel_values, batch\.grid_thw\)"):
+        tiny.model(pack([noise(28, 28)], tiny.config))

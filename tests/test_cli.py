@@ -192,6 +192,8 @@ def test_an_input_is_never_overwritten(tmp_path, capsys):
         ([SAMPLE, "--decoder", "vlc"], "decoder"),
         ([SAMPLE, "--backend", "tpu"], "backend"),
         ([SAMPLE, "--model", MEDIA], "has no config.json"),
+        ([SAMPLE, "--model", "k2.5"], "k2.5: names an architecture"),
+        ([SAMPLE, "--dtype", "int8"], "--quantize int8"),
         ([SAMPLE, "-o", MEDIA], "folder"),
     ],
 )
@@ -208,3 +210,19 @@ def test_tokens_that_would_not_fit_are_refused_before_the_weights_load(tmp_path,
     assert (
         "--no-tokens" in run_cli(capsys, "embed", SAMPLE, "-o", tmp_path / "out", "--model", tmp_path, "--fps", 3e5)[2]
     )
+
+
+def test_a_png_is_not_written_under_another_formats_name(tmp_path, capsys):
+    for command in (
+        ("search", tmp_path, "a cat", "--sheet", tmp_path / "hits.jpg"),
+        ("timeline", SAMPLE, "a cat", "--model", TINY_SIGLIP, "--plot", tmp_path / "timeline.pdf"),
+    ):
+        status, _, err = run_cli(capsys, *command)
+        assert (status, err.count("\n"), "Name it NAME.png" in err, list(tmp_path.iterdir())) == (1, 1, True, [])
+
+
+def test_an_embeddings_suffix_may_be_in_upper_case(tmp_path, capsys):
+    saved, model = tmp_path / "SAMPLE.SAFETENSORS", ("--model", TINY_SIGLIP)
+    run_cli(capsys, "embed", SAMPLE, "-o", saved, *model)
+    status, out, _ = run_cli(capsys, "timeline", saved, "a cat", "--min-score", 0, "--json", *model)
+    assert (status, [(each["label"], each["end_seconds"]) for each in json.loads(out)]) == (0, [("a cat", 6)])

@@ -38,6 +38,10 @@ def test_an_open_clip_of_a_collection_can_be_read_twice():
             assert np.array_equal(pixels_of(source), FRAMES)
 
 
+def test_big_endian_floats():
+    assert np.array_equal(pixels_of((FRAMES / 255).astype(">f4")), FRAMES)
+
+
 def test_bfloat16_and_rounding_errors():
     assert np.abs(pixels_of((TENSOR / 255).bfloat16()) - FRAMES.astype(int)).max() <= 1
     assert pixels_of(np.full((4, 4, 3), 1.001)).min() == 255
@@ -73,6 +77,7 @@ def test_a_clip_of_a_column_of_paths_or_of_encoded_images():
         (TENSOR[None], r"batch of videos.*list\(batch\)"),
         (Clip([TENSOR]), "batch of frames"),
         (TENSOR.transpose(0, 1), "swap its first two axes"),
+        (np.zeros((3, 20, 28, 4), np.uint8), "Convert it to RGB"),
         (FRAMES[0, :, :, 0], "Convert it to RGB"),
         (pd.Series(["a.mp4", "b.mp4"]), "Series holds 2 items.*tolist"),
         (np.array(["a.mp4"]), "tolist"),

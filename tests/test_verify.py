@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from helpers import CHECKPOINTS, K25, KERNEL_DEVICE, MEDIA, needs_triton, run_cli, tiny_kimi, tiny_siglip
 from moonvit3d import architectures, verification
 from moonvit3d.checkpoints.families import moonshot
-from moonvit3d.model.backends import cpu
+from moonvit3d.model.backends import cpu, primitives
 from moonvit3d.model.backends.triton import TritonBackend
 from moonvit3d.preprocess import sizes
 
@@ -100,6 +100,13 @@ def test_it_says_that_transformers_lacks_the_model(capsys, family):
     assert status == 0, out
     assert "skipped, because transformers has no class" in out
     assert f"{CPU_KERNELS}: passed" in out
+
+
+def test_it_says_when_the_cpu_kernels_are_not_compiled(capsys, monkeypatch):
+    monkeypatch.setattr(primitives.library, "available", list)
+    monkeypatch.setattr(primitives.library, "chosen", lambda: None)
+    monkeypatch.setattr(verification, "verify", lambda *_, **__: [])
+    assert "CPU kernels: not compiled" in run_cli(capsys, "verify", K25)[1]
 
 
 def test_an_extract_comes_before_the_architecture_of_the_same_name(tmp_path, monkeypatch):

@@ -85,6 +85,13 @@ def check_output_file(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise ValueError(f"{path}: {nearest} is not a folder that can be written to. Choose another place.")
 
 
+def check_png_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """As `check_output_file`, and refuse a name that promises another format."""
+    check_output_file(path, inputs)
+    if Path(path).suffix.lower() not in ("", ".png"):
+        raise ValueError(f"{path}: the picture is written as a PNG. Name it NAME.png.")
+
+
 def _checksum(blocks: Iterable[bytes | memoryview]) -> str:
     crc = 0
     for block in blocks:

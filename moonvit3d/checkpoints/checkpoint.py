@@ -14,6 +14,7 @@ from huggingface_hub.errors import HFValidationError
 
 from moonvit3d._utils.checks import check_format_version
 from moonvit3d._utils.files import StrPath, expand_home
+from moonvit3d.architectures import is_architecture
 from moonvit3d.checkpoints.families import moonshot, native, native_vlm
 from moonvit3d.checkpoints.families.family import Family, Tensors, with_time_weight
 from moonvit3d.checkpoints.families.inflated import SIGLIP, SMOLVLM
@@ -139,6 +140,11 @@ def open_checkpoint(source: StrPath, **hub_options: Any) -> Checkpoint:
     refuse_gguf(source, [path.suffix])
     if path.exists():
         raise CheckpointError(f"{source}: is a file. Pass the folder that holds config.json and the weights.")
+    if is_architecture(source):
+        raise CheckpointError(
+            f"{source}: names an architecture, which has no weights. Pass a folder, or a hub id such as "
+            "moonshotai/Kimi-K2.5."
+        )
     if not isinstance(source, str) or source.startswith((".", "~")) or PureWindowsPath(source).anchor:
         raise CheckpointError(f"{source}: no such folder. Check the path, or pass a hub id.")
     try:

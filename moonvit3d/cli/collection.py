@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 from moonvit3d._utils.checks import require_extra
 from moonvit3d._utils.console import printable, printable_json
-from moonvit3d._utils.files import check_output_file, expand_home
+from moonvit3d._utils.files import check_output_file, check_png_output, expand_home
 from moonvit3d.cli.options import (
     SOME_FILES_FAILED,
     AsJson,
@@ -120,7 +120,7 @@ def search(
     if at is not None and like is None:
         raise BadParameter("it needs --like, the file that the moment is in", param_hint="--at")
     if sheet:
-        check_output_file(sheet, inputs=[like] if like else [])
+        check_png_output(sheet, inputs=[like] if like else [])
     if clips:
         check_output_file(clips / "001.mp4")
 
@@ -151,12 +151,8 @@ def _example(path: str, at_seconds: float | None) -> Any:
 
     if at_seconds is not None:
         return Hit(path, at_seconds, at_seconds, score=1.0)
-    if path.lower().endswith(".safetensors"):
-        from moonvit3d.inference.embedding import Embedding
-
-        return Embedding.load(path)
     if not path.lower().endswith(".npy"):
-        return path
+        return media_or_embedding(path)
     try:
         return np.load(expand_home(path))
     except (ValueError, EOFError) as error:
@@ -228,7 +224,7 @@ def timeline(
 
     if plot:
         require_extra("plot", "--plot")
-        check_output_file(plot, inputs=[video])
+        check_png_output(plot, inputs=[video])
     media = media_or_embedding(video)
     given = {name: value for name, value in (("min_score", min_score), ("smoothing", smoothing)) if value is not None}
     check_options(media, labels, sampling, **given)

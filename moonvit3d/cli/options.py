@@ -63,7 +63,7 @@ def search_model_or_none(name: str) -> str | None:
 
 
 def media_or_embedding(path: str) -> "str | moonvit3d.Embedding":
-    return moonvit3d.Embedding.load(path) if path.endswith(".safetensors") else path
+    return moonvit3d.Embedding.load(path) if path.lower().endswith(".safetensors") else path
 
 
 @dataclass(frozen=True)

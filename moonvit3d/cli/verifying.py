@@ -33,13 +33,14 @@ def verify(
     """Check a model's results on this machine.
 
     It compares our float32 reference with transformers, and then each back end and precision with that reference.
-    The exit status is 0 only if every comparison passes.
+    The exit status is 0 if no comparison fails, even if some were skipped.
 
     \b
     Example:
       moonvit3d verify moonshotai/Kimi-K2.5
     """
     from moonvit3d import verification
+    from moonvit3d.model.backends.primitives import describe_kernels
 
     results = []
     for result in verification.verify(model, file, device=device, max_patches=max_patches):
@@ -51,6 +52,7 @@ def verify(
         report = {"format_version": 1, "model": model, "max_patches": max_patches, "passed": not failed}
         print(json.dumps(report | _describe_machine() | {"results": list(map(_to_dict, results))}))
     else:
+        print(f"CPU kernels: {describe_kernels()}")
         print(f"{len(results) - failed - skipped} passed, {failed} failed, {skipped} skipped.")
     if failed:
         raise Exit(1)

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from moonvit3d._utils.atomic import atomic_file
 from moonvit3d._utils.console import printable
-from moonvit3d._utils.files import StrPath, check_output_file, expand_home
+from moonvit3d._utils.files import StrPath, check_output_file, check_png_output, expand_home
 from moonvit3d.errors import MediaError, MediaWarning
 from moonvit3d.index.hits import Hit
 from moonvit3d.media import read_frames
@@ -54,11 +54,11 @@ def draw_sheet(hits: Sequence[Hit], path: StrPath) -> None:
         path: The file to write.
 
     Raises:
-        ValueError: There are too many hits, or `path` cannot be written or is one of their files.
+        ValueError: There are too many hits, or `path` cannot be written, has another suffix or is one of their files.
     """
     if len(hits) > _MAX_HITS:
         raise ValueError(f"A sheet holds at most {_MAX_HITS} hits, not {len(hits):,}. Ask for fewer (--top).")
-    check_output_file(path, inputs=[hit.path for hit in hits])
+    check_png_output(path, inputs=[hit.path for hit in hits])
 
     columns = max(1, min(_COLUMNS, len(hits)))
     width, height = _PICTURE[0] + _GAP, _PICTURE[1] + _CAPTION_HEIGHT + _GAP

@@ -130,7 +130,7 @@ def _check_layout(name: str, array: Any, dimensions: int) -> None:
     if not hasattr(array, "dtype"):
         raise MediaError(f"This {kind} is not an image or a video. Pass its column of paths as a list: `.tolist()`.")
 
-    dtype = str(array.dtype).removeprefix("torch.")
+    dtype = getattr(array.dtype, "name", str(array.dtype)).removeprefix("torch.")  # the name has no byte order
     if len(shape) == 5:
         problem = "is a batch of videos. Pass them as separate inputs: `list(batch)`"
     elif len(shape) == 4 and dimensions == 3:
@@ -147,7 +147,7 @@ def _check_layout(name: str, array: Any, dimensions: int) -> None:
 
 
 def _remedy(shape: tuple[int, ...], dimensions: int) -> str:
-    if len(shape) == 4 and shape[0] == 3:
+    if len(shape) == 4 and shape[0] == 3 and shape[-1] not in (1, 4):  # those are three grey or RGBA frames
         return "If it is (3, T, H, W), swap its first two axes"
     if len(shape) == 3 and dimensions == 4 and 3 in (shape[0], shape[2]):
         return "Pass one image without Clip"

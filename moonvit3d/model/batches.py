@@ -28,7 +28,10 @@ def pack_clips(clips: Tensor, config: MoonViT3DConfig, sampling: Sampling | None
 
 def _check_clips(clips: Tensor, min_side: int) -> None:
     if not isinstance(clips, Tensor):
-        raise ValueError(f"A batch must be a tensor, not {type(clips).__name__}. Use moonvit3d.pack for other media.")
+        raise ValueError(
+            f"A batch must be a tensor, not {type(clips).__name__}. For other media, use batch = moonvit3d.pack(...), "
+            "and then model(batch.pixel_values, batch.grid_thw) or model.embed(batch)."
+        )
     if clips.ndim != 5 or clips.shape[2] != 3 or not clips.numel() or min(clips.shape[3:]) < min_side:
         remedy = "Packed patches need their grid_thw, and images a time axis: images[:, None]."
         if clips.ndim == 5:

@@ -90,6 +90,8 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
         is_supported = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_supported else torch.float32
     name = str(dtype).removeprefix("torch.")
+    if name == "int8":
+        raise ValueError('For int8, leave dtype unset. Pass quantize="int8", or --quantize int8 if the command has it.')
     require_choice("dtype", name, _DTYPES)
     return _DTYPES[name]
 

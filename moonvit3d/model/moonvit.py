@@ -12,7 +12,7 @@ from moonvit3d._utils.checks import require_choice
 from moonvit3d._utils.files import StrPath
 from moonvit3d.checkpoints import TextEncoderFiles, open_checkpoint, save_checkpoint
 from moonvit3d.checkpoints.identity import IdentityTracker, fingerprint
-from moonvit3d.config import ModelIdentity, MoonViT3DConfig
+from moonvit3d.config import ModelIdentity, MoonViT3DConfig, require_config
 from moonvit3d.model.backends.int8 import quantize_blocks
 from moonvit3d.model.backends.selection import BACKENDS
 from moonvit3d.model.batches import pack_clips
@@ -30,11 +30,12 @@ class MoonViT3D(nn.Module):
         backend: "auto", "cpu", "triton" or "torch".
 
     Raises:
-        ValueError: The back end is unknown.
+        ValueError: The config is of another type, or the back end is unknown.
     """
 
     def __init__(self, config: MoonViT3DConfig, *, backend: str = "auto") -> None:
         super().__init__()
+        require_config(config)
         require_choice("backend", backend, BACKENDS)
         self._config = config
         self.tower = Tower(config, backend)

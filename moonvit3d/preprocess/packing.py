@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from moonvit3d.config import MoonViT3DConfig
+from moonvit3d.config import MoonViT3DConfig, require_config
 from moonvit3d.media import Media, open_media
 from moonvit3d.preprocess.grouping import Group, read_groups
 from moonvit3d.preprocess.input_plan import plan_input
@@ -66,6 +66,7 @@ def pack(media_list: Sequence[Media], config: MoonViT3DConfig, sampling: Samplin
     Raises:
         MediaError: An input cannot be read, or is over a limit.
     """
+    require_config(config)
     if not isinstance(media_list, list | tuple):
         raise ValueError(
             f"pack takes a list of inputs, not a {type(media_list).__name__}. Pass list(inputs) for a batch of clips "
