@@ -256,6 +256,13 @@ def test_a_merge_that_cannot_be_applied_is_refused(tmp_path, capsys):
     assert "--merge needs --lm" in run_cli(capsys, *training_command(tmp_path), "--steps", 1, "--merge", 3)[2]
 
 
+def test_a_tower_learning_rate_that_is_not_applied_gets_a_warning(tmp_path, capsys):
+    with pytest.warns(UserWarning, match="--tower-learning-rate has no effect without --train tower"):
+        assert run_cli(capsys, *training_command(tmp_path), "--steps", 1, "--tower-learning-rate", 2e-5)[0] == 0
+    status, _, err = run_cli(capsys, *training_command(tmp_path), "--steps", 2)  # the default is the same rate
+    assert (status, "Resuming" in err) == (0, True)
+
+
 def test_training_leaves_another_programs_files_alone(folder, tmp_path, capsys):
     for name in ("metrics.jsonl", "checkpoint.safetensors"):
         (tmp_path / name).write_text(content := '{"step": 1, "loss": 2.5}\n')

@@ -27,7 +27,7 @@ FORMAT_VERSION = 4
 _LATER_SETTINGS = {"objective": "answers", "toggle_tokens": None, "toggle_every": None}
 _REMEDY = "Restore it, or delete it to train from the start."
 _ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
-_FIXED_OPTIONS = ("lm", "batch_size", "tower_learning_rate", "merge", "seed")
+_FIXED_OPTIONS = ("lm", "batch_size", "merge", "seed")
 _VALUES_PER_TENSOR = 251
 _BLOCKS_PER_FILE, _BLOCK_BYTES = 16, 2**18  # files up to 4 MiB are read whole
 
@@ -144,6 +144,7 @@ def identify_run(
     """
     settings = {name: getattr(options, name) for name in (*_FIXED_OPTIONS, *_LATER_SETTINGS)}
     settings |= {"train": options.trained_part, "learning_rate": options.head_learning_rate}
+    settings["tower_learning_rate"] = options.tower_rate
     settings |= {"data": _json_digest(lines), "model": fingerprint, "sampling": options.sampling.to_dict()}
     method = {"frames_apart": config.frames_apart, "single_frames": config.single_frames}
     return RunIdentity(settings, {"media": _media_digest(media), **frozen}, config.video_limits, method)

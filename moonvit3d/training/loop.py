@@ -45,6 +45,8 @@ def train(options: Options) -> bool:
     resumed = read_checkpoint(options.output / CHECKPOINT)[1] if resuming else None
     with join_torchrun(options.device) as device:
         trainer, ranks = Trainer(options, device, resumed), Ranks()
+        if ranks.rank == 0 and options.tower_learning_rate is not None and options.train != "tower":
+            warnings.warn("--tower-learning-rate has no effect without --train tower.", stacklevel=2)
         with exclusive_folder(options.output) if ranks.rank == 0 else nullcontext():
             ranks.barrier()  # nobody reads the folder before rank 0 holds it
             trainer.run()
@@ -67,7 +69,7 @@ class Trainer:
 
         # One group per parameter, in order, so that the checkpoint can name each one's state.
         parameters = self._stage.parameters
-        rates = {True: options.head_learning_rate, False: options.tower_learning_rate}
+        rates = {True: options.head_learning_rate, False: options.tower_rate}
         groups = [{"params": [p], "peak_lr": rates[name.startswith(_HEADS)]} for name, p in parameters.items()]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
         path, self._saved_step = options.output / CHECKPOINT, 0

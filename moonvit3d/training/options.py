@@ -36,7 +36,7 @@ class Options:
     ] = None
     train: Annotated[str | None, Option(help="tower, to train it too. Default: only the projector or head.")] = None
     learning_rate: Annotated[float | None, Option(help="Default: 5e-4 for the projector, 2e-4 for the head.")] = None
-    tower_learning_rate: Annotated[float, Option(help="For the tower.")] = 2e-5
+    tower_learning_rate: Annotated[float | None, Option(help="With --train tower. Default: 2e-5.")] = None
     gradient_accumulation: Annotated[int, Option(help="Answers: micro-batches of each rank's batch.")] = 1
     merge: Annotated[int, Option(help="With --lm, a token is this many patches square.")] = 2
     toggle_tokens: Annotated[int | None, Option(help="Toggle: the tokens per input of a budgeted sample.")] = None
@@ -58,7 +58,7 @@ class Options:
             require_int(_flag(name), getattr(self, name))
         require_int("--workers", self.workers, low=0)
         require_number("--learning-rate", self.head_learning_rate)
-        require_number("--tower-learning-rate", self.tower_learning_rate)
+        require_number("--tower-learning-rate", self.tower_rate)
         if self.template is not None:
             require_template(self.template)
         for objective, names in _ONLY_FOR.items():
@@ -85,3 +85,7 @@ class Options:
     @property
     def head_learning_rate(self) -> float:
         return _LEARNING_RATES[self.objective] if self.learning_rate is None else self.learning_rate
+
+    @property
+    def tower_rate(self) -> float:
+        return 2e-5 if self.tower_learning_rate is None else self.tower_learning_rate
