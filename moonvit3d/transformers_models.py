@@ -51,6 +51,10 @@ class MoonViT3DModel(PackedModel):
             self.add_module(name, child)
         self.post_init()  # type: ignore[no-untyped-call]
 
+    @property
+    def vision(self) -> MoonViT3D:  # type: ignore[override]
+        return self.network
+
     def forward(
         self,
         pixel_values: Tensor,

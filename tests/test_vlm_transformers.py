@@ -220,6 +220,30 @@ def test_an_adapter_loads_only_on_a_base_that_attends_as_in_training(tmp_path, b
             reload()
 
 
+@pytest.mark.filterwarnings("error:Found unexpected adapter keys")
+@pytest.mark.parametrize("options", [{}, {"modules_to_save": ["projector"]}, {"trainable_token_indices": [3]}])
+def test_every_save_of_an_adapter_records_the_method(tmp_path, options):
+    adapted = get_peft_model(load_model(OLD, frames_apart=True), LoraConfig(target_modules=["q_proj"], **options))
+    buffers = dict(adapted.named_buffers()).keys()
+    adapted(**adapted.processor.collate([MIXED[:2]]))
+    adapted.save_pretrained(tmp_path / "first")
+    assert dict(adapted.named_buffers()).keys() == buffers  # DDP would send a new one to the other ranks
+
+    loaded = PeftModel.from_pretrained(load_model(OLD, frames_apart=True), tmp_path / "first")
+    loaded.save_pretrained(tmp_path / "again")
+    loaded.load_state_dict(adapted.state_dict())
+    for name in ("first", "again"):
+        with pytest.raises(ValueError, match="trained with frames_apart=True"):
+            PeftModel.from_pretrained(load_model(OLD), tmp_path / name)
+
+
+def test_an_adapter_of_the_encoder_records_the_method(tmp_path):
+    joint, apart = (AutoModel.from_pretrained(TINY_SIGLIP, frames_apart=each) for each in (False, True))
+    get_peft_model(joint, LoraConfig(target_modules=["wqkv"])).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="trained with frames_apart=False"):
+        PeftModel.from_pretrained(apart, tmp_path)
+
+
 def test_a_model_that_is_saved_with_another_method_becomes_its_adapters_base(tmp_path):
     model = load_model(OLD, frames_apart=True)
     batch, config = model.processor.collate([MIXED]), LoraConfig(target_modules=["wqkv"], init_lora_weights=False)
@@ -335,12 +359,12 @@ def test_the_pipeline_gives_the_words_of_chat(folder, is_old):
     assert result["generated_text"].strip() == VideoLM.from_pretrained(folder).chat(messages, max_new_tokens=4)
 
 
-@pytest.mark.parametrize("kind", ["image", "video"])
-def test_the_pipeline_answers_in_batches(folder, kind):
-    media = [Image.fromarray(noise(28, 28 * width)) if kind == "image" else str(SAMPLE) for width in (1, 2, 3)]
+@pytest.mark.parametrize("kinds", [["image"] * 3, ["video", "video", "image"], ["image", "video"]])
+def test_the_pipeline_answers_in_batches(folder, kinds):
+    media = [Image.fromarray(noise(28, 28 * n)) if kind == "image" else str(SAMPLE) for n, kind in enumerate(kinds, 1)]
     chats = [
         [{"role": "user", "content": [{"type": kind, kind: each}, {"type": "text", "text": "What? " * (1 + place)}]}]
-        for place, each in enumerate(media)
+        for place, (kind, each) in enumerate(zip(kinds, media, strict=True))
     ]
     pipeline = transformers.pipeline("image-text-to-text", model=str(folder))
     alone, batched = (pipeline(text=chats, max_new_tokens=3, return_full_text=False, batch_size=n) for n in (1, 2))
@@ -448,13 +472,33 @@ def test_a_processor_that_was_saved_first_is_kept(tmp_path, holds_a_model):
     processor.chat_template = "{{ messages }}"
     processor.save_pretrained(tmp_path, push_to_hub=False)
     for _ in range(2):
-        model.save_pretrained(save_directory=tmp_path)
+        with pytest.warns(UserWarning, match="whose sampling differs from the model's"):
+            model.save_pretrained(save_directory=tmp_path)
         loaded = VideoLM.from_pretrained(tmp_path)
         assert (loaded.sampling, loaded.processor.chat_template) == (Sampling(fps=1), "{{ messages }}")
 
     loaded.sampling = Sampling(fps=3)
     loaded.save_pretrained(tmp_path)  # this saves the processor by design
     assert VideoLM.from_pretrained(tmp_path).sampling == Sampling(fps=3)
+
+
+def test_a_kept_processor_gets_a_warning_only_if_it_differs(folder, tmp_path, recwarn):
+    (model := load_model(OLD)).processor.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert not [each for each in recwarn if "keeps the processor" in str(each.message)]
+    with pytest.warns(UserWarning, match="whose tokenizer differs"):
+        load_model(folder).save_pretrained(tmp_path)
+
+
+def test_padding_and_truncation_are_applied_or_reported(tmp_path):
+    AutoProcessor.from_pretrained(OLD, truncation_side="left").save_pretrained(tmp_path)
+    processor = AutoProcessor.from_pretrained(tmp_path)
+    assert processor.batch_decode(processor(text="abcde", max_length=2)["input_ids"]) == ["de"]
+    with pytest.raises(ValueError, match="padding_side must be"):
+        processor(text="a", padding_side="Left")
+    inputs = processor(text=["a", "bcd"], padding_side="right", return_attention_mask=True)
+    with pytest.warns(UserWarning, match="padded on the right"):
+        load_model(OLD).generate(**inputs, max_new_tokens=1)
 
 
 def test_training_says_when_it_sees_no_media_or_would_save_another_sampling():

@@ -62,7 +62,8 @@ class ChatMedia:
         self, request: ChatRequest, read: Callable[[Any], list[Message]], context_length: int | None
     ) -> tuple[list[Message], Shown, dict[str, Any]]:
         """Gives the conversation as `read` parses it, its encoded media, and the reply's `warnings` and `looked_at`."""
-        urls, planner = request.media_urls(), replace(self.format.planner(context_length), chooser=self._chooser)
+        urls = request.media_urls()
+        planner = replace(self.format.planner, context_length=context_length, chooser=self._chooser)
         async with open_inputs(urls, self._settings, self._encoder, digests=True) as inputs:
             turns = read(request.messages_with(inputs.sources))
             work = await inputs.run(self._plan, request, turns, inputs, planner)
@@ -128,8 +129,6 @@ class LocalChat:
                 raise ValueError(f"{name} needs a server with --engine. Leave it out.")
         if (request.answer_tokens or 0) > self._token_limit:
             raise ValueError(f"max_tokens is over the limit of {self._token_limit:,}. Ask for fewer.")
-        if request.messages[-1].role == "assistant":
-            raise ValueError("The last message is the assistant's, so there is nothing to answer. Add a user's.")
         return Decoding(
             max_new_tokens=request.answer_tokens or min(_DEFAULT_ANSWER_TOKENS, self._token_limit),
             temperature=options.temperature or 0.0,

@@ -22,6 +22,10 @@ _NO_TOKEN_IDS = (
     "input holds token ids, and this server takes texts. "
     "With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
 )
+_STRAY_KEYS = (
+    "image", "images", "video", "videos", "fps", "num_frames", "nframes", "video_start", "video_end", "start_seconds",
+    "end_seconds", "min_pixels", "max_pixels", "mm_processor_kwargs", "media_io_kwargs",
+)  # fmt: skip
 
 _options: dict[str, Any] = {field.name: (field.type, field.default) for field in fields(Sampling)}
 SamplingOptions = create_model("Sampling", __config__=ConfigDict(extra="forbid", strict=True), **_options)
@@ -65,7 +69,18 @@ def _is_plain_ascii(body: bytes, start: int, end: int) -> bool:
     return not has_wide_escape and all(map(bytes.isascii, pieces))
 
 
-class Url(BaseModel):
+class _NoStrayMedia(BaseModel):
+    """Refuses the keys with which other servers take media or choose frames. Dropping one would change the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (stray := [key for key in _STRAY_KEYS if values.get(key)]):
+            raise ValueError(f"{stray[0]} is not applied. Send media as parts, and choose frames with sampling")
+        return values
+
+
+class Url(_NoStrayMedia):
     url: str = Field(description="A data: URL, or a file: URL under the server's media root.")
 
 
@@ -77,12 +92,12 @@ class TextPart(BaseModel):
     text: str
 
 
-class ImagePart(BaseModel):
+class ImagePart(_NoStrayMedia):
     type: Literal["image_url"]
     media: _UrlOrText = Field(alias="image_url")
 
 
-class VideoPart(BaseModel):
+class VideoPart(_NoStrayMedia):
     type: Literal["video_url"]
     media: _UrlOrText = Field(alias="video_url")
 
@@ -112,7 +127,7 @@ class ToolCall(BaseModel):
     function: Function
 
 
-class ChatMessage(BaseModel):
+class ChatMessage(_NoStrayMedia):
     """Other keys are dropped. Types are checked, since vLLM would load a tensor from a `reasoning` that is a list."""
 
     role: str = Field(pattern="^[a-z_]{1,32}$")
@@ -124,7 +139,7 @@ class ChatMessage(BaseModel):
     content: Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True)] | str | None = None
 
 
-class _Request(BaseModel):
+class _Request(_NoStrayMedia):
     model: str | None = Field(None, description="An engine checks it. Otherwise the server's one model answers.")
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     sampling: SamplingOptions | None = Field(None, description="Overrides the server's options.")  # type: ignore[valid-type]

@@ -85,8 +85,9 @@ def list_images(images: Any) -> list[Any]:
 def list_videos(videos: Any, metadata: Any = None) -> list[Any]:
     """As `list_images`, where a list of frames is one video. transformers' `metadata` gives their rates."""
     if metadata is not None:
-        pairs = zip(list_videos(videos), map(_rate, list_images(metadata)), strict=True)
-        return [Clip(getattr(each, "frames", each), fps) if _holds_frames(each) else each for each, fps in pairs]
+        videos = [Clip(each) if hasattr(each, "ndim") else each for each in list_videos(videos)]
+        pairs = zip(videos, map(_rate, list_images(metadata)), strict=True)
+        return [Clip(each.frames, fps) if isinstance(each, Clip) else each for each, fps in pairs]
     if isinstance(videos, list | tuple) and videos and all(map(_is_still, videos)):
         return [Clip(list_images(videos))]
     if isinstance(videos, list | tuple) or getattr(videos, "ndim", 0) > 4 or hasattr(videos, "iloc"):
@@ -102,10 +103,6 @@ def _rate(metadata: Any) -> Any:
     if not step or any(abs(float(index) - place * step) > 1 for place, index in enumerate(indices)):
         raise ValueError("frames_indices must be evenly spaced from 0. Pass the file, with video_start and video_end.")
     return metadata["fps"] / step
-
-
-def _holds_frames(video: Any) -> bool:
-    return isinstance(video, Clip) or hasattr(video, "ndim")
 
 
 def _is_still(media: Any) -> bool:

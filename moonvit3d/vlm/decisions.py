@@ -115,8 +115,7 @@ class Scorer:
     def reply_tokens(self, questions: Sequence[Question]) -> int:
         """An upper bound on the tokens of any reply."""
         texts = [text for question in questions for replies in question.replies.values() for text in replies]
-        for text in texts:
-            require_unicode(text)
+        require_unicode(" ".join(texts))
         encoded = self.prompts.tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
         return max(map(len, encoded["input_ids"])) + _SPARE_TOKENS
 

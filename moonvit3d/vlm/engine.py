@@ -23,11 +23,10 @@ from moonvit3d.vlm.conversations import read_loosely
 from moonvit3d.vlm.conversion import describe_vlm
 from moonvit3d.vlm.fitting import Planner
 from moonvit3d.vlm.media_encoding import Shown, encode_media
-from moonvit3d.vlm.prompts import Message, PromptTokenizer, map_texts, media_text
+from moonvit3d.vlm.prompts import TOKENS_MARK, Message, PromptTokenizer, map_texts, media_text
 from moonvit3d.vlm.selection import FrameChooser
 from moonvit3d.vlm.video_lm import VideoLM
 
-_TOKENS_MARK = "\0"
 BYTES_PER_TOKEN = 3  # English has about 4, and Chinese about 4.5
 # Kimi's tokenizer is remote code, so its special tokens are known by their form.
 _KIMI_MARKUP_START = re.compile(r"(?=<\|[^\s|]{1,40}\|>|</?think>|\[(?:BOS|EOS|EOT|PAD|UNK)\]).")
@@ -51,20 +50,17 @@ class ChatFormat:
     def __init__(self, model: VideoLM | Encoder) -> None:
         self._prompts: PromptTokenizer | None = None
         if isinstance(model, VideoLM):
-            self.encoder, self._prompts, self._planner = model.encoder, model.prompts, model.planner
+            self.encoder, self._prompts, self.planner = model.encoder, model.prompts, model.planner
         elif isinstance(model, Encoder) and (name := model.model.identity.source or ""):
             if (checkpoint := open_checkpoint(name, revision=model.model.identity.revision)).is_vlm:
                 config, tokenizer, _ = describe_vlm(checkpoint)
                 self._prompts = PromptTokenizer(tokenizer, config)
             count = self._prompts.count if self._prompts else self._estimate_tokens
             self.encoder, chooser = model, FrameChooser(device=model.model.device)
-            self._planner = Planner(model.config, model.sampling, None, count, chooser, model.decoder)
+            self.planner = Planner(model.config, model.sampling, None, count, chooser, model.decoder)
         else:
             raise ValueError("The prompt format comes from a checkpoint. Pass a VideoLM, or an unchanged Encoder.")
         self._name = self._prompts.format_name if self._prompts else lone_tower_format(name, self.encoder.config)
-
-    def planner(self, context_length: int | None) -> Planner:
-        return replace(self._planner, context_length=context_length)
 
     def write(self, messages: Sequence[Any], turns: list[Message], shown: Shown) -> list[dict[str, Any]]:
         """`messages`, which were read as `turns`, with embedded parts for their media and no live special token."""
@@ -93,7 +89,7 @@ class ChatFormat:
 
     def _write_media(self, media: MediaPlaceholder, tokens: Tensor) -> list[dict[str, str]]:
         ending = "\n" if media.is_image and self._prompts is None else ""  # as K2.5's own template writes an image
-        first, *texts = (media_text(self._name, media, _TOKENS_MARK) + ending).split(_TOKENS_MARK)
+        first, *texts = (media_text(self._name, media, TOKENS_MARK) + ending).split(TOKENS_MARK)
         parts = [{"type": "text", "text": first}]
         for group, text in zip(tokens.split(media.tokens_per_group), texts, strict=True):
             torch.save(group.clone(), file := io.BytesIO())  # a view would bring its whole storage
@@ -132,6 +128,7 @@ def to_prompt_embeds(
         CheckpointError: The model's prompt format is not known.
     """
     chat_format, turns = ChatFormat(model), read_loosely(messages)
-    planner = chat_format.planner(None if context_length is None else require_int("context_length", context_length))
+    length = None if context_length is None else require_int("context_length", context_length)
+    planner = replace(chat_format.planner, context_length=length)
     fit = planner.fit([turns], sampling, require_int("max_new_tokens", max_new_tokens))
     return chat_format.write(messages, turns, encode_media(fit, chat_format.encoder, EmbeddingCache(0)))

@@ -28,7 +28,7 @@ from moonvit3d.model.loading import identify, read_strictly, stored_dtype
 from moonvit3d.sampling import Sampling
 from moonvit3d.vlm.configuration import MoonViT3DTransformersConfig, MoonViT3DVlmConfig
 from moonvit3d.vlm.conversion import convert_language_model, describe_vlm
-from moonvit3d.vlm.processor import MoonViT3DVlmProcessor, copy_lone_processor
+from moonvit3d.vlm.processor import MoonViT3DVlmProcessor, keep_lone_processor
 from moonvit3d.vlm.prompts import IGNORED_LABEL, splice
 
 _TEXT_BATCHES = 4  # that training may begin with before it warns that the media are missing
@@ -40,6 +40,7 @@ class PackedModel(PreTrainedModel):
     """What our two transformers models share."""
 
     supports_gradient_checkpointing = True
+    vision: MoonViT3D
 
     def init_weights(self) -> None:
         """The submodules come with theirs."""
@@ -49,6 +50,46 @@ class PackedModel(PreTrainedModel):
             "DataParallel, which Trainer picks on several GPUs, would cut the packed patches in the wrong places. "
             "Start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
+
+    @property
+    def _method(self) -> str:
+        return f"frames_apart={self.vision.config.frames_apart},single_frames={self.vision.config.single_frames}"
+
+    def _check_method(self, names: Iterable[str]) -> set[str]:
+        """Refuses tensors that were trained with another method. Gives the names that record it."""
+        records = {name: found[0] for name in names if (found := _METHOD.search(name))}
+        if others := set(records.values()) - {self._method}:
+            raise ValueError(
+                f"These weights were trained with {min(others)}, but the model has {self._method}. "
+                "Give from_pretrained the values that they were trained with."
+            )
+        return set(records)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Records the method in the first adapted layer, since peft saves only what it finds in such layers."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, layer in self.named_modules():
+            if hasattr(type(layer), "get_base_layer") and "token_adapter" not in name:
+                holder = f"{name}.{layer.adapter_layer_names[0]}"
+                record = destination[f"{prefix}{holder}.{self._method}"] = torch.ones(1, dtype=torch.bool)
+                # FSDP looks up each key as an attribute. It is not a buffer, which DDP would expect on every rank.
+                setattr(self.get_submodule(holder), self._method, record)
+                return
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "tower.positions.space" in state_dict and not hasattr(self, "tower"):  # `Trainer` would load nothing
+            raise ValueError(
+                "This checkpoint is from release 0.3, or holds only a tower. To resume from it, convert it first: "
+                "VideoLM.from_pretrained(folder).save_pretrained(folder)."
+            )
+        for name in self._check_method(state_dict):
+            del state_dict[name]
+        super()._load_from_state_dict(state_dict, *args, **kwargs)
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        report: Any = super().load_adapter(*args, **kwargs)
+        report.unexpected_keys -= self._check_method(report.unexpected_keys)
+        return report
 
 
 class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
@@ -107,13 +148,11 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         """The arguments of `forward` as those of the language model. `visual_tokens` are media that are encoded."""
-        if single_frames is not None and (single_frames != self.vision.config.single_frames).any():
+        if single_frames is not None and (single_frames == (other := not self.vision.config.single_frames)).any():
             raise ValueError(
-                f"The processor has single_frames={bool(single_frames[0])}, and the model does not. Use "
+                f"The processor has single_frames={other}, and the model does not. Use "
                 "model.processor, or load both with the same frames_apart and single_frames."
             )
-        if torch.is_grad_enabled():
-            self._record_method_in_adapter()
         if self.training and torch.is_grad_enabled():
             self._check_batch(sampling, any(x is not None for x in (pixel_values, visual_tokens, inputs_embeds)))
         if kwargs.get("pixel_values_videos") is not None or (input_ids is None and inputs_embeds is None):
@@ -163,6 +202,8 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         names = ("pixel_values", "grid_thw", "inputs_embeds", "visual_tokens", "sampling", "single_frames")
         media = {name: kwargs.pop(name) for name in names if name in kwargs}
         kwargs.pop("labels", None)
+        if attention_mask is not None and not attention_mask[:, -1].all():
+            warnings.warn("Prompts that are padded on the right get wrong answers. Pad on the left.", stacklevel=3)
         input_ids = kwargs.pop("inputs", input_ids)
         inputs = self.language_inputs(input_ids, attention_mask, **media)
         inputs.pop("position_ids", None)
@@ -206,41 +247,6 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         super()._set_gradient_checkpointing(enable, *args, **kwargs)
         self.vision.set_grad_checkpointing(enable)
 
-    @property
-    def _method(self) -> str:
-        return f"frames_apart={self.vision.config.frames_apart},single_frames={self.vision.config.single_frames}"
-
-    def _record_method_in_adapter(self) -> None:
-        """peft saves only what is inside an adapter's own modules."""
-        layer: Any = next((each for each in self.modules() if getattr(each, "adapter_layer_names", None)), None)
-        if layer is not None:
-            getattr(layer, layer.adapter_layer_names[0]).register_buffer(self._method, torch.ones(1, dtype=torch.bool))
-
-    def _check_method(self, names: Iterable[str]) -> set[str]:
-        """Refuses tensors that were trained with another method. Gives the names that record it."""
-        records = {name: found[0] for name in names if (found := _METHOD.search(name))}
-        if others := set(records.values()) - {self._method}:
-            raise ValueError(
-                f"These weights were trained with {min(others)}, but the model has {self._method}. "
-                "Give from_pretrained the values that they were trained with."
-            )
-        return set(records)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "tower.positions.space" in state_dict:  # `Trainer` does not load strictly, and would load nothing
-            raise ValueError(
-                "This checkpoint is from release 0.3, or holds only a tower. To resume from it, convert it first: "
-                "VideoLM.from_pretrained(folder).save_pretrained(folder)."
-            )
-        self._check_method(state_dict)
-        state_dict.pop(self._method, None)
-        super()._load_from_state_dict(state_dict, *args, **kwargs)
-
-    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
-        report: Any = super().load_adapter(*args, **kwargs)
-        report.unexpected_keys -= self._check_method(report.unexpected_keys)
-        return report
-
     @classmethod
     def from_pretrained(cls, source: StrPath, /, *, config: Any = None, backend: str = "auto", **options: Any) -> Any:  # type: ignore[override]
         """Load SmolVLM or a saved VLM, strictly, with transformers' options, such as `dtype` and `device_map`.
@@ -279,7 +285,8 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         model.language_model.generation_config = model.generation_config
         model.processor = MoonViT3DVlmProcessor(model.config, tokenizer, checkpoint.sampling, **hub)
         if path := adapter.pop("_adapter_model_path", None):
-            loaded = model.load_adapter(path, options.get("adapter_name"), adapter_kwargs=hub | adapter)
+            with quiet_transformers():
+                loaded = model.load_adapter(path, options.get("adapter_name"), adapter_kwargs=hub | adapter)
             if keys := loaded.missing_keys | loaded.unexpected_keys:
                 raise CheckpointError(f"{path}: the adapter does not fit this model, for example at {min(keys)}.")
         return (model, report) if wants_report else model
@@ -317,8 +324,7 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
         if unsupported := [name for name in ("push_to_hub", "variant", "save_original_format") if options.get(name)]:
             raise ValueError(f"A moonvit3d model is not saved with the option {unsupported[0]}. Leave it out.")
         if self._hf_peft_config_loaded or not is_main_process:  # transformers saves only the adapter, or nothing
-            super().save_pretrained(save_directory, is_main_process, **options)
-            return
+            return super().save_pretrained(save_directory, is_main_process, **options)  # type: ignore[no-any-return]
         require_merged(self, "The model")
         if self.vision.identity_tracker.quantize:
             raise ValueError("A quantized model cannot be saved. Save the float model, and quantize it when loading.")
@@ -330,8 +336,10 @@ class MoonViT3DForConditionalGeneration(PackedModel, GenerationMixin):
             tensors = (options.get("state_dict") or self.state_dict()) | {self._method: torch.ones(1, dtype=torch.bool)}
             options.update(state_dict=tensors, save_original_format=False)  # `Trainer` resumes by the names in memory
             super().save_pretrained(staged, **options)
-            if (replace_processor or not copy_lone_processor(folder, staged)) and hasattr(self, "processor"):
+            if hasattr(self, "processor"):
                 self.processor.save_pretrained(staged, with_model=True)
+            if not replace_processor:
+                keep_lone_processor(folder, staged)
             widest = torch.promote_types(self.vision.dtype, self.language_model.dtype)
             entries["dtype"] = str(widest).removeprefix("torch.")
             entries["rounded_from"] = self.vision.identity_tracker.rounded_from

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, partialmethod
@@ -14,6 +15,7 @@ import torch
 from transformers import AutoProcessor, BatchFeature, ProcessorMixin
 
 from moonvit3d._utils.atomic import atomic_folder
+from moonvit3d._utils.checks import require_choice
 from moonvit3d._utils.files import StrPath, expand_home
 from moonvit3d._utils.hub import HUB_OPTIONS, hub_options, load_tokenizer
 from moonvit3d.checkpoints import CheckpointFiles, open_checkpoint, write_manifest
@@ -103,6 +105,7 @@ class MoonViT3DProcessor:
         config.set_method(*method)
         processor = MoonViT3DVlmProcessor(config, tokenizer, sampling or saved, search_model=search_model, **hub)
         vars(tokenizer).update(sides)
+        tokenizer.init_kwargs.update(sides)  # or it would not save them
         return processor
 
     def save_pretrained(self, save_directory: StrPath, *, with_model: bool = False, **options: Any) -> None:
@@ -219,12 +222,11 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
         messages, or in the columns `image`, `images`, `video` and `videos`. A row without an answer, or with media
         that would not be used, is a ValueError.
         """
-        rows, labels, packs = [], [], list[Packed]()
+        labelled, packs = [], list[Packed]()
         for messages, template in map(read_row, examples):
             messages = self._pack(messages, self.sampling, partial(self.prompts.tokenize, **template), packs)
-            ids, own = self.prompts.label(messages, **template)
-            rows.append(ids)
-            labels.append(own)
+            labelled.append(self.prompts.label(messages, **template))
+        rows, labels = [ids for ids, _ in labelled], [own for _, own in labelled]
         batch = self._batch(rows, packs, self.sampling, {"padding_side": "right"}, labels=labels)
         if self.sampling.to_dict():
             batch["sampling"] = self.sampling  # the model checks that it would save the same
@@ -260,11 +262,10 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
         self, rows: list[list[int]], packs: list[Packed], sampling: Sampling, options: dict[str, Any], **columns: Any
     ) -> BatchFeature:
         """Truncates and pads with a tokenizer's options, and joins the patches."""
-        _refuse(options, _PADDING_OPTIONS)
-        if (kind := options.get("return_tensors", "pt")) not in ("pt", None):
-            raise ValueError(f"return_tensors must be 'pt' or None, not {kind!r}.")
+        _refuse(options, (*_PADDING_OPTIONS, "return_attention_mask"))
+        require_choice("return_tensors", kind := options.get("return_tensors", "pt"), ("pt", None))
         max_length, padding = options.get("max_length"), options.get("padding")
-        if max_length and options.get("truncation") not in (None, False, "do_not_truncate"):
+        if max_length and options.get("truncation", not padding) not in (None, False, "do_not_truncate"):
             kept = slice(-max_length, None) if self.tokenizer.truncation_side == "left" else slice(max_length)
             if any(ids[kept].count(visual := self.config.image_token_id) < ids.count(visual) for ids in rows):
                 raise ValueError(f"max_length={max_length} would cut off visual tokens. Unset it, or lower max_tokens.")
@@ -272,27 +273,33 @@ class MoonViT3DVlmProcessor(MoonViT3DProcessor, ProcessorMixin):  # type: ignore
             columns = {name: [row[kept] for row in each] for name, each in columns.items()}
 
         longest = max_length if padding == "max_length" and max_length else max(map(len, rows))
-        multiple, side = options.get("pad_to_multiple_of") or 1, options.get("padding_side")
+        side = options.get("padding_side") or self.tokenizer.padding_side
+        require_choice("padding_side", side, ("left", "right"))
+        multiple = options.get("pad_to_multiple_of") or 1
         length = 0 if padding in (False, "do_not_pad") else math.ceil(longest / multiple) * multiple
-        padded = self.prompts.pad(rows, columns, length, side or self.tokenizer.padding_side)
-        features = BatchFeature(padded, tensor_type=kind)
+        features = BatchFeature(self.prompts.pad(rows, columns, length, side), tensor_type=kind)
         if packs:
             for name in ("pixel_values", "grid_thw"):
                 features[name] = torch.cat([getattr(each, name) for each in packs])
             features |= _override(sampling)
-        if any(len(each.grid_thw) > 1 or each.grid_thw[0, 0] > 1 for each in packs):  # the model must agree
-            features["single_frames"] = torch.tensor([self.encoder_config.single_frames] * len(rows))
+            # The model must agree, unless there are only images (-1). `pipeline` needs the same keys for both.
+            has_video, own = features["grid_thw"][:, 0].sum() > len(packs), self.encoder_config.single_frames
+            features["single_frames"] = torch.full([len(rows)], int(own) if has_video else -1)
         return features
 
 
-def copy_lone_processor(source: Path, destination: Path) -> bool:
-    """Copies the processor in a folder, if it was saved there on its own instead of by a model. Says if it was."""
-    if not (path := source / native_vlm.PROCESSOR_FILE).is_file() or b'"saved_alone"' not in path.read_bytes():
-        return False
+def keep_lone_processor(folder: Path, staged: Path) -> None:
+    """If a processor was saved into the folder on its own, it takes the place of the model's, which is in `staged`."""
+    if not (path := folder / native_vlm.PROCESSOR_FILE).is_file() or b'"saved_alone"' not in path.read_bytes():
+        return
+    kept, own = json.loads(path.read_bytes()), native_vlm.read_processor_settings(CheckpointFiles(staged))
+    if other := [name for name in ("sampling", "tokenizer") if name in own and own[name] != kept.get(name)]:
+        problem = f"{folder}: keeps the processor that was saved there, whose {other[0]} differs from the model's."
+        warnings.warn(f"{problem} To replace it, pass replace_processor=True.", stacklevel=3)
     for name in (path.name, *TOKENIZER_FILES):
-        if (source / name).is_file():
-            shutil.copy(source / name, destination)
-    return True
+        (staged / name).unlink(missing_ok=True)
+        if (folder / name).is_file():
+            shutil.copy(folder / name, staged)
 
 
 def _refuse(options: Mapping[str, Any], applied: Sequence[str] = ()) -> None:

@@ -24,7 +24,7 @@ MEDIA_TAG = re.compile("<image>|<video>")  # where media stand in a prompt's tex
 
 # A prompt is cut at these marks, and the chunks are tokenized apart. The second is a Unicode noncharacter, which is
 # reserved for such use. It is the same in every process, since TRL passes a prompt on as text.
-_TOKENS_MARK, _SPLIT_MARK = f"\ue000{uuid.uuid4().hex}\ue001", "\ufdd0"
+TOKENS_MARK, _SPLIT_MARK = f"\ue000{uuid.uuid4().hex}\ue001", "\ufdd0"
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token or '' if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
@@ -130,15 +130,15 @@ class PromptTokenizer:
         if len(rest) != len(media):
             raise ValueError("The chat template drops or repeats a message that holds media. Put media in user turns.")
         for each, following in zip(media, rest, strict=True):
-            text += media_text(self.format_name, each, _TOKENS_MARK) + following
+            text += media_text(self.format_name, each, TOKENS_MARK) + following
         if self.format_name == "smolvlm":
             text = text.replace(*_SMOLVLM_SPACING)
 
-        chunks = re.split(f"({_TOKENS_MARK}|{_SPLIT_MARK})", text)
+        chunks = re.split(f"({TOKENS_MARK}|{_SPLIT_MARK})", text)
         encoded = self.tokenizer(chunks[::2], add_special_tokens=False, verbose=False)["input_ids"]
         ids, counts = list(encoded[0]), (count for each in media for count in each.tokens_per_group)
         for mark, text_ids in zip(chunks[1::2], encoded[1:], strict=True):
-            ids += [self.image_token_id] * (next(counts) if mark == _TOKENS_MARK else 0) + text_ids
+            ids += [self.image_token_id] * (next(counts) if mark == TOKENS_MARK else 0) + text_ids
         return ids
 
     def tokenize(self, messages: Sequence[Message], *, reply: str | None = None, **options: Any) -> list[int]:
@@ -182,9 +182,8 @@ class PromptTokenizer:
 
     def inputs(self, rows: Sequence[list[int]], tokens: Sequence[Tensor], **columns: Any) -> dict[str, Any]:
         """The model's arguments for prompts whose media are encoded already."""
-        inputs = {
-            name: torch.tensor(each) for name, each in self.pad(rows, columns, max(map(len, rows)), "left").items()
-        }
+        padded = self.pad(rows, columns, max(map(len, rows)), "left")
+        inputs = {name: torch.tensor(each) for name, each in padded.items()}
         return inputs | ({"visual_tokens": torch.cat(list(tokens))} if tokens else {})
 
     def engine_template(self) -> str:
