@@ -2,9 +2,9 @@
 
 The long video is the clips of FOOTAGE/captions joined; for `presence`, it is clips of actions/ among still/. Questions
 are about the odd clips, which leaves the even ones for tuning. The baselines are no video, the right clip alone, and
-transformers' SmolVLM2 on 64 evenly spread frames. `waits` times the commands' default precision.
+transformers' SmolVLM2 on 64 evenly spread frames. `waits` times the commands' default precision, beside that peer.
 
-Usage: python benchmarks/answers.py FOOTAGE [int8] [float32] [baselines] [waits]    (each but the last takes 10 minutes)
+Usage: python benchmarks/answers.py FOOTAGE [int8] [float32] [baselines] [waits]    (each takes 5 to 10 minutes)
 """
 
 import copy
@@ -155,7 +155,7 @@ def baselines(vlm: VideoLM, folder: Path, scratch: Path) -> dict[str, Any]:
         chosen = peer.probabilities(f"{question}\n{listed}Answer with the letter.", "ABCDE").argmax()
         choices_right += options[chosen] == truth
     frames = {"open questions right": sum(holds(word, peer.ask(question)) for question, word, _ in asked)}
-    frames |= {"moments right": choices_right, "seconds": peer.seconds}
+    frames["moments right"] = choices_right
     peer = Peer(actions)
     yes = [peer.probabilities(f"{each}\nAnswer yes or no.", ["Yes", "No"])[0].item() for each in questions]
 
@@ -174,7 +174,8 @@ def waits(vlm: VideoLM, folder: Path, scratch: Path) -> dict[str, Any]:
     turns = [{"role": "user", "content": [{"type": "video", "video": video}, {"type": "text", "text": questions[-1]}]}]
     turns += [{"role": "assistant", "content": "A man."}, {"role": "user", "content": "What colour is it?"}]
     follow_up = seconds_of(partial(vlm.chat, turns, max_new_tokens=ANSWER_TOKENS))
-    return {"first": first, "another question": spread(others), "follow-up": follow_up}
+    ours = {"first": first, "another question": spread(others), "follow-up": follow_up}
+    return ours | {"64 frames": Peer(video).seconds}
 
 
 if __name__ == "__main__":

@@ -114,12 +114,20 @@ def test_only_the_loaders_options_change_what_a_vlm_is_shown(options, expected, 
         assert f"single_frames={not options}" in repr(each)
 
 
-def test_the_wait_follows_the_dtype_of_the_tower_and_of_the_language_model(monkeypatch, capsys):
-    monkeypatch.setattr(media_encoding, "matmul_rate", lambda _, dtype: 1e4 if dtype == torch.float32 else 4e4)
+def test_the_wait_follows_the_precision_of_the_tower_and_of_the_language_model(monkeypatch, capsys):
+    rates = {(torch.float32, None): 1e4, (torch.bfloat16, None): 4e4, (torch.float32, "int8"): 2e4}
+    monkeypatch.setattr(media_encoding, "matmul_rate", lambda _, *precision: rates[precision])
+
+    def wait(vlm):
+        vlm.ask(clip([0, 1]), "What?", max_new_tokens=1, progress=True)
+        clock = re.search(r"Expect about (\d+):(\d+):(\d+) .*less if little moves", capsys.readouterr().err)
+        return np.dot([int(part) for part in clock.groups()], [3600, 60, 1])
+
     vlm, waits = single_frame_vlm(), []
     for narrowed in (torch.nn.Identity(), vlm.language_model, vlm.encoder.model):
         narrowed.to(torch.bfloat16)
-        vlm.ask(clip([0, 1]), "What?", max_new_tokens=1, progress=True)
-        clock = re.search(r"Expect about (\d+):(\d+):(\d+) .*less if little moves", capsys.readouterr().err)
-        waits.append(np.dot([int(part) for part in clock.groups()], [3600, 60, 1]))
+        waits.append(wait(vlm))
+    quantized = single_frame_vlm()
+    quantized.encoder.model.quantize_int8()
+    assert waits[0] / 2 < wait(quantized) < waits[0]
     assert waits[0] > waits[1] > waits[2] == pytest.approx(waits[0] / 4, abs=1)

@@ -46,7 +46,7 @@ def time_repeatedly(work: Callable[[], object], device: torch.device) -> Row:
 
 def expected_seconds(workload: Workload, flops: int, limit_seconds: float = float("inf")) -> float:
     """About how long `time_repeatedly` takes over this much work."""
-    once, repeats = flops / (TYPICAL_EFFICIENCY * matmul_rate(*workload.placement)), 1
+    once, repeats = flops / (TYPICAL_EFFICIENCY * matmul_rate(*workload.placement, workload.quantize)), 1
     while _needs_repeat([once] * repeats):
         repeats += 1
     return once * repeats if once <= limit_seconds else 0
@@ -61,7 +61,7 @@ def _counts(workload: Workload, frames: int) -> Row:
 def _measure(workload: Workload, rows: Sequence[Row], limit_seconds: float) -> Iterator[Row]:
     """Adds the measurements to each row. It stops at the first that the speed so far puts past the limit."""
     run, (device, dtype) = workload.runner(), workload.placement
-    rate = TYPICAL_EFFICIENCY * matmul_rate(device, dtype)
+    rate = TYPICAL_EFFICIENCY * matmul_rate(device, dtype, workload.quantize)
     run(workload.clip(1))
     for row in rows:
         if row["flops"] / rate > limit_seconds:

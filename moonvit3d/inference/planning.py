@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-import torch.nn.functional as F
+from torch import nn
 
 from moonvit3d._utils.files import StrPath
 from moonvit3d.architectures import ARCHITECTURES, is_architecture
@@ -16,6 +16,7 @@ from moonvit3d.checkpoints import open_checkpoint
 from moonvit3d.config import MoonViT3DConfig
 from moonvit3d.media import Media, open_media
 from moonvit3d.media.schedule import require_length
+from moonvit3d.model.backends.int8 import Int8Linear
 from moonvit3d.model.backends.selection import choose_backend
 from moonvit3d.preprocess import InputPlan, cost, plan_input
 from moonvit3d.sampling import Sampling, resolve_sampling, sampling_or_default
@@ -99,14 +100,16 @@ def _summarise(input_plan: InputPlan, config: MoonViT3DConfig, sampling: Samplin
 
 @cache
 @torch.no_grad()
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, quantize: str | None) -> float:
     """FLOP/s of the MLP's first product, as the back end runs it: the practical limit of this hardware."""
     rows = 1024 if device.type == "cpu" else 16384
     x, weight = (torch.ones(size, 1152, device=device, dtype=dtype) for size in (rows, 4304))
-    seconds = []
+    linear = nn.Linear(1152, 4304, bias=False, device="meta")
+    linear.weight = nn.Parameter(weight)
+    layer, seconds = Int8Linear(linear) if quantize else linear, []
     with choose_backend("auto" if device.type == "cpu" else "torch", device, dtype, head_size=72).linear_layers():
-        for _ in range(6):
+        for _ in range(4):
             start = time.perf_counter()
-            F.linear(x, weight)[0, 0].item()
+            layer(x)[0, 0].item()
             seconds.append(time.perf_counter() - start)
     return 2 * rows * 1152 * 4304 / statistics.median(seconds[1:])

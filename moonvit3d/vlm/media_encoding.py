@@ -81,8 +81,8 @@ def encode_media(fit: Fit, encoder: Encoder, recent: EmbeddingCache, progress_of
     if progress:
         length = fit.length({})
         prefill_flops = 2 * progress_of.num_parameters(exclude_embeddings=True) * length
-        seconds = shown.flops / matmul_rate(tower.device, tower.dtype)
-        seconds += prefill_flops / matmul_rate(tower.device, progress_of.dtype)
+        seconds = shown.flops / matmul_rate(tower.device, tower.dtype, tower.identity_tracker.quantize)
+        seconds += prefill_flops / matmul_rate(tower.device, progress_of.dtype, None)
         wait = timedelta(seconds=max(1, round(seconds / TYPICAL_EFFICIENCY)))
         caveat = "; less if little moves" if any(view.sampling.content_aware for view in fit.views.values()) else ""
         print(f"Expect about {wait} before the answer begins ({length:,} tokens of prompt{caveat}).", file=sys.stderr)
