@@ -189,4 +189,4 @@ if __name__ == "__main__":
         for name in sys.argv[2:] or parts:
             part, quantize = parts[name]
             vlm = VideoLM.from_pretrained(SMOLVLM2, device="cpu", quantize=quantize)
-            publish(f"answers-{name}", part(vlm, Path(sys.argv[1]), Path(temporary)))
+            publish(f"answers-{name}", part(vlm, Path(sys.argv[1]), Path(temporary)), per_cpu=name == "int8")

@@ -148,4 +148,4 @@ if __name__ == "__main__":
     make_inputs(arguments.footage, arguments.inputs)
     for part in [] if arguments.prepare else arguments.only:
         with tempfile.TemporaryDirectory() as temporary:
-            publish(f"commands-{part}", parts[part](arguments, Path(temporary)))
+            publish(f"commands-{part}", parts[part](arguments, Path(temporary)), per_cpu=part == "indexing")

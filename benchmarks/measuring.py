@@ -76,7 +76,9 @@ def ratio(numerators: list[float], denominators: list[float]) -> dict[str, float
     return spread([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
-def publish(name: str, results: Mapping[str, Any]) -> None:
+def publish(name: str, results: Mapping[str, Any], *, per_cpu: bool = False) -> None:
+    """With `per_cpu`, a CPU with AVX2 and one with AVX-512 each have a file of their own."""
+    name += f"-{torch.backends.cpu.get_cpu_capability().lower()}" if per_cpu else ""
     machine = hardware(torch.device("cpu")) | {"transformers": version("transformers")}
     write_json(RESULTS / f"{name}.json", {"hardware": machine, **results})
     print((RESULTS / f"{name}.json").read_text(), flush=True)

@@ -166,4 +166,4 @@ if __name__ == "__main__":
         with ExitStack() as stack:
             if options.baseline and case == "siglip2":
                 contenders["baseline int8"] = stack.enter_context(baseline_int8(options.baseline, folder / "frames.pt"))
-            publish(f"peers-{case}", versions | compare(contenders, flops, options.rounds))
+            publish(f"peers-{case}", versions | compare(contenders, flops, options.rounds), per_cpu=True)

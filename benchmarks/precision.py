@@ -42,4 +42,4 @@ def so400m() -> dict[str, Any]:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        publish(f"precision-{torch.backends.cpu.get_cpu_capability().lower()}", so400m())
+        publish("precision", so400m(), per_cpu=True)

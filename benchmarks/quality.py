@@ -152,4 +152,5 @@ def int8(folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     for part in (still, needles, labelled, int8, more_needles):
         if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
-            publish(f"quality-{part.__name__}", {"encoder": repr(encoder()), **part(Path(sys.argv[1]))})
+            results = {"encoder": repr(encoder()), **part(Path(sys.argv[1]))}
+            publish(f"quality-{part.__name__}", results, per_cpu=part in (int8, more_needles))

@@ -130,10 +130,16 @@ def rope(kernels):
             assert_close(actual, expected)
 
 
-def float32_product(kernels):
-    for (count, channels, depth), has_bias, with_gelu in product(PRODUCT_SHAPES, (True, False), (True, False)):
-        arguments = Rows(randn(count, depth)), randn(channels, depth), randn(channels) if has_bias else None, with_gelu
-        assert_close(kernels.product(*arguments), reference.product(*map(exact, arguments)))
+def results(count, channels):
+    return None, randn(count, channels, dtype=torch.bfloat16)
+
+
+def float_product(kernels):
+    for (count, channels, depth), dtype, has_bias, with_gelu in product(PRODUCT_SHAPES, FLOATS, *[(True, False)] * 2):
+        x, weight = randn(count, depth, dtype=dtype), randn(channels, depth, dtype=dtype)
+        arguments = Rows(x), weight, randn(channels, dtype=dtype) if has_bias else None, with_gelu
+        for out in results(count, channels) if dtype == torch.float32 or kernels.multiplies(x) else ():
+            assert_close(kernels.product(*arguments, out), reference.product(*map(exact, arguments)))
 
 
 def int8_product(kernels):
@@ -143,7 +149,8 @@ def int8_product(kernels):
         quantized, bias = kernels.quantize_weight(weight), randn(channels) if has_bias else None
         assert_close(quantized.dequantized(), weight.double(), 1.3e-2)  # plain 8-bit rounding gives 0.8e-2
         expected = reference.product(rows._replace(scales=rows.scales.double()), quantized, exact(bias), with_gelu)
-        assert_close(kernels.product(rows, quantized, bias, with_gelu), expected)
+        for out in results(count, channels):
+            assert_close(kernels.product(rows, quantized, bias, with_gelu, out), expected)
 
 
 def int8_sums_cannot_overflow(kernels):
@@ -158,14 +165,18 @@ def int8_sums_cannot_overflow(kernels):
     actual = kernels.product(Rows(levels, torch.ones(38, 1)), quantized).values
     expected = (levels.double() - reference.ZERO_LEVEL) @ quantized.dequantized().double().T
     assert ((actual - expected).abs() <= 1e-6 * expected.abs().amax(0)).all()
-    assert_close(quantized.dequantized(), weight.double(), 5e-2)
+    if quantized.multipliers.max() > 1:
+        assert_close(quantized.dequantized(), weight.double(), 5e-2)
+    else:  # plain 8-bit rounding
+        steps = weight.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
+        assert ((quantized.dequantized() - weight).abs() <= 0.501 * steps).all()
 
     weight[1, 5], weight[2, 9] = torch.nan, torch.inf
     spoiled = kernels.product(Rows(levels, torch.ones(38, 1)), kernels.quantize_weight(weight)).values
     assert spoiled[:, 1:3].isnan().all() and torch.equal(spoiled[:, 3:], actual[:, 3:])
 
 
-PRODUCT_CHECKS = [float32_product, int8_product, int8_sums_cannot_overflow]  # for the avx2 build
+PRODUCT_CHECKS = [float_product, int8_product, int8_sums_cannot_overflow]
 CHECKS = [
     attention, attention_with_large_logits, attention_keeps_nan_in_its_sequence,
     quantized_attention, convert_and_gelu, add_and_norm, rope,
@@ -174,5 +185,5 @@ CHECKS = [
 if __name__ == "__main__":
     torch.manual_seed(0)
     for library in map(Path, sys.argv[1:]):
-        for check in CHECKS + PRODUCT_CHECKS * library.name.startswith("avx2"):
+        for check in CHECKS + PRODUCT_CHECKS * library.name.startswith(tuple(ops.PRODUCT_DTYPES)):
             check(ops.Kernels(library))

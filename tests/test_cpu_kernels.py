@@ -16,6 +16,7 @@ from moonvit3d_kernels.cpu import build, library, ops
 from moonvit3d_kernels.cpu.reference import Rows
 
 MARGIN = 1024
+WITH_PRODUCTS = [name for name in library.available() if name in ops.PRODUCT_DTYPES]
 needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
 needs_avx2 = pytest.mark.skipif("avx2" not in library.available(), reason="needs AVX2")
 
@@ -33,7 +34,7 @@ def test_the_install_compiled_the_current_sources():
 
 @pytest.mark.parametrize(
     ("instruction_set", "check"),
-    [(name, check) for name in library.available() for check in CHECKS + PRODUCT_CHECKS * (name == "avx2")],
+    [(name, check) for name in library.available() for check in CHECKS + PRODUCT_CHECKS * (name in WITH_PRODUCTS)],
 )
 def test_against_float64_with_nan_around_every_buffer(monkeypatch, instruction_set, check):
     buffers = []
@@ -84,7 +85,7 @@ def test_the_switch_forces_a_narrower_set(monkeypatch):
         assert library.chosen() == name
     monkeypatch.delenv(library.SWITCH)
     monkeypatch.setattr(library, "available", lambda: tuple(build.INSTRUCTION_SETS))
-    assert library.chosen() == "avx512_bf16"
+    assert library.chosen() == "avx512_vnni"
     monkeypatch.setenv(library.SWITCH, "mmx")
     with pytest.raises(ValueError, match="must be one of none, portable"):
         library.chosen()
@@ -152,6 +153,9 @@ def test_what_c_would_trip_over_is_refused(call):
         lambda kernels, x, int8: kernels.product(Rows(x), x[:0]),
         lambda kernels, x, int8: kernels.product(Rows(x[:0]), x),
         lambda kernels, x, int8: kernels.product(Rows(x.bfloat16()), x),
+        lambda kernels, x, int8: kernels.product(Rows(x.bfloat16()), x.bfloat16()),
+        lambda kernels, x, int8: kernels.product(Rows(x), x, out=torch.ones(7, 8)),
+        lambda kernels, x, int8: kernels.product(Rows(x), x, out=torch.ones(8, 8).byte()),
         lambda kernels, x, int8: kernels.product(Rows(x), int8),
         lambda kernels, x, int8: kernels.product(Rows(x.byte(), torch.ones(7, 1)), int8),
         lambda kernels, x, int8: kernels.product(Rows(x.repeat(1, 2).byte(), torch.ones(8, 1)), int8),
@@ -166,9 +170,9 @@ def test_what_a_product_would_trip_over_is_refused(call):
         call(kernels, x, int8)
 
 
-@needs_avx2
-def test_a_rows_product_depends_on_neither_the_threads_nor_the_other_rows(monkeypatch):
-    kernels, x, weight = ops.Kernels(build.library_path("avx2")), torch.randn(200, 448), torch.randn(40, 448)
+@pytest.mark.parametrize("name", WITH_PRODUCTS)
+def test_a_rows_product_depends_on_neither_the_threads_nor_the_other_rows(monkeypatch, name):
+    kernels, x, weight = ops.Kernels(build.library_path(name)), torch.randn(200, 448), torch.randn(40, 448)
     for dtype, each in ((torch.float32, weight), (torch.uint8, kernels.quantize_weight(weight))):
         outputs = []
         for threads, rows in ((1, x), (5, x), (2, x[7:])):

@@ -201,6 +201,7 @@ def test_cpu_by_name_runs_or_fails():
 
 @pytest.mark.parametrize("broken", [lambda x, *_: torch.ops.mkldnn.gone(x), lambda x, weight, bias: x @ weight.T])
 def test_a_private_op_that_is_gone_or_has_changed_is_not_used(monkeypatch, broken):
+    monkeypatch.setenv(library.SWITCH, "none")
     monkeypatch.setattr(primitives, "_onednn_linear", broken)
     monkeypatch.setattr(primitives, "_prefers_onednn", primitives._prefers_onednn.__wrapped__)
     arguments = [torch.randn(shape).bfloat16() for shape in ((3, 8), (4, 8), (4,))]
@@ -217,6 +218,7 @@ def test_onednn_replaces_torchs_float32_product_only_where_it_is_clearly_faster(
 
 @pytest.mark.parametrize("instruction_set", ["none", *library.available()])
 def test_linear_takes_whatever_torchs_does(monkeypatch, instruction_set):
+    monkeypatch.setattr(primitives, "_prefers_onednn", lambda dtype: platform.machine() == "x86_64")
     monkeypatch.setenv(library.SWITCH, instruction_set)
     x, weight, bias = torch.randn(2, 5, 8), torch.randn(8, 8), torch.randn(16)
     usual = [(x, weight, bias[:8]), (x.transpose(0, 1), weight), (x[0, 0], weight), (x[:0], weight)]

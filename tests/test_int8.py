@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from helpers import K25, SAMPLE, SIGLIP, relative_error
 from moonvit3d import Encoder, Sampling
 from moonvit3d.model.backends import int8
-from moonvit3d_kernels.cpu import library
+from moonvit3d_kernels.cpu import library, ops
 from moonvit3d_kernels.cpu.reference import rotate
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="int8 is for x86-64")
 # Those that multiply exactly on this CPU.
-SCHEMES = ["pairs", *["own"] * ("avx2" in library.available()), *["full"] * int8._onednn_is_exact((127, 127))]
+OWN_SCHEMES = [name for name in library.available() if name in ops.PRODUCT_DTYPES]
+SCHEMES = ["pairs", *OWN_SCHEMES, *["full"] * int8._onednn_is_exact((127, 127))]
 
 
 @on_x86
@@ -88,11 +89,12 @@ def test_neighbouring_weights_cannot_overflow_16_bits():
 @pytest.mark.parametrize(
     ("kernels", "largest_pair", "expected", "is_default"),
     [
+        ("avx512_vnni", 254, "avx512_vnni", True),
         ("avx512_bf16", 254, "full", True),
         ("avx2", 254, "full", True),
         ("avx512", 128, "pairs", True),
-        ("avx2", 128, "own", True),
-        ("avx2", 0, "own", True),
+        ("avx2", 128, "avx2", True),
+        ("avx2", 0, "avx2", True),
         ("avx512", 0, None, False),
         ("portable", 254, "full", False),
         (None, 128, "pairs", False),

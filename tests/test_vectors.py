@@ -5,6 +5,7 @@ import torch
 
 from helpers import noise, small_config
 from moonvit3d import Clip, Encoder, MoonViT3D, pack
+from moonvit3d.model.heads import AttentionPool
 
 MEDIA = [Clip(noise(7, 56, 84), fps=2), noise(28, 56, seed=1), Clip(noise(2, 56, 56, seed=2), fps=2)]
 
@@ -26,3 +27,14 @@ def test_embed_gives_the_vectors_of_encode_with_gradients(pooling, trained):
 def test_a_packed_batch_moves_only_its_pixels():
     moved = pack(MEDIA, small_config()).to("meta")
     assert [name for name, tensor in vars(moved).items() if getattr(tensor, "is_meta", False)] == ["pixel_values"]
+
+
+def test_the_attention_pools_shortcut_gives_way_to_a_hook_and_agrees_with_it():
+    pool = AttentionPool(config := small_config()).double()
+    x, mask = torch.randn(3, 7, config.hidden_size).double(), torch.arange(7) < torch.tensor([7, 4, 1]).view(3, 1, 1, 1)
+    calls = []
+    with torch.no_grad():
+        short = pool(x, mask)
+        pool.kv.register_forward_hook(lambda *_: calls.append(1))
+        torch.testing.assert_close(short, pool(x, mask), atol=1e-12, rtol=0)
+    assert calls == [1]

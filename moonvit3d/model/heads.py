@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from moonvit3d.config import MAX_GROUP_FRAMES, MoonViT3DConfig
+from moonvit3d.model.backends.fusing import is_plain_inference, is_untouched
 from moonvit3d.model.block import Mlp
 from moonvit3d.model.layout import frame_sizes, offsets_of, upload
 
@@ -81,8 +82,16 @@ class AttentionPool(nn.Module):
     def forward(self, x: Tensor, attn_mask: Tensor | None = None) -> Tensor:
         """(batch, patches, D) -> (batch, D). The mask, (batch, 1, 1, patches), is False for padding."""
         q = rearrange(self.q(self.latent.expand(x.shape[0], -1, -1)), "b n (h d) -> b h n d", h=self.heads)
-        k, v = rearrange(self.kv(x), "b n (two h d) -> two b h n d", two=2, h=self.heads).unbind()
-        x = self.proj(F.scaled_dot_product_attention(q, k, v, attn_mask).flatten(1))
+        if x.is_cpu and is_plain_inference(x) and type(self.kv) is nn.Linear and is_untouched(self.kv):
+            # With one query, it is cheaper to turn that into the patches' space, and only their mean into a value.
+            to_k, to_v = rearrange(self.kv.weight, "(two h d) c -> two h d c", two=2, h=self.heads)
+            probes, x = torch.einsum("bhnd,hdc->bnhc", q, to_k), x[:, None]
+            means = F.scaled_dot_product_attention(probes, x, x, attn_mask, scale=q.shape[-1] ** -0.5)
+            attended = torch.einsum("bnhc,hdc->bnhd", means, to_v).flatten(1) + self.kv.bias[x.shape[-1] :]
+        else:
+            k, v = rearrange(self.kv(x), "b n (two h d) -> two b h n d", two=2, h=self.heads).unbind()
+            attended = F.scaled_dot_product_attention(q, k, v, attn_mask).flatten(1)
+        x = self.proj(attended)
         pooled: Tensor = x + self.mlp(self.norm(x))
         return pooled
 

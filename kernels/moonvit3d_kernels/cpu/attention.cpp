@@ -10,10 +10,6 @@
 
 #include "vectors.h"
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 namespace {
 
 constexpr int TILE_ROWS = 6;  // head size 72 is 12 tiles, with no padding
@@ -21,32 +17,6 @@ constexpr int TILE_VECTORS = REGISTERS == 32 ? 4 : 2;
 constexpr int BLOCK_M = TILE_VECTORS * LANES;  // queries
 constexpr int BLOCK_N = 96;  // keys; a block of scores stays in the L1 cache
 constexpr int MAX_CHANNELS = round_up(128, TILE_ROWS);
-
-// Operands are packed into 32-bit words. A word holds PER_WORD values that are neighbours along the summed axis.
-struct Float32Products {
-    static constexpr int PER_WORD = 1, EXP2_DEGREE = 6;
-
-    template <typename Element>
-    static INLINE uint32_t pack(Element value, Element) { return bit_cast<uint32_t>(to_float(value)); }
-    static INLINE Words pack_lanes(const Floats* values) { return (Words)values[0]; }
-    static INLINE Floats multiply_add(Floats sum, uint32_t a, Words b) { return sum + bit_cast<float>(a) * (Floats)b; }
-};
-
-#ifdef __AVX512BF16__
-struct BFloat16Products {
-    static constexpr int PER_WORD = 2, EXP2_DEGREE = 3;
-
-    static INLINE uint32_t pack(BFloat16 first, BFloat16 second) { return first | uint32_t{second} << 16; }
-    static INLINE Words pack_lanes(const Floats* values) {
-        return ((Words)values[0] + 0x8000) >> 16 | (((Words)values[1] + 0x8000) & 0xffff0000);
-    }
-    static INLINE Floats multiply_add(Floats sum, uint32_t a, Words b) {
-        return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)_mm512_set1_epi32(a));
-    }
-};
-#else
-using BFloat16Products = Float32Products;
-#endif
 
 // For int8 models. Keys and values lie within +-TOP. Queries, offset by QUERY_ZERO, and weights are the vector operand.
 #if defined(__AVX512VNNI__) || defined(EMULATE_VNNI)
@@ -90,20 +60,25 @@ INLINE void multiply_tile(Sums (&tile)[TILE_ROWS][VECTORS], const uint32_t* a, i
                 tile[row][v] = Products::multiply_add(tile[row][v], a[row * row_stride], b[step][v]);
 }
 
-// Each row of a head lies on another page, so the hardware does not see it coming. Any address is safe to ask for.
-template <typename Element>
-INLINE void prefetch(const Element* row, int size) {
-    for (int c = 0; c < size; c += 64 / sizeof(Element)) __builtin_prefetch(row + c);
-}
-constexpr int KEYS_AHEAD = 8;
+constexpr int KEYS_AHEAD = 8;  // each row of a head lies on another page, so the hardware does not see it coming
 
 // (channels, queries) to the rows of the output.
 template <typename Element, int VECTORS>
 INLINE void store_transposed(Element* rows, int width, const Floats (*out)[VECTORS], int queries, int channels) {
-    for (int query = 0; query < queries; query++, rows += width) {
-        const float* column = reinterpret_cast<const float*>(out) + query;
-        for (int channel = 0; channel < channels; channel++) store(rows + channel, column[channel * VECTORS * LANES]);
+    for (int channel = 0; channel < channels; channel += LANES) {
+        Floats by_query[VECTORS * LANES];
+        transpose(reinterpret_cast<const float*>(out[channel]), VECTORS * LANES, channels - channel, VECTORS * LANES, by_query, 1);
+        for (int query = 0; query < queries; query++)
+            store(rows + int64_t{query} * width + channel, by_query[query], channels - channel);
     }
+}
+
+// Rows of MAX_CHANNELS words to (words, queries). The lanes past the last query repeat it.
+template <int VECTORS>
+INLINE void transpose_queries(const uint32_t (*rows)[MAX_CHANNELS], int queries, int words, Words (*q)[VECTORS]) {
+    for (int v = 0; v < VECTORS; v++)
+        transpose(reinterpret_cast<const float*>(rows[v * LANES]), MAX_CHANNELS, queries - v * LANES, words,
+                  reinterpret_cast<Floats*>(&q[0][v]), VECTORS);
 }
 
 struct Arguments {
@@ -134,7 +109,7 @@ class Head {
         for (int key = 0; key < count; key++) {
             prefetch(qkv + (3 * (first + key + KEYS_AHEAD) + 1) * width, size);
             prefetch(qkv + (3 * (first + key) + 2) * width, size);
-            pack_row(qkv + (3 * (first + key) + 1) * width, &k[int64_t{key} * words], 1);
+            pack_row(qkv + (3 * (first + key) + 1) * width, &k[int64_t{key} * words]);
             bias[key] = 0;
         }
         for (int key = 0; key < count; key += PER_WORD) {
@@ -152,12 +127,13 @@ class Head {
             if (count <= (VECTORS - 1) * LANES) return attend<VECTORS - 1>(first, count);
 
         Words q[MAX_CHANNELS][VECTORS];
-        std::memset(q, 0, words * sizeof q[0]);
+        uint32_t rows[BLOCK_M][MAX_CHANNELS];
         for (int query = 0; query < count; query++) {
             prefetch(qkv + 3 * (first + query + BLOCK_M) * width, size);
             prefetch(output + (first + query) * width, size);
-            pack_row(qkv + 3 * (first + query) * width, reinterpret_cast<uint32_t*>(q) + query, VECTORS * LANES);
+            pack_row(qkv + 3 * (first + query) * width, rows[query]);
         }
+        transpose_queries(rows, count, words, q);
 
         Floats out[MAX_CHANNELS][VECTORS], row_max[VECTORS], row_sum[VECTORS] = {};
         std::memset(out, 0, channels * sizeof out[0]);
@@ -178,11 +154,12 @@ class Head {
   private:
     static constexpr int PER_WORD = Products::PER_WORD;
 
-    INLINE void pack_row(const Element* row, uint32_t* packed, int stride) const {
-        int whole = size / PER_WORD;
+    INLINE void pack_row(const Element* __restrict row, uint32_t* __restrict packed) const {
+        const int whole = size / PER_WORD;
         for (int word = 0; word < whole; word++)
-            packed[word * stride] = Products::pack(row[word * PER_WORD], row[word * PER_WORD + PER_WORD - 1]);
-        if (whole < words) packed[whole * stride] = Products::pack(row[size - 1], Element{});
+            if constexpr (sizeof(Element) * PER_WORD == 4) std::memcpy(packed + word, row + word * PER_WORD, 4);
+            else packed[word] = Products::pack(row[word], row[word]);
+        if (whole < words) packed[whole] = Products::pack(row[size - 1], Element{});
     }
 
     // scores = k q^T + bias, not yet scaled
@@ -303,16 +280,16 @@ class QuantizedHead {
         static constexpr float NO_MEAN[MAX_CHANNELS] = {};
         Words q[MAX_CHANNELS][VECTORS];
         Floats q_scale[VECTORS] = {};
-        std::memset(q, 0, words * sizeof q[0]);
+        uint32_t rows[BLOCK_M][MAX_CHANNELS];
         for (int query = 0; query < count; query++) {
             prefetch(qkv + 3 * (first + query + BLOCK_M) * width, size);
             prefetch(output + (first + query) * width, size);
             Level levels[MAX_CHANNELS] = {};
             float scale = quantize(qkv + 3 * (first + query) * width, NO_MEAN, Products::QUERY_ZERO, levels);
             q_scale[query / LANES][query % LANES] = scale * LOG2_E / std::sqrt(float(size));
-            for (int word = 0; word < words; word++)
-                q[word][query / LANES][query % LANES] = reinterpret_cast<const uint32_t*>(levels)[word];
+            std::memcpy(rows[query], levels, sizeof levels);
         }
+        transpose_queries(rows, count, words, q);
 
         Floats out[MAX_CHANNELS][VECTORS], row_max[VECTORS], row_sum[VECTORS] = {};
         std::memset(out, 0, channels * sizeof out[0]);

@@ -8,7 +8,6 @@ from pathlib import Path
 from moonvit3d_kernels.cpu.build import FOLDER, INSTRUCTION_SETS, library_path
 
 SWITCH = "MOONVIT3D_CPU_ISA"  # the widest instruction set to use, or "none"
-_WIDEST_BY_DEFAULT = "avx512_bf16"  # "avx512_vnni" has been checked only in emulation
 
 
 @cache
@@ -24,7 +23,7 @@ def available(folder: Path = FOLDER) -> tuple[str, ...]:
 def chosen() -> str | None:
     """The widest instruction set that is available and that the switch allows."""
     names = ["none", *INSTRUCTION_SETS]
-    limit = os.environ.get(SWITCH) or _WIDEST_BY_DEFAULT
+    limit = os.environ.get(SWITCH) or names[-1]
     if limit not in names:
         raise ValueError(f"{SWITCH} must be one of {', '.join(names)}, not {limit!r}.")
     return next((name for name in reversed(available()) if names.index(name) <= names.index(limit)), None)

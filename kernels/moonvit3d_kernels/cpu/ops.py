@@ -11,6 +11,7 @@ from moonvit3d_kernels.reference import check_attention, require
 
 MAX_HEAD_SIZE = 128
 _FLOATS = torch.float32, torch.bfloat16
+PRODUCT_DTYPES = {"avx2": (torch.float32,), "avx512_vnni": _FLOATS}  # the builds that have matrix products
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}  # as in vectors.h
 
 
@@ -76,6 +77,7 @@ class Kernels:
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
+        self._product_dtypes = PRODUCT_DTYPES.get(library.name.split("-")[0], ())
 
     def convert(self, rows: Rows, dtype: torch.dtype) -> Rows:
         _check(rows)
@@ -125,9 +127,10 @@ class Kernels:
         return output
 
     def product(
-        self, rows: Rows, weight: Tensor | Int8Weight, bias: Tensor | None = None, with_gelu: bool = False
-    ) -> Rows:
-        """Only the avx2 build has it."""
+        self, rows: Rows, weight: Tensor | Int8Weight, bias: Tensor | None = None, with_gelu: bool = False,
+        out: Tensor | None = None,
+    ) -> Rows:  # fmt: skip
+        """Only the builds in `PRODUCT_DTYPES` have it. An int8 weight must be from this build's `quantize_weight`."""
         x = rows.values
         require(x.ndim == 2 and x.numel() > 0 and rows.bias is None, "Rows must be a matrix with no bias, not empty")
         count, depth = x.shape
@@ -138,18 +141,22 @@ class Kernels:
             for tensor, (shape, dtype) in zip(operands, _int8_layout(channels, depth), strict=True):
                 _expect(tensor, shape, dtype)
         else:
-            name, channels, operands = "float32_product", len(weight), [weight]
-            require(x.dtype == torch.float32 and rows.scales is None, "A float32 weight must get float32 rows")
-            _expect(weight, (channels, depth), torch.float32)
-        require(channels > 0, "The weight must not be empty")
-        _expect(bias, (channels,), torch.float32)
+            name, channels, operands = "float_product", len(weight), [weight]
+            require(self.multiplies(x) and rows.scales is None, "Rows must be floats that this build multiplies")
+            _expect(weight, (channels, depth), x.dtype)
+        out = x.new_empty(count, channels, dtype=torch.float32) if out is None else out
+        require(channels > 0 and out.dtype in _FLOATS, "The weight must not be empty, and out must be floats")
+        _expect(out, (count, channels), out.dtype)
+        _expect(bias := _as(bias, torch.float32), (channels,), torch.float32)
+        self._call(name, rows, *operands, bias, with_gelu, Rows(out), count, channels, depth)
+        return Rows(out)
 
-        output = x.new_empty(count, channels, dtype=torch.float32)
-        self._call(name, rows, *operands, bias, with_gelu, output, count, channels, depth)
-        return Rows(output)
+    def multiplies(self, x: Tensor) -> bool:
+        """Whether `product` takes such floats. It reads bfloat16 in pairs."""
+        return x.dtype in self._product_dtypes and x.shape[-1] * x.itemsize % 4 == 0
 
     def quantize_weight(self, weight: Tensor) -> Int8Weight:
-        """From float32 (channels, depth). Only the avx2 build has it."""
+        """From float32 (channels, depth). Only the builds in `PRODUCT_DTYPES` have it."""
         require(weight.ndim == 2 and weight.dtype == torch.float32, "The weight must be a float32 matrix")
         levels, multipliers, scales, starts = (
             weight.new_empty(shape, dtype=dtype) for shape, dtype in _int8_layout(*weight.shape)

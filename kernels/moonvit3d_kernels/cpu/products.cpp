@@ -1,9 +1,10 @@
-// Matrix products for AVX2, in float32 and int8. On wider instruction sets the libraries' products are used.
+// Matrix products in float32 and int8 for AVX2, and also in bfloat16 for AVX-512 with VNNI. The other builds leave
+// them to the libraries.
 //
-// Output channels lie along the vector lanes, in panels of two vectors, and the rows' values are broadcast from
+// Output channels lie along the vector lanes, in panels of a few vectors, and the rows' values are broadcast from
 // memory. Scales, bias and GELU are applied to each tile before it is stored.
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
 
 #include <immintrin.h>
 
@@ -14,11 +15,10 @@
 
 namespace {
 
-constexpr int VECTORS = 2, PANEL = VECTORS * LANES;  // as in reference.py
-constexpr int STEPS = 4, SPAN = 4 * STEPS;  // a span of inputs goes into two 16-bit sums for each channel
+constexpr int VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES;
+constexpr int STEPS = 4, SPAN = 4 * STEPS;  // as in reference.py
 
-typedef float UnalignedFloats __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
-struct Int8Weight {  // as in reference.py
+struct Int8Weight {  // as in reference.py, whose panels are 16 channels in every build
     int8_t* levels;
     int16_t* multipliers;
     float* scales;
@@ -28,43 +28,29 @@ struct PanelRow {
     Floats values[VECTORS];
 };
 
-INLINE Floats load(const float* source) { return *reinterpret_cast<const UnalignedFloats*>(source); }
-INLINE __m256i load(const void* source) { return _mm256_loadu_si256(static_cast<const __m256i*>(source)); }
-
-// Copies a panel of a (channels, depth) matrix as (depth, PANEL). Channels past the end repeat the last one.
-void transpose_panel(const float* weight, int64_t first, int64_t channels, int64_t depth, PanelRow* panel) {
-    for (int v = 0; v < VECTORS; v++) {
-        const float* rows[LANES];
-        for (int i = 0; i < LANES; i++) rows[i] = weight + std::min(first + v * LANES + i, channels - 1) * depth;
-        int64_t k = 0;
-        for (; k + 4 <= depth; k += 4) {
-            __m256 x[4];
-            for (int i = 0; i < 4; i++) x[i] = _mm256_set_m128(_mm_loadu_ps(rows[i + 4] + k), _mm_loadu_ps(rows[i] + k));
-            __m256 low01 = _mm256_unpacklo_ps(x[0], x[1]), high01 = _mm256_unpackhi_ps(x[0], x[1]);
-            __m256 low23 = _mm256_unpacklo_ps(x[2], x[3]), high23 = _mm256_unpackhi_ps(x[2], x[3]);
-            panel[k].values[v] = _mm256_shuffle_ps(low01, low23, 0x44);
-            panel[k + 1].values[v] = _mm256_shuffle_ps(low01, low23, 0xee);
-            panel[k + 2].values[v] = _mm256_shuffle_ps(high01, high23, 0x44);
-            panel[k + 3].values[v] = _mm256_shuffle_ps(high01, high23, 0xee);
-        }
-        for (; k < depth; k++)
-            for (int i = 0; i < LANES; i++) panel[k].values[v][i] = rows[i][k];
-    }
+// Copies a panel of a (channels, depth) matrix of words as (depth, PANEL). Channels past the end repeat the last one.
+void transpose_panel(const void* weight, int64_t first, int64_t channels, int64_t depth, PanelRow* panel) {
+    for (int v = 0; v < VECTORS; v++)
+        transpose(static_cast<const float*>(weight) + std::min(first + v * LANES, channels - 1) * depth, depth,
+                  std::max<int64_t>(1, channels - first - v * LANES), depth, &panel->values[v], VECTORS);
 }
 
 // Reads the weights where torch keeps them, and transposes a few panels at a time. A packed copy of a whole matrix
-// would double the memory, and go stale when the weights are trained or edited.
-class Float32Tiles {
+// would double the memory, and go stale when the weights are trained or edited. `depth` counts 32-bit words.
+template <typename Products>
+class FloatTiles {
   public:
     static constexpr int ROWS = 6, TASK_ROWS = 4096;
-    static int64_t panels_per_task(int64_t depth) { return std::clamp<int64_t>(4096 / depth, 1, 4); }  // 256 KB, for L2
+    static int64_t panels_per_task(int64_t depth) { return std::clamp<int64_t>(65536 / PANEL / depth, 1, 4); }  // for L2
 
-    Float32Tiles(const Rows& x, const float* weight, int64_t channels, int64_t depth)
-        : x(static_cast<const float*>(x.values)), weight(weight), channels(channels), depth(depth) {}
+    FloatTiles(const Rows& x, const void* weight, int64_t channels, int64_t depth)
+        : x(static_cast<const uint32_t*>(x.values)), weight(weight), channels(channels), depth(depth) {}
 
     void prepare(int64_t first_panel, int64_t end_panel) {
         first = first_panel;
-        panels.resize((end_panel - first) * depth);
+        static thread_local std::vector<PanelRow> buffer;  // new memory would cost page faults in every call
+        buffer.resize(std::max<size_t>(buffer.size(), (end_panel - first) * depth));
+        panels = buffer.data();
         for (int64_t panel = first; panel < end_panel; panel++)
             transpose_panel(weight, panel * PANEL, channels, depth, &panels[(panel - first) * depth]);
     }
@@ -73,35 +59,115 @@ class Float32Tiles {
     __attribute__((noinline)) void multiply(Floats (*__restrict tile)[VECTORS], int64_t row, int64_t panel) const {
         constexpr int64_t RUN = 384;  // summing in runs keeps the rounding error of a deep product small
         const PanelRow* w = &panels[(panel - first) * depth];
-        const float* a = x + row * depth;
+        const uint32_t* a = x + row * depth;
         std::memset(tile, 0, COUNT * sizeof tile[0]);
         for (int64_t start = 0; start < depth; start += RUN) {
             Floats sums[COUNT][VECTORS] = {};
 #pragma GCC unroll 4
-            for (int64_t k = start, end = std::min(start + RUN, depth); k < end; k++)
+            for (int64_t k = start, end = std::min(start + RUN, depth); k < end; k++) {
+                if (LANES == 16) __builtin_prefetch(a + COUNT * (depth + k));  // the next tile's rows
 #pragma GCC unroll 6
                 for (int r = 0; r < COUNT; r++)
-                    for (int v = 0; v < VECTORS; v++) sums[r][v] += a[r * depth + k] * w[k].values[v];
+#pragma GCC unroll 4
+                    for (int v = 0; v < VECTORS; v++)
+                        sums[r][v] = Products::multiply_add(sums[r][v], a[r * depth + k], (Words)w[k].values[v]);
+            }
 #pragma GCC unroll 6
             for (int r = 0; r < COUNT; r++)
+#pragma GCC unroll 4
                 for (int v = 0; v < VECTORS; v++) tile[r][v] += sums[r][v];
         }
     }
 
   private:
-    const float *x, *weight;
+    const uint32_t* x;
+    const void* weight;
     int64_t channels, depth, first = 0;
-    std::vector<PanelRow> panels;
+    PanelRow* panels = nullptr;
 };
 
+#ifdef __AVX512VNNI__
+// `vpdpbusd` sums in 32 bits, so the weights have all 8 bits, and their multipliers are 1.
+class Int8Tiles {
+  public:
+    static constexpr int ROWS = 6, TASK_ROWS = 4096;
+    static int64_t panels_per_task(int64_t) { return 1; }
+
+    Int8Tiles(const Rows& x, const Int8Weight& weight, int64_t channels, int64_t depth)
+        : x(x), weight(weight), channels(channels), depth(depth) {}
+
+    void prepare(int64_t, int64_t) {}
+
+    template <int COUNT>
+    __attribute__((noinline)) void multiply(Floats (*__restrict tile)[VECTORS], int64_t row, int64_t panel) const {
+        const uint8_t* a = static_cast<const uint8_t*>(x.values) + row * depth;
+        int64_t first[VECTORS];  // of each vector's channels. Those past the end repeat the last
+        __m512i sums[COUNT][VECTORS];
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; v++) {
+            first[v] = std::min(panel * VECTORS + v, (channels - 1) / LANES) * LANES;
+#pragma GCC unroll 6
+            for (int r = 0; r < COUNT; r++) sums[r][v] = _mm512_loadu_si512(weight.starts + first[v]);
+        }
+        for (int64_t k = 0; k < depth; k += 4) {
+            __builtin_prefetch(a + COUNT * (depth + k));  // the next tile's rows
+#pragma GCC unroll 6
+            for (int r = 0; r < COUNT; r++)
+#pragma GCC unroll 4
+                for (int v = 0; v < VECTORS; v++) {
+                    const __m512i four = _mm512_set1_epi32(*reinterpret_cast<const int32_t*>(a + r * depth + k));
+                    const __m512i w = _mm512_loadu_si512(weight.levels + first[v] * depth + k * LANES);
+                    asm("vpdpbusd %2, %1, %0" : "+v"(sums[r][v]) : "v"(four), "v"(w));  // GCC would copy each sum
+                }
+        }
+#pragma GCC unroll 6
+        for (int r = 0; r < COUNT; r++)
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; v++)
+                tile[r][v] = _mm512_cvtepi32_ps(sums[r][v]) * load(weight.scales + first[v]) * x.scales[row + r];
+    }
+
+  private:
+    const Rows x;
+    const Int8Weight weight;
+    const int64_t channels, depth;
+};
+
+// Quantizes one vector of channels, from `channel` on.
+void quantize_channels(const PanelRow* rows, int v, int64_t depth, const Int8Weight& out, int64_t channel) {
+    Floats largest = broadcast(1e-30f), poison = {};
+    for (int64_t k = 0; k < depth; k++) {
+        largest = maximum(largest, maximum(rows[k].values[v], -rows[k].values[v]));
+        poison += 0 * rows[k].values[v];  // NaN if a weight is not finite
+    }
+    const Floats scale = largest / 127 + poison, inverse = 1 / scale;
+    Words start = {};
+    for (int64_t k = 0; k < depth; k += 4) {
+        Words four = {};
+        for (int i = 0; i < 4; i++) {
+            const Words level = (Words)_mm512_cvtps_epi32(rows[k + i].values[v] * inverse);
+            four |= (level & 255) << 8 * i;
+            start -= 128 * level;
+        }
+        std::memcpy(out.levels + channel * depth + k * LANES, &four, sizeof four);
+    }
+    std::fill_n(out.multipliers + channel * depth / SPAN * 2, LANES * depth / SPAN * 2, 1);
+    std::memcpy(out.scales + channel, &scale, sizeof scale);
+    std::memcpy(out.starts + channel, &start, sizeof start);
+}
+
+#else
+INLINE __m256i load(const void* source) { return _mm256_loadu_si256(static_cast<const __m256i*>(source)); }
+using ::load;
+
 // `vpmaddubsw` multiplies bytes and adds neighbours into 16 bits. Widening those sums with `vpmaddwd` takes the same
-// execution units, so STEPS of them are added up first. `quantize_panel` makes sure that they cannot overflow.
+// execution units, so STEPS of them are added up first. `quantize_channels` makes sure that they cannot overflow.
 class Int8Tiles {
   public:
     static constexpr int ROWS = 3, TASK_ROWS = 96;  // a panel stays in the L1 cache, and a task's rows in L2
     static int64_t panels_per_task(int64_t) { return 1; }
 
-    Int8Tiles(const Rows& x, const Int8Weight& weight, int64_t depth) : x(x), weight(weight), depth(depth) {}
+    Int8Tiles(const Rows& x, const Int8Weight& weight, int64_t, int64_t depth) : x(x), weight(weight), depth(depth) {}
 
     void prepare(int64_t, int64_t) {}
 
@@ -150,59 +216,6 @@ class Int8Tiles {
     const int64_t depth;
 };
 
-struct Output {
-    float* values;  // (rows, channels)
-    const float* bias;  // (channels,), or null
-    int64_t gelu, rows, channels;
-};
-
-// One tile of up to COUNT rows.
-template <typename Tiles, int COUNT = Tiles::ROWS>
-INLINE void run_tile(const Tiles& tiles, const Output& out, const PanelRow& bias, int64_t row, int64_t panel) {
-    if constexpr (COUNT > 1)
-        if (out.rows - row < COUNT) return run_tile<Tiles, COUNT - 1>(tiles, out, bias, row, panel);
-
-    Floats tile[COUNT][VECTORS];
-    tiles.template multiply<COUNT>(tile, row, panel);
-#pragma GCC unroll 6
-    for (int r = 0; r < COUNT; r++)
-        for (int v = 0; v < VECTORS; v++) tile[r][v] += bias.values[v];
-    if (out.gelu)
-#pragma GCC unroll 6
-        for (int r = 0; r < COUNT; r++)
-            for (int v = 0; v < VECTORS; v++) tile[r][v] = gelu_lanes(tile[r][v]);
-
-    const Ints inside = Ints{0, 1, 2, 3, 4, 5, 6, 7} - int32_t(out.channels - panel * PANEL);  // if negative
-#pragma GCC unroll 6
-    for (int r = 0; r < COUNT; r++)
-        for (int v = 0; v < VECTORS; v++) {
-            float* target = out.values + (row + r) * out.channels + panel * PANEL + v * LANES;
-            if ((panel + 1) * PANEL <= out.channels) _mm256_storeu_ps(target, tile[r][v]);
-            else _mm256_maskstore_ps(target, (__m256i)(inside + v * LANES), tile[r][v]);
-        }
-}
-
-// A task is a few panels and up to TASK_ROWS rows, or fewer if that is needed to keep every thread busy.
-template <typename Tiles>
-void run(Tiles tiles, const Output out, int64_t depth, int64_t threads) {
-    const int64_t panels = ceil_div(out.channels, PANEL), task_panels = Tiles::panels_per_task(depth);
-    const int64_t row_splits = ceil_div(4 * threads, ceil_div(panels, task_panels));
-    const int64_t share = std::min<int64_t>(Tiles::TASK_ROWS, ceil_div(out.rows, row_splits));
-    const int64_t task_rows = round_up(share, Tiles::ROWS);
-    std::vector<PanelRow> bias(panels);
-    if (out.bias) std::memcpy(bias.data(), out.bias, 4 * out.channels);
-
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads) firstprivate(tiles, out)
-    for (int64_t first_row = 0; first_row < out.rows; first_row += task_rows)
-        for (int64_t first_panel = 0; first_panel < panels; first_panel += task_panels) {
-            const int64_t end_panel = std::min(first_panel + task_panels, panels);
-            tiles.prepare(first_panel, end_panel);
-            for (int64_t row = first_row; row < std::min(first_row + task_rows, out.rows); row += Tiles::ROWS)
-                for (int64_t panel = first_panel; panel < end_panel; panel++)
-                    run_tile(tiles, out, bias[panel], row, panel);
-        }
-}
-
 // The weights that share a 16-bit sum are at these places in their span, from 0 or from 2.
 constexpr int SHARING = 2 * STEPS;
 constexpr int place(int i) { return i / 2 * 4 + i % 2; }
@@ -220,11 +233,11 @@ INLINE Floats reach(const Floats* w) {
 
 // The weights that share a sum get a scale of their own, so that each such set uses all of its 16 bits. That scale
 // is a whole multiple of the channel's, and `vpmaddwd` applies it for nothing.
-void quantize_panel(const PanelRow* rows, int v, int64_t depth, const Int8Weight& out, int64_t panel) {
+void quantize_channels(const PanelRow* rows, int v, int64_t depth, const Int8Weight& out, int64_t channel) {
     auto sharing = [&](int64_t span, int half, Floats* w) {
         for (int i = 0; i < SHARING; i++) w[i] = rows[span * SPAN + 2 * half + place(i)].values[v];
     };
-    const int64_t spans = depth / SPAN, channel = panel * PANEL + v * LANES;
+    const int64_t spans = depth / SPAN, panel = channel / PANEL;
     Floats w[SHARING], levels[SHARING], widest = broadcast(1e-30f), poison = {}, total = {};
     for (int64_t set = 0; set < 2 * spans; set++) {
         sharing(set / 2, set % 2, w);
@@ -262,19 +275,77 @@ void quantize_panel(const PanelRow* rows, int v, int64_t depth, const Int8Weight
     std::memcpy(out.scales + channel, &scale, sizeof scale);
     std::memcpy(out.starts + channel, &start, sizeof start);
 }
+#endif
+
+struct Output {
+    void* values;  // (rows, channels), in float32 or bfloat16
+    const float* bias;  // (channels,), or null
+    int64_t dtype, gelu, rows, channels;
+};
+
+// One tile of up to COUNT rows. A bfloat16 result needs no more than a rough GELU.
+template <typename Element, typename Tiles, int COUNT = Tiles::ROWS>
+INLINE void run_tile(const Tiles& tiles, const Output& out, const PanelRow& bias, int64_t row, int64_t panel) {
+    if constexpr (COUNT > 1)
+        if (out.rows - row < COUNT) return run_tile<Element, Tiles, COUNT - 1>(tiles, out, bias, row, panel);
+
+    // Each row of a tile lies on another page, so the hardware does not see the stores coming.
+    const int64_t channel = panel * PANEL;
+    Element* target = static_cast<Element*>(out.values) + row * out.channels + channel;
+    for (int r = 0; r < COUNT; r++) prefetch(target + r * out.channels, PANEL);
+
+    Floats tile[COUNT][VECTORS];
+    tiles.template multiply<COUNT>(tile, row, panel);
+    for (int r = 0; r < COUNT; r++)
+        for (int v = 0; v < VECTORS; v++) tile[r][v] += bias.values[v];
+    if (out.gelu)
+        for (int r = 0; r < COUNT; r++)
+            for (int v = 0; v < VECTORS; v++) tile[r][v] = gelu_lanes<sizeof(Element) == 4 ? 6 : 3>(tile[r][v]);
+    for (int r = 0; r < COUNT; r++)
+        for (int v = 0; v < VECTORS; v++)
+            if (channel + PANEL <= out.channels) store(target + r * out.channels + v * LANES, tile[r][v], LANES);
+            else store(target + r * out.channels + v * LANES, tile[r][v], out.channels - channel - v * LANES);
+}
+
+// A task is a few panels and up to TASK_ROWS rows, or fewer if that is needed to keep every thread busy.
+template <typename Tiles>
+void run(Tiles tiles, const Output out, int64_t depth, int64_t threads) {
+    const int64_t panels = ceil_div(out.channels, PANEL), task_panels = Tiles::panels_per_task(depth);
+    const int64_t row_splits = ceil_div(4 * threads, ceil_div(panels, task_panels));
+    const int64_t share = std::min<int64_t>(Tiles::TASK_ROWS, ceil_div(out.rows, row_splits));
+    const int64_t task_rows = round_up(share, Tiles::ROWS);
+    std::vector<PanelRow> bias(panels);
+    if (out.bias) std::memcpy(bias.data(), out.bias, 4 * out.channels);
+
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads) firstprivate(tiles, out)
+    for (int64_t first_row = 0; first_row < out.rows; first_row += task_rows)
+        for (int64_t first_panel = 0; first_panel < panels; first_panel += task_panels) {
+            const int64_t end_panel = std::min(first_panel + task_panels, panels);
+            tiles.prepare(first_panel, end_panel);
+            for (int64_t row = first_row; row < std::min(first_row + task_rows, out.rows); row += Tiles::ROWS)
+                for (int64_t panel = first_panel; panel < end_panel; panel++)
+                    if (out.dtype == BFLOAT16) run_tile<BFloat16>(tiles, out, bias[panel], row, panel);
+                    else run_tile<float>(tiles, out, bias[panel], row, panel);
+        }
+}
 
 }  // namespace
 
-EXPORT void float32_product(const Rows* x, const float* weight, const float* bias, int64_t gelu, float* output,
-                            int64_t rows, int64_t channels, int64_t depth, int64_t threads) {
-    run(Float32Tiles(*x, weight, channels, depth), {output, bias, gelu, rows, channels}, depth, threads);
+EXPORT void float_product(const Rows* x, const void* weight, const float* bias, int64_t gelu, const Rows* result,
+                          int64_t rows, int64_t channels, int64_t depth, int64_t threads) {
+    const Output out{result->values, bias, result->dtype, gelu, rows, channels};
+#ifdef __AVX512BF16__
+    if (x->dtype == BFLOAT16)
+        return run(FloatTiles<BFloat16Products>(*x, weight, channels, depth / 2), out, depth / 2, threads);
+#endif
+    run(FloatTiles<Float32Products>(*x, weight, channels, depth), out, depth, threads);
 }
 
 EXPORT void int8_product(const Rows* x, int8_t* levels, int16_t* multipliers, float* scales, int32_t* starts,
-                         const float* bias, int64_t gelu, float* output, int64_t rows, int64_t channels, int64_t depth,
-                         int64_t threads) {
-    const Int8Tiles tiles(*x, {levels, multipliers, scales, starts}, depth);
-    run(tiles, {output, bias, gelu, rows, channels}, depth, threads);
+                         const float* bias, int64_t gelu, const Rows* result, int64_t rows, int64_t channels,
+                         int64_t depth, int64_t threads) {
+    const Int8Tiles tiles(*x, {levels, multipliers, scales, starts}, channels, depth);
+    run(tiles, {result->values, bias, result->dtype, gelu, rows, channels}, depth, threads);
 }
 
 EXPORT void quantize_weight(const float* weight, int8_t* levels, int16_t* multipliers, float* scales, int32_t* starts,
@@ -286,7 +357,9 @@ EXPORT void quantize_weight(const float* weight, int8_t* levels, int16_t* multip
 #pragma omp for schedule(dynamic)
         for (int64_t panel = 0; panel < ceil_div(channels, PANEL); panel++) {
             transpose_panel(weight, panel * PANEL, channels, depth, rows.data());
-            for (int v = 0; v < VECTORS; v++) quantize_panel(rows.data(), v, depth, output, panel);
+            for (int v = 0; v < VECTORS; v++)
+                if (const int64_t channel = panel * PANEL + v * LANES; channel < round_up(channels, 16))
+                    quantize_channels(rows.data(), v, depth, output, channel);
         }
     }
 }

@@ -28,10 +28,10 @@ class Rows(NamedTuple):
 
 
 class Int8Weight(NamedTuple):
-    """A weight matrix for the AVX2 product. A weight is its level, times its multiplier, times its channel's scale.
+    """A weight matrix for our products. A weight is its level, times its multiplier, times its channel's scale.
 
-    The eight levels that share a multiplier also share a 16-bit sum. So the positive ones among them add up to 128
-    at most, and the negative ones to -128.
+    With AVX2, the eight levels that share a multiplier also share a 16-bit sum. So the positive ones among them add
+    up to 128 at most, and the negative ones to -128. With VNNI, the levels are unconstrained and the multipliers are 1.
     """
 
     levels: Tensor  # int8 (panels, spans, 4 steps, PANEL, 2 halves, 2)
@@ -105,11 +105,18 @@ def attention(qkv: Tensor, cu_seqlens: Tensor, quantized: bool = False) -> Tenso
     return reference.attention(qkv, cu_seqlens)
 
 
-def product(rows: Rows, weight: Tensor | Int8Weight, bias: Tensor | None = None, with_gelu: bool = False) -> Rows:
-    """A linear layer, and then GELU if asked. float32 rows take a float32 weight, and quantized rows an int8 one."""
+def product(
+    rows: Rows, weight: Tensor | Int8Weight, bias: Tensor | None = None, with_gelu: bool = False,
+    out: Tensor | None = None,
+) -> Rows:  # fmt: skip
+    """A linear layer, and then GELU if asked. Float rows take a weight of their dtype, and quantized rows an int8 one.
+
+    The result is float32, or is written into `out`.
+    """
     x = rows.values
     if isinstance(weight, Int8Weight):
         assert rows.scales is not None
         x, weight = (x.float() - ZERO_LEVEL) * rows.scales, weight.dequantized()
     output = F.linear(x, weight.to(x.dtype), bias)
-    return Rows(F.gelu(output, approximate="tanh") if with_gelu else output)
+    output = F.gelu(output, approximate="tanh") if with_gelu else output
+    return Rows(output if out is None else out.copy_(output))

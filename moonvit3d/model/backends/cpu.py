@@ -20,11 +20,11 @@ from moonvit3d.model.backends.primitives import cpu_kernels, describe_kernels, h
 from moonvit3d.model.backends.reference import Backend
 from moonvit3d.model.block import Block
 from moonvit3d.model.layout import Sequences
-from moonvit3d_kernels.cpu.ops import MAX_HEAD_SIZE
+from moonvit3d_kernels.cpu.ops import MAX_HEAD_SIZE, PRODUCT_DTYPES
 from moonvit3d_kernels.cpu.reference import Rows
 
 # Enough for a product to reach full speed. The widest result stays under the 32 MB up to which malloc reuses memory.
-_CHUNK_ROWS = 1024
+_CHUNK_ROWS = 1600
 
 
 def cpu_limitation(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
@@ -80,7 +80,9 @@ class CpuBackend(Backend):
         qkv = x.new_empty(len(x), *block.qkv_shape, dtype=_result_dtype(block.wqkv))
         for rows in chunks:
             normed = kernels.norm(x[rows], *norm_arguments(block.norm0), _operand_dtype(block.wqkv))
-            kernels.rope(_product(normed, block.wqkv), None if rotary is None else rotary[rows], qkv[rows])
+            product = _product(normed, block.wqkv, qkv[rows].flatten(1))
+            if rotary is not None or not _has_own_product(normed, block.wqkv):  # or else qkv is complete
+                kernels.rope(product, None if rotary is None else rotary[rows], qkv[rows])
         quantized = isinstance(block.wqkv, Int8Linear)
         attended = kernels.attention(qkv, sequences.cu_seqlens, quantized=quantized).flatten(1)
 
@@ -93,11 +95,8 @@ class CpuBackend(Backend):
 
     def _hidden(self, normed: Rows, fc1: Any, fc2: Any) -> Rows:
         """The GELU of fc1's result, as fc2 takes it. Our own products apply GELU themselves."""
-        if isinstance(fc1, Int8Linear):
-            if fc1.scheme == "own":
-                return self._as_operand(fc1.product(normed, torch.float32, with_gelu=True), fc2)
-        elif primitives.takes_own_product(normed.values, fc1.weight, fc1.bias):
-            return self._as_operand(self._kernels.product(normed, fc1.weight, fc1.bias, with_gelu=True), fc2)
+        if _has_own_product(normed, fc1):
+            return self._as_operand(_product(normed, fc1, with_gelu=True), fc2)
         return self._kernels.gelu(_product(normed, fc1), _operand_dtype(fc2))
 
     def _as_operand(self, rows: Rows, layer: Any) -> Rows:
@@ -115,7 +114,18 @@ def _result_dtype(layer: Any) -> torch.dtype:
     return _operand_dtype(layer)
 
 
-def _product(rows: Rows, layer: Any) -> Rows:
+def _has_own_product(rows: Rows, layer: Any) -> bool:
     if isinstance(layer, Int8Linear):
-        return layer.product(rows, _result_dtype(layer))
+        return layer.scheme in PRODUCT_DTYPES
+    return primitives.takes_own_product(rows.values, layer.weight, layer.bias)
+
+
+def _product(rows: Rows, layer: Any, out: Tensor | None = None, with_gelu: bool = False) -> Rows:
+    """Only our own products write into `out`, and apply GELU."""
+    if out is None:
+        out = rows.values.new_empty(len(rows.values), layer.out_features, dtype=_result_dtype(layer))
+    if isinstance(layer, Int8Linear):
+        return layer.product(rows, out, with_gelu)
+    if _has_own_product(rows, layer):
+        return cpu_kernels().product(rows, layer.weight, layer.bias, with_gelu, out)
     return Rows(primitives.linear(rows.values, layer.weight, layer.bias))

@@ -45,12 +45,12 @@ def is_stock(block: nn.Module) -> TypeGuard[Block]:
     if global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks:
         return False
     return all(
-        type(module) in _STOCK_TYPES.get(name, ()) and _is_untouched(module) and _has_stock_settings(module)
+        type(module) in _STOCK_TYPES.get(name, ()) and is_untouched(module) and _has_stock_settings(module)
         for name, module in block.named_modules(remove_duplicate=False)
     )
 
 
-def _is_untouched(module: nn.Module) -> bool:
+def is_untouched(module: nn.Module) -> bool:
     return (
         not (module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
         and "forward" not in vars(module)

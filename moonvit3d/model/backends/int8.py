@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode as dispatch_mode
 
-from moonvit3d.model.backends.primitives import cpu_kernels, has_own_products, load_kernels, passes_probe
+from moonvit3d.model.backends.primitives import cpu_kernels, load_kernels, passes_probe
 from moonvit3d.model.layout import never_compiled
 from moonvit3d_kernels.cpu import library, reference
+from moonvit3d_kernels.cpu.ops import PRODUCT_DTYPES
 from moonvit3d_kernels.cpu.reference import ZERO_LEVEL, Int8Weight, Rows, rotate
 
-# Our AVX2 product; oneDNN's with all 8 bits, which needs VNNI; or oneDNN's with neighbours that add up to 128 at most.
-Scheme = Literal["own", "full", "pairs"]
+# One of our builds' products; oneDNN's with all 8 bits, which needs VNNI; or oneDNN's with pairs that add up to 128.
+Scheme = Literal["avx2", "avx512_vnni", "full", "pairs"]
 
 
 class _OneDnnWeight(NamedTuple):
@@ -62,16 +63,18 @@ def _onednn_is_exact(pair: tuple[int, int]) -> bool:
 
 def _scheme() -> Scheme | None:
     """The fastest that is exact on this CPU."""
+    if library.chosen() == "avx512_vnni":
+        return "avx512_vnni"
     if _onednn_is_exact((127, 127)):
         return "full"
-    if has_own_products():
-        return "own"
+    if library.chosen() == "avx2":
+        return "avx2"
     return "pairs" if _onednn_is_exact((127, 1)) else None
 
 
 def _quantize(rotated: Tensor, scheme: Scheme | None) -> Int8Weight | _OneDnnWeight:
-    if scheme == "own":
-        return load_kernels("avx2").quantize_weight(rotated)
+    if scheme in PRODUCT_DTYPES:
+        return load_kernels(scheme).quantize_weight(rotated)
     scales = rotated.abs().amax(1).clamp_min(1e-30) / 127
     if scheme == "pairs":  # rounding adds at most 1 to a pair, whose sum is then a whole number under 129
         scales = scales.maximum((rotated[:, ::2] + rotated[:, 1::2]).abs().amax(1) / 127.9)
@@ -88,16 +91,16 @@ class Int8Linear(nn.Module):
         self.scheme = _scheme()
         self._weight = _quantize(rotate(linear.weight.detach()), self.scheme)
 
-    def product(self, rows: Rows, dtype: torch.dtype, with_gelu: bool = False) -> Rows:
-        """From quantized rows. After oneDNN, the next kernel applies their scales and the bias as it reads the result.
+    def product(self, rows: Rows, out: Tensor, with_gelu: bool = False) -> Rows:
+        """From quantized rows. Our own products write into `out`, and can apply GELU.
 
-        Only the scheme "own" can apply GELU, and it always gives float32.
+        oneDNN's only gives `out`'s dtype. The next kernel applies the rows' scales and the bias as it reads the result.
         """
         if isinstance(self._weight, _OneDnnWeight):
             assert not with_gelu
-            return Rows(self._weight.multiply(rows.values, dtype), rows.scales, self._bias)
-        product = reference.product if dispatch_mode() else load_kernels("avx2").product  # FLOP counters cannot see C
-        return product(rows, self._weight, self._bias, with_gelu)
+            return Rows(self._weight.multiply(rows.values, out.dtype), rows.scales, self._bias)
+        kernels = reference if dispatch_mode() else load_kernels(self.scheme)  # FLOP counters cannot see C
+        return kernels.product(rows, self._weight, self._bias, with_gelu, out)
 
     @never_compiled
     def forward(self, x: Tensor) -> Tensor:
@@ -105,8 +108,8 @@ class Int8Linear(nn.Module):
             raise ValueError("An int8 model has no gradients. Use torch.no_grad(), or load it without quantize.")
         kernels = cpu_kernels()
         quantized = kernels.convert(Rows(x.reshape(-1, self.in_features).float().contiguous()), torch.uint8)
-        output = kernels.convert(self.product(quantized, torch.float32), torch.float32).values
-        return output.view(*x.shape[:-1], self.out_features)
+        output = self.product(quantized, x.new_empty(len(quantized.values), self.out_features, dtype=torch.float32))
+        return kernels.convert(output, torch.float32).values.view(*x.shape[:-1], self.out_features)
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(weight := self._weight, _OneDnnWeight):  # its layout cannot be copied
@@ -118,9 +121,9 @@ class Int8Linear(nn.Module):
         vars(self).update(state, scheme=_scheme())
         stored = state["_weight"]
         if self.scheme != state["scheme"]:  # pickled on another kind of CPU
-            rotated = stored.dequantized() if state["scheme"] == "own" else stored[0] * stored[1][:, None]
+            rotated = stored.dequantized() if isinstance(stored, Int8Weight) else stored[0] * stored[1][:, None]
             self._weight = _quantize(rotated, self.scheme)
-        elif self.scheme != "own":
+        elif not isinstance(stored, Int8Weight):
             self._weight = _OneDnnWeight.from_levels(*stored)
 
 

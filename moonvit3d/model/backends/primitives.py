@@ -25,11 +25,6 @@ def cpu_kernels() -> ops.Kernels:
     return load_kernels(library.chosen())
 
 
-def has_own_products() -> bool:
-    """On AVX2 our matrix products are faster than the libraries'. No other build has them."""
-    return library.chosen() == "avx2"
-
-
 def describe_kernels() -> str:
     return library.chosen() or ("off, using torch's ops" if library.available() else "not compiled, using torch's ops")
 
@@ -92,23 +87,20 @@ def _is_tuned(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and x.shape[-1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and all(each is None or (each.is_cpu and each.dtype == x.dtype and each.numel()) for each in (x, weight, bias))
+        and all(each is None or (each.layout == torch.strided and each.is_contiguous()) for each in (weight, bias))
     )
 
 
 def takes_own_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return (
-        x.dtype == torch.float32
-        and has_own_products()
-        and _is_tuned(x, weight, bias)
-        and all(each is None or (each.layout == torch.strided and each.is_contiguous()) for each in (weight, bias))
-    )
+    return library.chosen() in ops.PRODUCT_DTYPES and _is_tuned(x, weight, bias) and cpu_kernels().multiplies(x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for inference on a CPU."""
     if takes_own_product(x, weight, bias):
-        rows = reference.Rows(x.flatten(0, -2).contiguous())
-        return cpu_kernels().product(rows, weight, bias).values.view(*x.shape[:-1], -1)
+        rows, output = reference.Rows(x.flatten(0, -2).contiguous()), x.new_empty(*x.shape[:-1], len(weight))
+        cpu_kernels().product(rows, weight, bias, out=output.flatten(0, -2))
+        return output
     if _is_tuned(x, weight, bias) and _prefers_onednn(x.dtype):
         return _onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
