@@ -3,6 +3,7 @@
 Usage: python benchmarks/collection.py [ROWS]. With ROWS, the results are only printed.
 """
 
+import os
 import sys
 import tempfile
 from functools import partial
@@ -63,7 +64,8 @@ def search(rows: int, rows_per_file: int) -> dict[str, Any]:
             store.put(f"/media/{file % 100}/{file}", Entry(record, Rows(starts, starts + 2, vectors)))
         store.commit()
         store.save_header()
-        size = sum(part.stat().st_size for part in Path(folder).iterdir())
+        os.sync()  # or the first search would compete with the writing of 3 GB
+        size = sum(len(part.read_bytes()) for part in Path(folder).iterdir())  # which fills the page cache
         measured = in_own_process(partial(_search_in_this_process, Path(folder)), 10**10)
     return {"rows": rows, "size_bytes": size, **measured}
 

@@ -1,5 +1,6 @@
 """The command line: it parses, calls and prints. Commands import torch only when they run, so --help is fast."""
 
+import gc
 import io
 import logging
 import os
@@ -110,6 +111,7 @@ def _one_line(label: str, message: object) -> str:
 
 def _share_the_hardware() -> None:
     """These settings affect the whole process, so only the command line makes them. torch reads them on import."""
+    gc.set_threshold(100_000)  # by default, a fifth of the time to import torch and transformers goes to the collector
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # a waiting thread soon leaves its core to the decoder
     os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")  # cuDNN builds a plan for every new length
     if (cpus := usable_cpus()) < (psutil.cpu_count(logical=False) or 1):  # torch does not see a container's quota

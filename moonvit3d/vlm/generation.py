@@ -70,7 +70,7 @@ class Answerer:
         return Completion(answer.text, "stop" if is_stopped else "length", length, len(output) - length)
 
     def _prefill(self, prompt: Tensor, stamp: object, check: Callable[[], None]) -> Any:
-        """A cache of all but the last chunk of a (length, width) prompt. None if the model's cannot be cut back."""
+        """A cache of all but the last token of a (length, width) prompt. None if the model's cannot be cut back."""
         model, language_model = self._model, self._model.language_model
         cache, done = DynamicCache(config=language_model.config), 0
         if not model.accepts("cache") or any(type(layer) is not DynamicLayer for layer in cache.layers):
@@ -85,10 +85,10 @@ class Answerer:
                 if surplus := cache.get_seq_length() - done:
                     cache.crop(-surplus)
         keeps = {"logits_to_keep": 1} if model.accepts("logits_to_keep") else {}
-        for first in range(done, len(prompt) - _PREFILL_TOKENS, _PREFILL_TOKENS):
-            check()
-            chunk = prompt[None, first : first + _PREFILL_TOKENS]
-            language_model(inputs_embeds=chunk, cache=cache, use_cache=True, **keeps)
+        with model.vision.tower.resolve_backend().linear_layers():
+            for chunk in prompt[None, done:-1].split(_PREFILL_TOKENS, 1) if done < len(prompt) - 1 else ():
+                check()
+                language_model(inputs_embeds=chunk, cache=cache, use_cache=True, **keeps)
         return cache
 
 
