@@ -141,3 +141,12 @@ def test_threads_and_a_forked_child_get_the_same_result():
     child.kill()
     assert child.exitcode == 0
     assert torch.equal(run(), expected)
+
+
+def test_a_pruned_mlp_runs_at_the_size_of_its_weights():
+    model, inputs = random_model(), random_patches(GRIDS)
+    mlp = model.tower.blocks[0].mlp
+    mlp.fc1.weight.data, mlp.fc1.bias.data = mlp.fc1.weight[:10], mlp.fc1.bias[:10]
+    mlp.fc2.weight.data = mlp.fc2.weight[:, :10].contiguous()
+    with torch.no_grad():
+        assert relative_error(with_backend(model, "cpu")(*inputs), model(*inputs)) < 1e-5

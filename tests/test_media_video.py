@@ -1,8 +1,10 @@
 """Damage, pauses, joins, tracks, crops and transparency in video files."""
 
+import gc
 import io
 import re
 import struct
+import weakref
 from contextvars import copy_context
 from itertools import groupby
 
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 from av.stream import Disposition
 
-from helpers import DATA, noise
+from helpers import DATA, SAMPLE, noise
 from material import footage, write_video
 from moonvit3d import MediaError, MediaWarning, Sampling, read_frames
 from moonvit3d.media import open_media
@@ -269,3 +271,14 @@ def test_key_frames_come_at_their_true_times(tmp_path, name, codec):
     assert [frame.pixels.mean() for frame in keys] == pytest.approx([0, 52, 104, 156, 208], abs=2.5)
     thinned = read_frames(path, Sampling(keyframes_only=True, fps=0.4, start_seconds=3))
     assert [frame.seconds for frame in thinned] == pytest.approx([2.6, 5.2])
+
+
+def test_a_video_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with open_media(SAMPLE.read_bytes()) as source:
+            alive = weakref.ref(source)
+        del source
+        assert alive() is None
+    finally:
+        gc.enable()

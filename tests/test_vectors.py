@@ -29,12 +29,17 @@ def test_a_packed_batch_moves_only_its_pixels():
     assert [name for name, tensor in vars(moved).items() if getattr(tensor, "is_meta", False)] == ["pixel_values"]
 
 
-def test_the_attention_pools_shortcut_gives_way_to_a_hook_and_agrees_with_it():
+@pytest.mark.parametrize("is_global", [False, True])
+def test_the_attention_pools_shortcut_gives_way_to_a_hook_and_agrees_with_it(is_global):
     pool = AttentionPool(config := small_config()).double()
     x, mask = torch.randn(3, 7, config.hidden_size).double(), torch.arange(7) < torch.tensor([7, 4, 1]).view(3, 1, 1, 1)
     calls = []
     with torch.no_grad():
         short = pool(x, mask)
-        pool.kv.register_forward_hook(lambda *_: calls.append(1))
-        torch.testing.assert_close(short, pool(x, mask), atol=1e-12, rtol=0)
-    assert calls == [1]
+        register = torch.nn.modules.module.register_module_forward_hook if is_global else pool.kv.register_forward_hook
+        with register(lambda module, *_: calls.append(module)):
+            torch.testing.assert_close(short, pool(x, mask), atol=1e-12, rtol=0)
+        assert pool.kv in calls
+        pool.kv.bias = None
+        without_bias = pool(x, mask)
+    torch.testing.assert_close(without_bias, pool(x, mask))

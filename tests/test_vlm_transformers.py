@@ -507,3 +507,13 @@ def test_training_says_when_it_sees_no_media_or_would_save_another_sampling():
         [model(**model.processor.collate([TEXT_ONLY])) for _ in range(4)]
     with pytest.warns(UserWarning, match="would be saved with"):
         model(**AutoProcessor.from_pretrained(OLD, sampling=Sampling(fps=1)).collate([MIXED]))
+
+
+@pytest.mark.filterwarnings("ignore:The projector is untrained")
+def test_phi3_stops_before_it_would_read_the_prompt_again_without_its_media(tiny):
+    lengths = {"max_position_embeddings": 256, "original_max_position_embeddings": 64}
+    vlm = VideoLM.attach(tiny, *tiny_language_model("phi3", pad_token_id=0, **lengths))
+    assert vlm.context_length == 64
+    assert vlm.ask(noise(56, 56), "What?", max_new_tokens=6)
+    with pytest.raises(ValueError, match="room for 4 tokens"):
+        vlm.ask(noise(56, 56), "What?", max_new_tokens=60)

@@ -111,7 +111,7 @@ def _one_line(label: str, message: object) -> str:
 
 def _share_the_hardware() -> None:
     """These settings affect the whole process, so only the command line makes them. torch reads them on import."""
-    gc.set_threshold(100_000)  # by default, a fifth of the time to import torch and transformers goes to the collector
+    gc.set_threshold(700, 10, 100)  # fewer full collections, which take a sixth of the time to import the libraries
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # a waiting thread soon leaves its core to the decoder
     os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")  # cuDNN builds a plan for every new length
     if (cpus := usable_cpus()) < (psutil.cpu_count(logical=False) or 1):  # torch does not see a container's quota

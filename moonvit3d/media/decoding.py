@@ -1,5 +1,6 @@
 """Packets to timed frames. Like a player, it reads on after damage, and it keeps account of what was lost."""
 
+import weakref
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +37,7 @@ class Damage:
     """Warns of each damaged stretch of a video, and refuses the video once much of it is lost. In seconds."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source: Source = weakref.proxy(source)  # a cycle would keep the video's bytes until the collector ran
         self._lost: dict[float, float] = {}  # by start, since a seek can pass the same place again
         self._stretches: set[str] = set()
 

@@ -82,7 +82,8 @@ class AttentionPool(nn.Module):
     def forward(self, x: Tensor, attn_mask: Tensor | None = None) -> Tensor:
         """(batch, patches, D) -> (batch, D). The mask, (batch, 1, 1, patches), is False for padding."""
         q = rearrange(self.q(self.latent.expand(x.shape[0], -1, -1)), "b n (h d) -> b h n d", h=self.heads)
-        if x.is_cpu and is_plain_inference(x) and type(self.kv) is nn.Linear and is_untouched(self.kv):
+        is_plain = type(self.kv) is nn.Linear and self.kv.bias is not None
+        if x.is_cpu and is_plain_inference(x) and is_plain and is_untouched(self.kv):
             # With one query, it is cheaper to turn that into the patches' space, and only their mean into a value.
             to_k, to_v = rearrange(self.kv.weight, "(two h d) c -> two h d c", two=2, h=self.heads)
             probes, x = torch.einsum("bhnd,hdc->bnhc", q, to_k), x[:, None]

@@ -64,7 +64,8 @@ class MoonViT3DVlmConfig(PreTrainedConfig):
     @property
     def context_length(self) -> int | None:
         """The most tokens of prompt and answer together, or None if the language model states no limit."""
-        return getattr(self.text_config.get_text_config(), "max_position_embeddings", None)
+        text = self.text_config.get_text_config()  # past its original length, Phi-3 reads the ids again, without media
+        return getattr(text, "original_max_position_embeddings", None) or getattr(text, "max_position_embeddings", None)
 
     def adopt_tokens(self, tokenizer: Any, eos_token_id: int | list[int] | None) -> None:
         """Choose the special ids, without adding to the vocabulary. `eos_token_id` is the language model's own."""

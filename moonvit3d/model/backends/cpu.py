@@ -123,7 +123,8 @@ def _has_own_product(rows: Rows, layer: Any) -> bool:
 def _product(rows: Rows, layer: Any, out: Tensor | None = None, with_gelu: bool = False) -> Rows:
     """Only our own products write into `out`, and apply GELU."""
     if out is None:
-        out = rows.values.new_empty(len(rows.values), layer.out_features, dtype=_result_dtype(layer))
+        channels = layer.out_features if isinstance(layer, Int8Linear) else len(layer.weight)  # it may be pruned
+        out = rows.values.new_empty(len(rows.values), channels, dtype=_result_dtype(layer))
     if isinstance(layer, Int8Linear):
         return layer.product(rows, out, with_gelu)
     if _has_own_product(rows, layer):

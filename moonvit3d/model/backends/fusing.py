@@ -42,8 +42,6 @@ def is_plain_inference(x: Tensor) -> bool:
 
 def is_stock(block: nn.Module) -> TypeGuard[Block]:
     """Whether the block is as it was built: no hook, adapter, replaced submodule or compiled forward."""
-    if global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks:
-        return False
     return all(
         type(module) in _STOCK_TYPES.get(name, ()) and is_untouched(module) and _has_stock_settings(module)
         for name, module in block.named_modules(remove_duplicate=False)
@@ -53,6 +51,7 @@ def is_stock(block: nn.Module) -> TypeGuard[Block]:
 def is_untouched(module: nn.Module) -> bool:
     return (
         not (module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
+        and not (global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks)
         and "forward" not in vars(module)
         and all(map(is_plain_inference, module.parameters(recurse=False)))
     )

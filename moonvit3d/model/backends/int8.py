@@ -86,7 +86,7 @@ class Int8Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.out_features, self.in_features = linear.weight.shape
         self._bias = None if linear.bias is None else linear.bias.detach()
         self.scheme = _scheme()
         self._weight = _quantize(rotate(linear.weight.detach()), self.scheme)
