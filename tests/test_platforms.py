@@ -160,7 +160,7 @@ def test_searches_and_a_build_do_not_fail_each_other(library, tmp_path, tiny, mo
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(build_index, library, index, tiny)
         while not building.done():
-            assert len(search(index, like=QUERY, top=100, per_file=1)) == 8
+            assert len(search(index, like=QUERY, top=100, per_file=1, missing=True)) == 8
     assert building.result().indexed == 5
 
 
