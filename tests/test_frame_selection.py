@@ -125,7 +125,7 @@ def test_a_follow_up_reuses_the_frames_and_the_key_value_cache(video, monkeypatc
     vlm.language_model.register_forward_hook(lambda *call: calls.append(call[2:]), with_kwargs=True)
     answer = vlm.chat(messages, max_new_tokens=6)
     assert (answer, answer.looked_at) == (vlm.tokenizer.decode(expected).strip(), {0: [21, 21.5, 22]})
-    (arguments, reused), *_ = calls
+    (arguments, _), (_, reused), *_ = calls  # what is new, and then the last token of the prompt
     assert arguments["inputs_embeds"].shape[1] < 36 < inputs["input_ids"].shape[1] / 3
     assert relative_error(reused.logits[0, -1], vlm.language_model(**vlm.prepare(messages)).logits[0, -1]) < 1e-5
 
