@@ -24,7 +24,8 @@ from moonvit3d.media import Schedule, Source
 from moonvit3d.sampling import Sampling, resolve_sampling
 
 logger = logging.getLogger(__name__)
-RANKED_FRAMES, SCENE_FRAMES = 4, 16
+RANKED_FRAMES = 4
+SCENE_FRAMES = 16
 MOST_FRAMES = RANKED_FRAMES + SCENE_FRAMES
 _MOMENT_FRAMES, _RANGE_FRAMES = 3, 8
 _RANKING_FPS = 1.0
